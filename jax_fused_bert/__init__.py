@@ -1,0 +1,31 @@
+"""Fused CUDA kernels for BERT-style encoders, as JAX primitives."""
+
+from jax_fused_bert._extension import FallbackWarning
+from jax_fused_bert.ops.attention import (
+    dot_product_attention,
+    key_mask_from_cu_seqlens,
+    pack_key_mask,
+    packed_attention,
+    padded_attention,
+)
+from jax_fused_bert.ops.embedding import embedding_layer_norm
+from jax_fused_bert.ops.gemm import gemm, linear
+from jax_fused_bert.ops.layer_norm import layer_norm
+from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
+
+__all__ = [
+    "FallbackWarning",
+    "Kernel",
+    "dot_product_attention",
+    "embedding_layer_norm",
+    "force_kernel",
+    "gemm",
+    "kernels_used",
+    "key_mask_from_cu_seqlens",
+    "layer_norm",
+    "linear",
+    "list_kernels",
+    "pack_key_mask",
+    "packed_attention",
+    "padded_attention",
+]

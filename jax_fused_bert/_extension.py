@@ -1,0 +1,94 @@
+"""Loads the compiled module, checks its FFI version and registers its handlers with XLA."""
+
+import functools
+import importlib
+import importlib.util
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+
+Option = bool | int | float | str
+Buffer = tuple[str, str, tuple[int, ...]]  # name, dtype, shape
+
+_MODULE = "jax_fused_bert._native"
+
+
+class FallbackWarning(UserWarning):
+    """An op runs its jax.numpy reference on a CUDA GPU, because no kernel covers the input."""
+
+
+class NoKernelError(Exception):
+    """No kernel covers a call. The message gives the cause."""
+
+
+class Plan(NamedTuple):
+    """What a handler will do with a call."""
+
+    kernels: tuple[str, ...]
+    scratch_bytes: int
+
+
+def target(op: str) -> str:
+    """The name of an op's custom call."""
+    return f"jax_fused_bert_{op}"
+
+
+def installed_ffi_version() -> tuple[int, int]:
+    """The FFI version of the installed jaxlib."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    return int(found["MAJOR"]), int(found["MINOR"])
+
+
+def check_ffi_version(built: tuple[int, int], installed: tuple[int, int]) -> None:
+    """Refuses handlers that XLA would register silently and then fail to start with."""
+    if built[0] != installed[0] or built[1] > installed[1]:
+        raise ImportError(
+            f"jax_fused_bert was built against XLA FFI {built[0]}.{built[1]}, but the installed "
+            f"jaxlib provides {installed[0]}.{installed[1]}. Upgrade jaxlib, or rebuild "
+            "jax_fused_bert against this one."
+        )
+
+
+def _load() -> ModuleType | None:
+    if importlib.util.find_spec(_MODULE) is None:
+        return None
+    module = importlib.import_module(_MODULE)
+    check_ffi_version(module.ffi_version, installed_ffi_version())
+    for op, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(target(op), handler, platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target(op))
+    return module
+
+
+native = _load()
+
+
+@functools.cache
+def _gpu() -> tuple[int, int]:
+    """The compute capability and multiprocessor count to plan for."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return 90, 132  # Lowering for CUDA without a GPU, as an export does: assume an H100.
+    major, minor = device.compute_capability.split(".")
+    return 10 * int(major) + int(minor), device.core_count
+
+
+def plan(
+    op: str, buffers: Sequence[Buffer], options: Mapping[str, Option], forced: Sequence[str]
+) -> Plan:
+    """Runs an op's handler without launching anything, so that support is stated only once."""
+    if native is None:
+        raise NoKernelError("jax_fused_bert was installed without nvcc, so it has no kernels")
+    if not all(isinstance(size, int) for _, _, shape in buffers for size in shape):
+        raise NoKernelError("kernels need shapes that are not symbolic")
+    try:
+        kernels, scratch_bytes = native.plan(op, buffers, options, forced, *_gpu())
+    except native.NoKernel as error:
+        raise NoKernelError(str(error)) from None
+    return Plan(tuple(kernels), scratch_bytes)

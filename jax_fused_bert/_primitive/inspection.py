@@ -1,0 +1,24 @@
+"""Finds our ops in a traced program."""
+
+from collections.abc import Iterator
+
+from jax.extend import core
+
+from jax_fused_bert._extension import NoKernelError
+from jax_fused_bert._primitive.lowering import Pieces
+from jax_fused_bert._primitive.op import OPS
+
+
+def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each op in the program, with the kernels that it launches on one GPU: none if it can't."""
+    for equation in jaxpr.eqns:
+        if op := OPS.get(equation.primitive):
+            signature = equation.params["signature"]
+            operands = dict(zip(signature.operands, (x.aval for x in equation.invars), strict=True))
+            try:
+                kernels = Pieces(signature, operands).plan(op.name, operands).kernels
+            except NoKernelError:
+                kernels = ()
+            yield op.name, kernels if signature.use_kernels else ()
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from planned_kernels(inner)

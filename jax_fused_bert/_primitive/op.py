@@ -1,0 +1,264 @@
+"""The factory: three JAX primitives, with all their rules, from a name and a reference.
+
+The first primitive is the op. The others are its derivatives of any order, which are closed under
+differentiation and transposition because derivatives commute:
+
+- `<op>_jvp(operands, directions)`: the results, differentiated along each direction in turn.
+- `<op>_vjp(operands, directions, cotangents)`: the operands' cotangents, differentiated likewise.
+
+So every order and mixture of modes needs only forward mode of the reference and of its backward.
+"""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.typing import DTypeLike
+
+from jax_fused_bert._extension import FallbackWarning, NoKernelError
+from jax_fused_bert._primitive import lowering, reference, typing_rules
+from jax_fused_bert._primitive.reference import Arrays
+from jax_fused_bert._primitive.signature import Axes, Signature
+
+# Part of jit's cache key, so that forcing a kernel traces again.
+forced_kernels = jax.make_user_context(())
+
+# Every op, by its forward primitive.
+OPS: dict[Primitive, "Op"] = {}
+
+
+class Derivative(NamedTuple):
+    """Which derivative a primitive computes, as the names of its arguments after the operands."""
+
+    directions: tuple[tuple[str, ...], ...] = ()
+    cotangents: tuple[str, ...] = ()
+    wrt: tuple[str, ...] = ()  # The operands whose cotangents are the outputs; none in a jvp.
+
+
+class Arguments(NamedTuple):
+    """A primitive's arguments by name. It is linear in each direction and in the cotangents."""
+
+    operands: Arrays
+    directions: tuple[Arrays, ...]
+    cotangents: Arrays
+
+    @classmethod
+    def unflatten(cls, args: Sequence[Any], signature: Signature, of: Derivative) -> "Arguments":
+        stream = iter(args)
+        operands, *directions, cotangents = (
+            {name: next(stream) for name in names}
+            for names in (signature.operands, *of.directions, of.cotangents)
+        )
+        return cls(operands, tuple(directions), cotangents)
+
+    def without_direction(self, index: int) -> tuple[Arrays, ...]:
+        return self.directions[:index] + self.directions[index + 1 :]
+
+
+class Op:
+    """A fused op: its custom call on CUDA, and its reference everywhere else.
+
+    Args:
+      name: The handler's name in the extension.
+      reference: `reference(operands, **options)` defines the op for one group, with any row axes.
+        Operands and results are dictionaries; results are cast to their dtypes afterwards.
+      backward: `backward(operands, cotangents, **options)`, for a reference with no reverse mode.
+    """
+
+    def __init__(
+        self, name: str, reference: reference.Reference, backward: reference.Backward | None = None
+    ):
+        self.name, self.reference, self.backward = name, reference, backward
+        self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
+        mlir.register_lowering(self.forward_p, self.lower_kernel, platform="cuda")
+        OPS[self.forward_p] = self
+
+    def __call__(
+        self,
+        operands: Mapping[str, tuple[Any, str]],
+        results: Mapping[str, tuple[DTypeLike | None, str]],
+        *,
+        caller: str | None = None,
+        use_kernels: bool = True,
+        **options: Any,
+    ) -> dict[str, jax.Array]:
+        """Checks shapes and binds the primitive.
+
+        Args:
+          operands: Each operand's array, or None to leave it out, and its axes.
+          results: Each result's dtype, or None to leave it out, and its axes.
+          caller: The function that errors name, if not the op.
+          use_kernels: If false, the reference runs on CUDA too.
+          **options: Static bools, ints, floats and strings, for both the reference and the handler.
+        """
+        arrays = {name: jnp.asarray(x) for name, (x, _) in operands.items() if x is not None}
+        signature = Signature(
+            tuple((name, Axes.parse(operands[name][1])) for name in arrays),
+            tuple(
+                (name, Axes.parse(axes), np.dtype(dtype))
+                for name, (dtype, axes) in results.items()
+                if dtype is not None
+            ),
+            tuple(options.items()),
+            forced_kernels.value,
+            use_kernels,
+        )
+        signature.check_shapes(caller or self.name, arrays)
+        return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
+
+    def _define(self, suffix: str) -> Primitive:
+        primitive = Primitive(f"fused_{self.name}{suffix}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        if suffix:
+            ad.primitive_transposes[primitive] = self._transpose
+        mlir.register_lowering(primitive, self.lower_reference)
+        return primitive
+
+    def _bind(self, signature: Signature, args: Arguments, wrt: Sequence[str] = ()) -> Arrays:
+        of = Derivative(tuple(map(tuple, args.directions)), tuple(args.cotangents), tuple(wrt))
+        primitive = self.vjp_p if wrt else self.jvp_p if args.directions else self.forward_p
+        parts = (args.operands, *args.directions, args.cotangents)
+        flat = [array for part in parts for array in part.values()]
+        outputs = primitive.bind(*flat, signature=signature, of=of)
+        return dict(zip(wrt or signature.results, outputs, strict=True))
+
+    def _abstract_eval(self, *avals: Any, signature: Signature, of: Derivative) -> list[Any]:
+        operands = Arguments.unflatten(avals, signature, of).operands
+        if of.wrt:
+            return [operands[name].update(weak_type=False) for name in of.wrt]
+        return list(typing_rules.result_types(self.name, signature, operands).values())
+
+    def _batch(
+        self, axis: Any, flat: Any, flat_dims: Any, *, signature: Signature, of: Derivative
+    ) -> tuple[list[Any], list[int | None]]:
+        """Adds a leading axis in front. Unmapped operands broadcast along it, uncopied."""
+        args = Arguments.unflatten(flat, signature, of)
+        if all(dim is None for dim in flat_dims):
+            outputs = self._bind(signature, args, of.wrt)
+            return list(outputs.values()), [None] * len(outputs)
+        dims = Arguments.unflatten(flat_dims, signature, of)
+        # A tangent has its operand's shape, and each example gets a cotangent of its own.
+        mapped = set(of.wrt).union(
+            name
+            for part in (dims.operands, *dims.directions)
+            for name, dim in part.items()
+            if dim is not None
+        )
+
+        def front(array: jax.Array, dim: int | None) -> jax.Array:
+            return batching.bdim_at_front(array, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+
+        ranks = {
+            name: args.operands[name].ndim - len(axes.named) - (dims.operands[name] is not None)
+            for name, axes in signature.operands.items()
+        }
+        padding = {name: range(1, 1 + max(ranks.values()) - ranks[name]) for name in ranks}
+
+        def align(arrays: Arrays, dims: Arrays) -> Arrays:
+            return arrays | {
+                name: jax.lax.expand_dims(front(array, dims[name]), padding[name])
+                for name, array in arrays.items()
+                if name in mapped
+            }
+
+        aligned = Arguments(
+            align(args.operands, dims.operands),
+            tuple(map(align, args.directions, dims.directions)),
+            {name: front(x, dims.cotangents[name]) for name, x in args.cotangents.items()},
+        )
+        outputs = self._bind(signature, aligned, of.wrt)
+        outputs |= {name: jax.lax.squeeze(outputs[name], padding[name]) for name in of.wrt}
+        return list(outputs.values()), [0] * len(outputs)
+
+    def _jvp(
+        self, primals: Any, flat_tangents: Any, *, signature: Signature, of: Derivative
+    ) -> tuple[list[Any], list[Any]]:
+        args = Arguments.unflatten(primals, signature, of)
+        tangents = Arguments.unflatten(flat_tangents, signature, of)
+
+        def nonzero(arrays: Arrays) -> Arrays:
+            return {name: x for name, x in arrays.items() if not isinstance(x, ad.Zero)}
+
+        terms = []
+        if direction := nonzero(tangents.operands):
+            terms.append(args._replace(directions=(*args.directions, direction)))
+        for index, direction in enumerate(map(nonzero, tangents.directions)):
+            if direction:
+                terms.append(args._replace(directions=(*args.without_direction(index), direction)))
+        if cotangents := nonzero(tangents.cotangents):
+            terms.append(args._replace(cotangents=cotangents))
+        outputs = list(self._bind(signature, args, of.wrt).values())
+        if not terms:
+            return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+        parts = zip(*(self._bind(signature, term, of.wrt).values() for term in terms), strict=True)
+        return outputs, [functools.reduce(jnp.add, part) for part in parts]
+
+    def _transpose(
+        self, flat_cotangents: Any, *flat: Any, signature: Signature, of: Derivative
+    ) -> list[Any]:
+        args = Arguments.unflatten(flat, signature, of)
+        seeds = {
+            name: cotangent
+            for name, cotangent in zip(of.wrt or signature.results, flat_cotangents, strict=True)
+            if not isinstance(cotangent, ad.Zero)
+        }
+        if not seeds:
+            return [None] * len(flat)
+        linear_parts = (*args.directions, args.cotangents)
+        unknown = [[n for n, x in p.items() if ad.is_undefined_primal(x)] for p in linear_parts]
+        index = next(index for index, names in enumerate(unknown) if names)
+        others = args.without_direction(index)
+        if not of.wrt:
+            found = self._bind(signature, Arguments(args.operands, others, seeds), unknown[index])
+        elif index < len(args.directions):
+            swapped = args._replace(directions=(*others, seeds))
+            found = self._bind(signature, swapped, unknown[index])
+        else:
+            found = self._bind(signature, Arguments(args.operands, (*others, seeds), {}))
+        return [None] * len(args.operands) + [
+            found[name] if name in names else None
+            for part, names in zip(linear_parts, unknown, strict=True)
+            for name in part
+        ]
+
+    def lower_reference(
+        self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
+    ) -> list[Any]:
+        """The lowering rule of derivatives, and of the op on every platform but CUDA."""
+
+        def evaluate(*flat: jax.Array) -> list[jax.Array]:
+            args = Arguments.unflatten(flat, signature, of)
+            if 0 in next(iter(signature.result_shapes(args.operands).values())):
+                return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
+            if of.wrt:
+                function = reference.pullback(
+                    signature, self.reference, self.backward, args.cotangents, of.wrt
+                )
+            else:
+                function = reference.forward(signature, self.reference)
+            outputs = functools.reduce(reference.along, args.directions, function)(args.operands)
+            return [outputs[name] for name in of.wrt or signature.results]
+
+        return lowering.lower_function(evaluate, ctx, *values)
+
+    def lower_kernel(
+        self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
+    ) -> list[Any]:
+        """The lowering rule of the op on CUDA."""
+        if signature.use_kernels and 0 not in ctx.avals_out[0].shape:
+            try:
+                return lowering.lower_custom_call(self.name, signature, ctx, *values)
+            except NoKernelError as error:
+                message = f"{self.name} runs its jax.numpy reference on the GPU: {error}."
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+        return self.lower_reference(ctx, *values, signature=signature, of=of)

@@ -1,0 +1,149 @@
+"""Named axes: how an op states its shapes, and how they are checked.
+
+An array's axes are written as in `"... width"`. Named axes are the op's own and are never
+sharded; `"heads?"` may also have size 1, and `"3"` is a fixed size. In front may stand:
+
+- `...`: leading axes whose entries are rows. The reference and the kernel take many at once.
+- `*`: leading axes whose entries are groups, each a whole problem of its own.
+- neither: a parameter. Callers give it no leading axes, though `vmap` may add some.
+
+Leading axes broadcast against each other as in NumPy.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused_bert._extension import Option
+
+Shape = tuple[int, ...]
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Axes(NamedTuple):
+    """The axes of one operand or result."""
+
+    leading: str
+    named: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Axes":
+        words = text.split()
+        leading = words.pop(0) if words and words[0] in ("...", "*") else ""
+        return cls(leading, tuple(words))
+
+    @property
+    def has_rows(self) -> bool:
+        return self.leading == "..."
+
+    def split(self, shape: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The leading and the named part of a shape, or of anything with one entry an axis."""
+        at = len(shape) - len(self.named)
+        return shape[:at], shape[at:]
+
+    def describe(self, sizes: Mapping[str, int]) -> str:
+        def one(axis: str) -> str:
+            name = axis.rstrip("?")
+            return name + (f"={sizes[name]}" if name in sizes else "") + " or 1" * (name != axis)
+
+        return "[" + ", ".join(["..."] * bool(self.leading) + list(map(one, self.named))) + "]"
+
+
+class Signature(NamedTuple):
+    """Everything static about one call of an op."""
+
+    operand_items: tuple[tuple[str, Axes], ...]
+    result_items: tuple[tuple[str, Axes, np.dtype], ...]
+    option_items: tuple[tuple[str, Option], ...]
+    forced_kernels: tuple[str, ...]
+    use_kernels: bool
+
+    @property
+    def operands(self) -> dict[str, Axes]:
+        return dict(self.operand_items)
+
+    @property
+    def results(self) -> dict[str, Axes]:
+        return {name: axes for name, axes, _ in self.result_items}
+
+    @property
+    def result_dtypes(self) -> dict[str, np.dtype]:
+        return {name: dtype for name, _, dtype in self.result_items}
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return dict(self.option_items)
+
+    def __repr__(self) -> str:
+        words = [*self.operands, *(f"{name}={value}" for name, value in self.option_items)]
+        return f"({', '.join(words)})"
+
+    def leading_shape(self, operands: Mapping[str, Shaped]) -> Shape:
+        """The operands' leading axes, broadcast together."""
+        shapes = (axes.split(operands[name].shape)[0] for name, axes in self.operand_items)
+        return jnp.broadcast_shapes(*shapes)
+
+    def padded_shape(self, name: str, shape: Shape, rank: int) -> Shape:
+        """An operand's shape with ones in front, so that it has `rank` leading axes."""
+        return (1,) * (rank + len(self.operands[name].named) - len(shape)) + shape
+
+    def group_rank(self, operands: Mapping[str, Shaped]) -> int:
+        """How many leading axes are groups. Along the others, only rows vary."""
+        rank = len(self.leading_shape(operands))
+        if not any(axes.has_rows for axes in self.operands.values()):
+            return rank
+        varying = (
+            axis + 1
+            for name, axes in self.operand_items
+            if not axes.has_rows
+            for axis, size in enumerate(self.padded_shape(name, operands[name].shape, rank)[:rank])
+            if size != 1
+        )
+        return max(varying, default=0)
+
+    def result_shapes(self, operands: Mapping[str, Shaped]) -> dict[str, Shape]:
+        sizes = {
+            axis: size
+            for name, axes in self.operand_items
+            for axis, size in zip(axes.named, axes.split(operands[name].shape)[1], strict=True)
+        }
+        leading = self.leading_shape(operands)
+        return {
+            name: leading + tuple(sizes[axis] for axis in axes.named)
+            for name, axes in self.results.items()
+        }
+
+    def check_shapes(self, op: str, operands: Mapping[str, Shaped]) -> None:
+        """Raises a ValueError that names the first operand whose shape does not fit."""
+        sizes: dict[str, int] = {}
+        leading: Shape = ()
+        for name, axes in self.operand_items:
+            shape = operands[name].shape
+            expected = f"{op}: {name} must have shape {axes.describe(sizes)}"
+            if not _fits(axes, shape, sizes):
+                raise ValueError(f"{expected}, got {shape}.")
+            try:
+                leading = jnp.broadcast_shapes(leading, axes.split(shape)[0])
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"{expected} with leading axes that broadcast with {leading}, got {shape}."
+                ) from None
+
+
+def _fits(axes: Axes, shape: Shape, sizes: dict[str, int]) -> bool:
+    """Whether `shape` agrees with the sizes seen so far, to which it adds its own."""
+    extra = len(shape) - len(axes.named)
+    if extra < 0 or (extra > 0 and not axes.leading):
+        return False
+    for axis, size in zip(axes.named, shape[extra:], strict=True):
+        if axis.endswith("?") and size == 1:
+            continue
+        if size != (int(axis) if axis.isdigit() else sizes.setdefault(axis.rstrip("?"), size)):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""The ops: each has a public function, its checks and the reference that defines it."""

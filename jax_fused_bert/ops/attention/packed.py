@@ -1,0 +1,87 @@
+"""Attention on sequences that are packed end to end, with no padding."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_fused_bert._primitive import Op
+from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.attention import options, packed_reference
+
+_attention = Op("packed_attention", packed_reference.reference, packed_reference.backward)
+
+
+def length_hint(op: str, max_seqlen: int | None) -> int:
+    """`max_seqlen` as the handlers take it, with 0 for no hint."""
+    if max_seqlen is None:
+        return 0
+    return min(checks.count(op, "max_seqlen", max_seqlen), options.UNLIMITED)
+
+
+def packed_attention(
+    qkv: ArrayLike | tuple[ArrayLike, ArrayLike, ArrayLike],
+    cu_seqlens: ArrayLike,
+    *,
+    max_seqlen: int | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    layout: str = "T3NH",
+    local_window_size: int | tuple[int, int] | None = None,
+    relative_bias: ArrayLike | None = None,
+) -> jax.Array:
+    """Self-attention within each of the sequences in one buffer of tokens.
+
+    One compiled program serves any lengths that fit the buffer.
+
+    Args:
+      qkv: By default `[..., tokens, 3, heads, head_size]`, read in place. Or a tuple
+        `(query, key, value)`, each `[..., tokens, heads, head_size]`; `key` and `value` may then
+        have fewer heads, a divisor of the query's.
+      cu_seqlens: Integers, `[..., sequences + 1]`, rising from 0: sequence `i` is the tokens from
+        `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. It may be traced.
+      max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
+      scale: Multiplies the scores; `1 / sqrt(head_size)` by default.
+      is_causal: Whether a token sees only itself and earlier ones.
+      layout: The order of the axes of `qkv`: `T` tokens, `3`, `N` heads, and last `H` head size.
+        TensorRT's is "TN3H".
+      local_window_size: `(left, right)`, or one int for both: token `i` sees only the tokens from
+        `i - left` to `i + right`.
+      relative_bias: `[heads, 2 * reach + 1]`, in any floating-point dtype. Query `i`'s score for
+        key `j` gains `relative_bias[head, clip(j - i, -reach, reach) + reach]`.
+
+    Returns:
+      `[..., tokens, heads, head_size]`. Rows after the last sequence are zero.
+
+    Example:
+      >>> out = fb.packed_attention(qkv, jnp.array([0, 5, 12]))  # lengths 5 and 7
+    """
+    op = _attention.name
+    options.check_layout(op, layout, "T3NH")
+    operands: dict[str, tuple[Any, str]]
+    if isinstance(qkv, list | tuple):
+        if len(qkv) != 3:
+            raise ValueError(f"{op}: qkv must be one array or three, got {len(qkv)}.")
+        if layout != "T3NH":
+            raise ValueError(f"{op}: layout must be left out for three arrays, got {layout!r}.")
+        operands, layout = options.separate_operands(op, qkv, "tokens"), "TNH"
+    else:
+        operands = {"qkv": (checks.floating(op, "qkv", qkv), options.axes(layout))}
+    first = next(iter(operands.values()))[0]
+    tokens = first.shape[layout.index("T") - len(layout)] if first.ndim >= len(layout) else None
+    operands["cu_seqlens"] = checks.offsets(op, cu_seqlens, tokens), "* offsets"
+    if relative_bias is not None:
+        relative_bias = checks.floating(op, "relative_bias", relative_bias)
+        if relative_bias.ndim != 2 or relative_bias.shape[1] % 2 == 0:
+            raise ValueError(
+                f"{op}: relative_bias must have shape [heads, 2 * reach + 1], got "
+                f"{relative_bias.shape}."
+            )
+        operands["relative_bias"] = relative_bias, "heads distances"
+    return _attention(
+        operands,
+        {"out": (first.dtype, options.axes("TNH"))},
+        layout=layout,
+        max_seqlen=length_hint(op, max_seqlen),
+        **options.static_options(op, first, scale, is_causal, local_window_size),
+    )["out"]

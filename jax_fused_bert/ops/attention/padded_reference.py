@@ -1,0 +1,73 @@
+"""The reference for attention on padded input."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused_bert._primitive import Arrays
+from jax_fused_bert.ops.attention.key_mask import unpack_key_mask
+from jax_fused_bert.ops.attention.options import in_window, split_qkv
+from jax_fused_bert.ops.numerics import contract
+
+# Scores exist for this many queries at a time, which keeps memory linear in the length.
+_QUERY_BLOCK = 512
+
+
+def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:
+    """Attention for one sequence, or for the batch of a sequence-major layout."""
+    attend = functools.partial(_attend, **options)
+    if "B" in layout:
+        attend = jax.vmap(attend, out_axes=1)
+    extras = {name: x for name, x in operands.items() if name != "qkv"}
+    return attend(*split_qkv(operands, layout), extras)
+
+
+def _attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    extras: Arrays,
+    *,
+    scale: float,
+    window_left: int,
+    window_right: int,
+    tf32: bool,
+) -> Arrays:
+    (tokens, heads, head_size), (key_tokens, key_heads, _) = query.shape, key.shape
+    keys = jnp.arange(key_tokens)
+    real_keys = keys < extras.get("key_value_seq_lengths", key_tokens)
+    if "key_mask" in extras:
+        real_keys &= unpack_key_mask(extras["key_mask"], key_tokens)
+    # Padding may hold NaN, which a weight of zero would not remove.
+    key, value = (jnp.where(real_keys[:, None, None], x, 0) for x in (key, value))
+
+    def row_of(name: str, position: jax.Array) -> jax.Array:
+        rows = extras[name]
+        return rows[:, 0 if rows.shape[1] == 1 else position]
+
+    @jax.checkpoint
+    def attend_one(item: tuple[jax.Array, jax.Array]) -> Arrays:
+        position, row = item
+        real = position < extras.get("query_seq_lengths", tokens)
+        row = jnp.where(real, row, 0).reshape(key_heads, -1, head_size)
+        scores = scale * contract("kgh,skh->kgs", row, key, tf32).reshape(heads, key_tokens)
+        visible = (real & real_keys & in_window(keys - position, window_left, window_right))[None]
+        if "bias" in extras:
+            scores += row_of("bias", position).astype(scores.dtype)
+        if "mask" in extras:
+            visible &= row_of("mask", position)
+        scores = jnp.where(visible, scores, -jnp.inf)
+        top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+        blind = top == -jnp.inf
+        weights = jnp.exp(scores - jnp.where(blind, 0, top))
+        total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+        weights = (weights / total).astype(value.dtype).reshape(*row.shape[:2], key_tokens)
+        out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
+        return {"out": jnp.where(blind, 0, out), "lse": (top + jnp.log(total))[:, 0]}
+
+    items = jnp.arange(tokens), query
+    if isinstance(tokens, int) and tokens > _QUERY_BLOCK:
+        return jax.lax.map(attend_one, items, batch_size=_QUERY_BLOCK)
+    return jax.vmap(attend_one)(items)

@@ -1,0 +1,120 @@
+"""Embedding look-ups in any number of tables, summed and normalised in one pass."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fused_bert._primitive import Arrays, Op
+from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.layer_norm import normalize
+from jax_fused_bert.ops.numerics import wide_dtype, widen
+
+
+@jax.custom_jvp
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return widen(_rows(table, ids, jnp.nan))
+
+
+@_look_up.defjvp
+def _look_up_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # Widening before the gather makes the gradient a wide scatter-add. In 16 bits, the sum over a
+    # repeated id would stall after a few hundred tokens.
+    return _look_up(*primals), _rows(widen(tangents[0]), primals[1], 0)
+
+
+def _rows(table: jax.Array, ids: jax.Array, outside: float) -> jax.Array:
+    return table.at[ids].get(mode="fill", fill_value=outside, wrap_negative_indices=False)
+
+
+def _reference(operands: Arrays, *, tables: int, epsilon: float) -> Arrays:
+    z = jnp.zeros((), wide_dtype(operands["tables[0]"].dtype))
+    for i in range(tables):
+        z += _look_up(operands[f"tables[{i}]"], operands[f"ids[{i}]"])
+    return {"out": normalize(z, operands["gamma"], operands["beta"], epsilon)}
+
+
+_embedding = Op("embedding_layer_norm", _reference)
+
+
+def embed(
+    tables: Sequence[ArrayLike],
+    ids: Sequence[ArrayLike],
+    gamma: ArrayLike,
+    beta: ArrayLike,
+    epsilon: float,
+    out_dtype: DTypeLike | None,
+    token_count: jax.Array | None = None,
+) -> jax.Array:
+    """`embedding_layer_norm`, which may stop after `token_count` tokens.
+
+    `token_count` is int32, `[...]` for ids of `[..., tokens]`. Later rows of the result are
+    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does.
+    """
+    op = _embedding.name
+    for name, value in (("tables", tables), ("ids", ids)):
+        if not isinstance(value, list | tuple):
+            raise TypeError(
+                f"{op}: {name} must be a list or tuple of arrays, got {type(value).__name__}."
+            )
+    if not tables or len(tables) != len(ids):
+        raise ValueError(
+            f"{op}: tables and ids must have the same length, at least 1, got {len(tables)} "
+            f"and {len(ids)}."
+        )
+    first = checks.floating(op, "tables[0]", tables[0])
+    tokens = "..." if token_count is None else "* tokens"
+    operands: dict[str, tuple[ArrayLike | None, str]] = {}
+    for i, (table, index) in enumerate(zip(tables, ids, strict=True)):
+        table = checks.matching(op, f"tables[{i}]", table, "tables[0]", first)
+        if table.ndim != 2 or table.shape[0] == 0:
+            raise ValueError(
+                f"{op}: tables[{i}] must have shape [rows, width] with at least one row, got "
+                f"{table.shape}."
+            )
+        operands[f"tables[{i}]"] = table, f"rows{i} width"
+        operands[f"ids[{i}]"] = checks.indices(op, f"ids[{i}]", index, len(table)), tokens
+    operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
+    operands["beta"] = checks.floating(op, "beta", beta), "width"
+    operands["token_count"] = token_count, "*"
+    return _embedding(
+        operands,
+        {"out": (checks.out_dtype(op, out_dtype, first), f"{tokens} width")},
+        tables=len(tables),
+        epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
+    )["out"]
+
+
+def embedding_layer_norm(
+    tables: Sequence[ArrayLike],
+    ids: Sequence[ArrayLike],
+    gamma: ArrayLike,
+    beta: ArrayLike,
+    *,
+    epsilon: float = 1e-12,
+    combine: str = "add",
+    out_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Computes `norm(tables[0][ids[0]] + tables[1][ids[1]] + ...)`, in float32.
+
+    Args:
+      tables: Arrays of `[rows, width]`, of one dtype and width but any heights.
+      ids: An integer array for each table. Their shapes `[...]` broadcast together. An id outside
+        its table is a ValueError if it is concrete, and gives a row of NaN if it is traced.
+      gamma: The scale, `[width]`, in any floating-point dtype, as is `beta`.
+      beta: The shift, `[width]`.
+      epsilon: Added to the variance.
+      combine: How the tables' rows combine: "add".
+      out_dtype: The result's dtype; that of the tables by default.
+
+    Returns:
+      `[..., width]`.
+
+    Example:
+      >>> x = fb.embedding_layer_norm([words, places], [input_ids, jnp.arange(128)], gamma, beta)
+    """
+    checks.choice(_embedding.name, "combine", combine, ["add"])
+    return embed(tables, ids, gamma, beta, epsilon, out_dtype)

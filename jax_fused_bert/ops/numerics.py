@@ -1,0 +1,39 @@
+"""The arithmetic that all references share: how wide sums are, and how matrices multiply."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+# Settings of jax_default_matmul_precision that TF32's 10-bit mantissa satisfies.
+_TF32_SETTINGS = {
+    None,
+    "default",
+    "high",
+    "bfloat16",
+    "tensorfloat32",
+    "BF16_BF16_F32",
+    "F16_F16_F32",
+    "TF32_TF32_F32",
+}
+
+
+def allows_tf32() -> bool:
+    """Whether JAX's matmul precision setting lets float32 products use tensor cores."""
+    return jax.config.jax_default_matmul_precision in _TF32_SETTINGS  # type: ignore[attr-defined]
+
+
+def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype that sums of `dtype` are kept in."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(wide_dtype(x.dtype))
+
+
+def contract(subscripts: str, a: jax.Array, b: jax.Array, tf32: bool) -> jax.Array:
+    """An einsum with a wide result."""
+    precision = "default" if tf32 or a.dtype.itemsize < 4 else "highest"
+    return jnp.einsum(
+        subscripts, a, b, precision=precision, preferred_element_type=wide_dtype(a.dtype)
+    )

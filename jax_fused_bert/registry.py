@@ -1,0 +1,70 @@
+"""Lists the CUDA kernels, tells which ones a program uses, and forces a choice."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_fused_bert import _extension, _primitive
+
+
+class Kernel(NamedTuple):
+    """One row of the kernel registry.
+
+    Attributes:
+      name: What `force_kernel` takes.
+      op: The table that the row is in: "attention", "embedding", "gemm" or "layer_norm".
+      dtypes: The names of the input dtypes that it takes.
+      min_sm: The lowest compute capability that runs it, as in 80 for 8.0.
+      max_sm: The highest, or None for every later GPU.
+    """
+
+    name: str
+    op: str
+    dtypes: tuple[str, ...]
+    min_sm: int
+    max_sm: int | None
+
+
+def list_kernels() -> list[Kernel]:
+    """The kernels of this install, in each op's order of preference. None without nvcc."""
+    rows = _extension.native.kernels() if _extension.native else []
+    return [Kernel(name, op, tuple(dtypes), *sms) for name, op, dtypes, *sms in rows]
+
+
+@contextlib.contextmanager
+def force_kernel(*names: str) -> Iterator[None]:
+    """Makes ops traced inside the block run the named kernels, at most one for each op.
+
+    If a named kernel cannot run a call of its op, compiling that call raises a ValueError.
+
+    Example:
+      >>> with fb.force_kernel("attention_sm80"):
+      ...     out = fb.packed_attention(qkv, cu_seqlens)
+    """
+    ops = {kernel.name: kernel.op for kernel in list_kernels()}
+    for name in names:
+        if name not in ops:
+            raise ValueError(f"force_kernel: names must be among {list(ops)}, got {name!r}.")
+    if len({ops[name] for name in names}) < len(names):
+        raise ValueError(f"force_kernel: names must be kernels of different ops, got {names}.")
+    with _primitive.forced_kernels(names):
+        yield
+
+
+def kernels_used(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, list[str]]:
+    """The kernels that each op in `function(*args, **kwargs)` runs on the default backend.
+
+    The function is only traced. An op that runs its jax.numpy reference lists "reference".
+
+    Example:
+      >>> fb.kernels_used(fb.layer_norm, x, gamma, beta)
+      {'layer_norm': ['layer_norm_warp']}
+    """
+    on_gpu = jax.default_backend() == "gpu"
+    used: dict[str, list[str]] = {}
+    for op, kernels in _primitive.planned_kernels(jax.make_jaxpr(function)(*args, **kwargs).jaxpr):
+        names = kernels if on_gpu and kernels else ["reference"]
+        used[op] = list(dict.fromkeys([*used.get(op, []), *names]))
+    return used
