@@ -1,0 +1,153 @@
+"""Every op as a plain float64 NumPy formula, with the signature of the public function.
+
+Nothing here shares code with the package, so the references and the kernels cannot share a
+mistake with it.
+"""
+
+import itertools
+
+import numpy as np
+from scipy import special
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu": lambda x: x * special.ndtr(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x))),
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * special.expit(x),
+    "tanh": np.tanh,
+}
+
+
+def wide(x):
+    """`x` in float64, with zero for an operand that is left out."""
+    return np.asarray(0 if x is None else x).astype(np.float64)
+
+
+def layer_norm(
+    x, gamma, beta, *, bias=None, residual=None, epsilon=1e-12, return_sum=False, out_dtype=None
+):
+    z = wide(x) + wide(bias) + wide(residual)
+    standard = (z - z.mean(-1, keepdims=True)) / np.sqrt(z.var(-1, keepdims=True) + epsilon)
+    out = standard * wide(gamma) + wide(beta)
+    return (out, z) if return_sum else out
+
+
+def embedding_layer_norm(tables, ids, gamma, beta, *, epsilon=1e-12, combine="add", out_dtype=None):
+    z = 0
+    for table, index in zip(tables, map(np.asarray, ids), strict=True):
+        inside = (index >= 0) & (index < len(table))
+        rows = wide(np.asarray(table)[np.where(inside, index, 0)])
+        z = z + np.where(inside[..., None], rows, np.nan)
+    return layer_norm(z, gamma, beta, epsilon=epsilon)
+
+
+def linear(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    residual=None,
+    norm=None,
+    epsilon=1e-12,
+    out_dtype=None,
+):
+    y = ACTIVATIONS[activation](wide(x) @ wide(weight) + wide(bias)) + wide(residual)
+    return y if norm is None else layer_norm(y, *norm, epsilon=epsilon)
+
+
+def gemm(
+    a, b, c=None, *, alpha=1.0, beta=0.0, transpose_a=False, transpose_b=False, out_dtype=None
+):
+    a = wide(a).swapaxes(-1, -2) if transpose_a else wide(a)
+    b = wide(b).swapaxes(-1, -2) if transpose_b else wide(b)
+    return wide(alpha) * (a @ b) + wide(beta) * np.where(beta == 0, 0, wide(c))
+
+
+def dot_product_attention(
+    query,
+    key,
+    value,
+    bias=None,
+    mask=None,
+    *,
+    scale=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    implementation=None,
+    return_residual=False,
+):
+    query, key, value = (wide(x).swapaxes(-2, -3) for x in (query, key, value))
+    heads, tokens, head_size = query.shape[-3:]
+    key, value = (np.repeat(x, heads // x.shape[-3], axis=-3) for x in (key, value))
+    i, j = np.arange(tokens)[:, None], np.arange(key.shape[-2])
+
+    visible = np.ones((1, tokens, len(j)), bool)
+    if mask is not None:
+        visible = visible & np.asarray(mask)
+    if is_causal:
+        visible = visible & (j <= i)
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        visible = visible & (i - left <= j) & (j <= i + right)
+    for position, lengths in [(i, query_seq_lengths), (j, key_value_seq_lengths)]:
+        if lengths is not None:
+            visible = visible & (position < np.asarray(lengths)[..., None, None, None])
+
+    scale = head_size**-0.5 if scale is None else wide(scale)
+    # Padding may hold NaN or infinity, and a query that sees no key has a sum of zero.
+    with np.errstate(invalid="ignore", divide="ignore"):
+        scores = np.where(visible, scale * (query @ key.swapaxes(-1, -2)) + wide(bias), -np.inf)
+        top = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.where(scores == -np.inf, 0, np.exp(scores - top))
+        total = weights.sum(-1, keepdims=True)
+        value = np.where(visible.any(-2)[..., None], value, 0)
+        out = np.where(total == 0, 0, weights @ value / total).swapaxes(-2, -3)
+        residual = (top + np.log(total))[..., 0].swapaxes(-1, -2)
+    return (out, residual) if return_residual else out
+
+
+def _reordered(array, source, target):
+    return np.einsum(f"...{source}->...{target}".replace("3", "Z"), wide(array))
+
+
+def packed_attention(
+    qkv, cu_seqlens, *, max_seqlen=None, layout="T3NH", relative_bias=None, **options
+):
+    if not isinstance(qkv, list | tuple):
+        qkv = np.moveaxis(_reordered(qkv, layout, "3TNH"), -4, 0)
+    cu_seqlens = np.asarray(cu_seqlens)
+    leading = np.broadcast_shapes(cu_seqlens.shape[:-1], *(x.shape[:-3] for x in qkv))
+    cu_seqlens = np.broadcast_to(cu_seqlens, leading + cu_seqlens.shape[-1:])
+    qkv = [np.broadcast_to(wide(x), leading + x.shape[-3:]) for x in qkv]
+    out = np.zeros(qkv[0].shape)
+    for group in np.ndindex(leading):
+        for begin, end in itertools.pairwise(cu_seqlens[group]):
+            query, key, value = (x[group][begin:end] for x in qkv)
+            bias = None
+            if relative_bias is not None:
+                reach, position = relative_bias.shape[1] // 2, np.arange(len(query))
+                distance = np.clip(position - position[:, None], -reach, reach)
+                bias = wide(relative_bias)[:, distance + reach]
+            out[group][begin:end] = dot_product_attention(query, key, value, bias, **options)
+    return out
+
+
+def pack_key_mask(mask):
+    mask = np.asarray(mask) != 0
+    padded = np.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, -mask.shape[-1] % 32)])
+    return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
+
+
+def padded_attention(qkv, key_mask=None, *, layout="BS3NH", **options):
+    query, key, value = np.moveaxis(_reordered(qkv, layout, "3BSNH"), -5, 0)
+    mask = None
+    if key_mask is not None:
+        octets = np.ascontiguousarray(key_mask, "<u4").view(np.uint8)
+        bits = np.unpackbits(octets, axis=-1, count=key.shape[-3], bitorder="little")
+        mask = bits[..., None, None, :] == 1
+    out = dot_product_attention(query, key, value, mask=mask, **options)
+    return _reordered(out, "BSNH", layout.replace("3", ""))

@@ -1,0 +1,287 @@
+"""Runs a call on a back end and holds it to the tolerance rule, and builds inputs for it.
+
+Inputs are built and results compared in NumPy, since each jax.numpy op would be a compilation.
+
+The rule, on the largest error against the float64 oracle:
+
+- The reference stays within a fixed bound for the result's dtype.
+- A kernel stays within twice the reference's error, plus one rounding step at the result's
+  largest magnitude.
+
+A float32 result has no final rounding to hide the order of its sums, and the CPU's blocked sums
+are luckier than most orders. So its yardstick is the larger of the reference's error and what
+any order may be expected to reach: `n` roundings add up like a random walk, to `sqrt(n)` steps.
+`n` is the length of the op's sums, plus 16 for the arithmetic around them.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+
+import jax_fused_bert as fb
+
+F16, BF16, F32 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))
+DTYPES = [F16, BF16, F32]
+INT32_MAX = 2**31 - 1
+
+# Relative to the result's largest magnitude, or to the inputs' scale of 1 if that is more.
+_REFERENCE_BOUNDS = {F16: 2**-10, BF16: 2**-7, F32: 4e-6, np.dtype(np.float64): 1e-13}
+
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+needs_extension = pytest.mark.skipif(not fb.list_kernels(), reason="installed without nvcc")
+# Each example is a compilation for each kernel, which leaves no time to shrink a failure.
+quick_property = hypothesis.settings(max_examples=12, phases=[hypothesis.Phase.generate])
+
+
+def cases(name, values):
+    """Parametrises a test over a dictionary's values, with its keys as their ids."""
+    return pytest.mark.parametrize(name, values.values(), ids=values.keys())
+
+
+def normal(seed, shape, dtype, scale=1.0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
+
+
+def norm_parameters(width, dtype=F32):
+    """A gamma and a beta."""
+    return (1 + normal(101, width, F32, 0.25)).astype(dtype), normal(102, width, dtype, 0.25)
+
+
+def identity_norm(width):
+    return np.ones(width, F32), np.zeros(width, F32)
+
+
+def alternating(first, second, width, dtype):
+    return np.resize(np.array([first, second], dtype), (1, width))
+
+
+def int32(values):
+    return np.array(values, np.int32)
+
+
+def on_cpu():
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+class Call:
+    """One call of a function, whose NumPy arrays are traced and other arguments static."""
+
+    def __init__(self, function, *args, **kwargs):
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self._leaves, self._tree = jax.tree.flatten((args, kwargs))
+        self.arrays = {i: x for i, x in enumerate(self._leaves) if isinstance(x, np.ndarray)}
+        self.dtype = self._leaves[0].dtype
+
+    def __call__(self, arrays):
+        args, kwargs = self._tree.unflatten(arrays.get(i, x) for i, x in enumerate(self._leaves))
+        return self.function(*args, **kwargs)
+
+    def __repr__(self):
+        shown = [
+            f"{x.dtype}{list(x.shape)}" if i in self.arrays else x
+            for i, x in enumerate(self._leaves)
+        ]
+        args, kwargs = self._tree.unflatten(shown)
+        return f"{self.function.__name__}(*{args}, **{kwargs})"
+
+    def oracle(self):
+        return getattr(oracles, self.function.__name__)(*self.args, **self.kwargs)
+
+    def on_cpu(self):
+        with on_cpu():
+            return jax.device_get(jax.jit(self)(self.arrays))
+
+    def on_gpu(self):
+        """Runs with NaN in the results' buffers and in freed memory, where scratch is found.
+
+        Otherwise a kernel that wrote nothing would pass on the results of the one before it.
+        """
+        shapes = jax.eval_shape(self, self.arrays)
+        poison = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), shapes)
+        into = jax.jit(lambda _, arrays: self(arrays), donate_argnums=0, keep_unused=True)
+        program = into.lower(poison, self.arrays).compile()
+        operands = jax.device_put((poison, self.arrays))
+        jax.device_put(np.full(1 << 18, np.nan, F32)).block_until_ready().delete()
+        return jax.device_get(program(*operands))
+
+    def lower_for_cuda(self):
+        return jax.jit(self).trace(self.arrays).lower(lowering_platforms=("cuda",))
+
+
+class _Op(NamedTuple):
+    table: str
+    sum_length: Callable[..., int]
+
+
+def _gemm_depth(a, *_, transpose_a=False, **__):
+    return a.shape[-2 if transpose_a else -1]
+
+
+def _packed_length(qkv, cu_seqlens, **_):
+    qkv = jax.tree.leaves(qkv)[0]
+    return qkv.shape[-1] + min(int(np.diff(cu_seqlens).max(initial=0)), max(qkv.shape))
+
+
+_OPS = {
+    fb.layer_norm: _Op("layer_norm", lambda x, *_, **__: x.shape[-1]),
+    fb.embedding_layer_norm: _Op("embedding", lambda tables, *_, **__: tables[0].shape[-1]),
+    fb.linear: _Op("gemm", lambda x, w, *_, norm=None, **__: sum(w.shape) if norm else len(w)),
+    fb.gemm: _Op("gemm", _gemm_depth),
+    fb.packed_attention: _Op("attention", _packed_length),
+    fb.padded_attention: _Op("attention", lambda qkv, *_, **__: qkv.shape[-1] + max(qkv.shape)),
+    fb.dot_product_attention: _Op("attention", lambda q, k, *_, **__: k.shape[-1] + k.shape[-3]),
+}
+
+
+def kernel_names(table, dtype=None):
+    """The rows of a table that this GPU runs, or those of them that take a dtype."""
+    major, minor = jax.devices()[0].compute_capability.split(".")
+    sm = 10 * int(major) + int(minor)
+    return [
+        kernel.name
+        for kernel in fb.list_kernels()
+        if kernel.op == table
+        and (dtype is None or dtype.name in kernel.dtypes)
+        and kernel.min_sm <= sm <= (kernel.max_sm or sm)
+    ]
+
+
+def on_each_kernel(table, dtype, run):
+    """Yields `(name, run())` for the registry's choice, then for each row that takes the call."""
+    names = kernel_names(table, dtype)
+    if fb.list_kernels() and not names:
+        pytest.skip(f"this GPU has no {dtype} {table} kernel")
+    for name in ["default", *names]:
+        try:
+            with contextlib.nullcontext() if name == "default" else fb.force_kernel(name):
+                result = run()
+        except Exception as error:
+            if name != "default" and isinstance(error, ValueError) and "cannot run" in str(error):
+                continue
+            error.add_note(f"The kernel was {name}.")
+            raise
+        yield name, result
+
+
+def errors(actual, expected):
+    """Each element's error. One that should be NaN or infinite is either right or endlessly off."""
+    actual = oracles.wide(actual)
+    with np.errstate(invalid="ignore"):
+        error = np.abs(actual - expected)
+    unordered = np.isnan(error)
+    got, wanted = actual[unordered], expected[unordered]
+    error[unordered] = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.inf)
+    return error
+
+
+def _magnitude(expected):
+    return float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+
+
+def reference_bound(reference, expected):
+    return _REFERENCE_BOUNDS[reference.dtype] * max(_magnitude(expected), 1)
+
+
+def kernel_bound(reference, expected, sum_length):
+    limits, magnitude = jnp.finfo(reference.dtype), _magnitude(expected)
+    step = float(limits.eps) * 2.0 ** math.floor(math.log2(max(magnitude, float(limits.tiny))))
+    yardstick = errors(reference, expected).max(initial=0)
+    if reference.dtype == F32:
+        walk = math.sqrt(sum_length + 16) * float(limits.eps) * max(magnitude, 1)
+        yardstick = max(yardstick, walk)
+    return 2 * yardstick + step
+
+
+def complaints(name, actual, expected, bound):
+    """Yields a sentence that locates the fault, if any element is out of its bound."""
+    error = errors(actual, expected)
+    wrong = ~(error <= bound)
+    if wrong.any():
+        worst = np.unravel_index(np.where(wrong, error, -1).argmax(), error.shape)
+        places = np.argwhere(wrong)
+        yield (
+            f"{name}: error {error[worst]:.3g} > {np.broadcast_to(bound, error.shape)[worst]:.3g} "
+            f"at {list(map(int, worst))} of {list(error.shape)}, got {float(actual[worst]):.7g} "
+            f"for {expected[worst]:.7g}; {len(places)} wrong ({np.isinf(error).sum()} not finite), "
+            f"within {places.min(0).tolist()}..{places.max(0).tolist()}"
+        )
+
+
+def assert_close(actual, expected):
+    """Holds a result that the reference computed, such as a gradient, to the fixed bound."""
+    actual = np.asarray(actual)
+    expected = np.broadcast_to(oracles.wide(expected), actual.shape)
+    for complaint in complaints("reference", actual, expected, reference_bound(actual, expected)):
+        pytest.fail(complaint)
+
+
+class Backend(NamedTuple):
+    """The reference on the CPU, or else each kernel on the GPU."""
+
+    is_gpu: bool
+
+    def results(self, call):
+        """Yields each implementation's name and result."""
+        if self.is_gpu:
+            yield from on_each_kernel(_OPS[call.function].table, call.dtype, call.on_gpu)
+        else:
+            yield "reference", call.on_cpu()
+
+    def check(self, op, *args, expected=None, view=lambda result: result, **kwargs):
+        """Holds `op(*args, **kwargs)` to the rule, and returns the names of what ran.
+
+        Args:
+          expected: The answer, if not the oracle's. It broadcasts to the result.
+          view: Picks out the part of a result that is specified.
+        """
+        __tracebackhide__ = True
+        call = Call(op, *args, **kwargs)
+        failures, ran = [], set()
+        with jax.default_matmul_precision("highest"):
+            reference = call.on_cpu()
+            targets = list(_targets(call, reference, expected, view, self.is_gpu))
+            for name, result in self.results(call) if self.is_gpu else [("reference", reference)]:
+                ran.add(name)
+                parts = zip(jax.tree.leaves(result), targets, strict=True)
+                for index, (part, target) in enumerate(parts):
+                    failures += complaints(f"{name}, result {index}", view(part), *target)
+        if failures:
+            pytest.fail("\n".join([repr(call), *failures]), pytrace=False)
+        return ran
+
+    def assert_all_ran(self, table, ran):
+        missing = set(kernel_names(table) if self.is_gpu else ["reference"]) - ran
+        assert not missing, f"none of these calls ran on {sorted(missing)}"
+
+
+def _targets(call, reference, expected, view, for_kernels):
+    """Yields the answer and the bound for each of a call's results, whose types it checks."""
+    op = _OPS[call.function]
+    answers = call.oracle() if expected is None else expected
+    if not isinstance(reference, tuple):
+        reference, answers = (reference,), (answers,)
+    dtypes = call.kwargs.get("out_dtype") or call.dtype, call.dtype
+    for part, answer, dtype in zip(reference, answers, dtypes[: len(reference)], strict=True):
+        assert part.dtype == dtype, f"{call} gave {part.dtype}"
+        assert expected is not None or part.shape == answer.shape, f"{call} gave {part.shape}"
+        part, answer = view(part), view(np.broadcast_to(oracles.wide(answer), part.shape))
+        bound = reference_bound(part, answer)
+        if for_kernels:
+            # A reference that is wrong would make any kernel right.
+            assert_close(part, answer)
+            bound = kernel_bound(part, answer, op.sum_length(*call.args, **call.kwargs))
+        if op.table == "attention" and part.ndim and part.shape == reference[0].shape:
+            # Spare rows, and queries that see no key, are exactly zero.
+            bound = np.where(answer.any(-1, keepdims=True), bound, 0)
+        yield answer, bound
+
+
+REFERENCE, KERNELS = Backend(is_gpu=False), Backend(is_gpu=True)
