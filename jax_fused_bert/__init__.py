@@ -1,6 +1,7 @@
 """Fused CUDA kernels for BERT-style encoders, as JAX primitives."""
 
 from jax_fused_bert._extension import FallbackWarning
+from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.ops.attention import (
     dot_product_attention,
     key_mask_from_cu_seqlens,
@@ -11,11 +12,17 @@ from jax_fused_bert.ops.attention import (
 from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.gemm import gemm, linear
 from jax_fused_bert.ops.layer_norm import layer_norm
+from jax_fused_bert.packing import pack, unpack
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
+from jax_fused_bert.text import TextEncoder
 
 __all__ = [
+    "Bert",
+    "BertConfig",
+    "BertOutput",
     "FallbackWarning",
     "Kernel",
+    "TextEncoder",
     "dot_product_attention",
     "embedding_layer_norm",
     "force_kernel",
@@ -25,7 +32,9 @@ __all__ = [
     "layer_norm",
     "linear",
     "list_kernels",
+    "pack",
     "pack_key_mask",
     "packed_attention",
     "padded_attention",
+    "unpack",
 ]

@@ -1,0 +1,76 @@
+"""A model's files, in a folder or on the Hugging Face Hub, and the packages that read them."""
+
+import importlib
+import json
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+def import_extra(name: str) -> ModuleType:
+    """Imports a package of the `models` extra, which the ops and `Bert.init` do without."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"Loading a model needs the package {name}. Install jax-fused-bert[models]."
+        ) from error
+
+
+class ModelFiles:
+    """The files of one model. Those on the Hub are downloaded singly, when they are asked for."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]):
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise TypeError(
+                f"name_or_folder must be a string or a path, got {type(name_or_folder).__name__}."
+            )
+        self.name = os.fspath(name_or_folder)
+        folder = Path(self.name).expanduser()
+        self._folder = folder if self.name and folder.is_dir() else None
+        if self._folder is None and (not isinstance(name_or_folder, str) or folder.is_file()):
+            raise FileNotFoundError(f"{self.name} is not a folder.")
+
+    def has(self, filename: str) -> bool:
+        """Whether the model has this file. Nothing is downloaded."""
+        if self._folder is not None:
+            return (self._folder / filename).is_file()
+        return import_extra("huggingface_hub").file_exists(self.name, filename)
+
+    def find(self, filename: str) -> Path | None:
+        """The local path of a file, or None if the model has no such file."""
+        if self._folder is not None:
+            return self._folder / filename if self.has(filename) else None
+        hub, errors = import_extra("huggingface_hub"), import_extra("huggingface_hub.errors")
+        try:
+            return Path(hub.hf_hub_download(self.name, filename))
+        except errors.LocalEntryNotFoundError as error:
+            # To take an unreachable file for an absent one would silently drop its settings.
+            if hub.try_to_load_from_cache(self.name, filename) is None:
+                raise FileNotFoundError(
+                    f"{self.name} is not a folder, its {filename} is not in the Hugging Face "
+                    f"cache, and the Hub did not provide it."
+                ) from error
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model that you can read on the Hugging "
+                f"Face Hub."
+            ) from error
+
+    def path(self, filename: str) -> Path:
+        """The local path of a file that the model must have."""
+        if (path := self.find(filename)) is None:
+            raise FileNotFoundError(f"{self.name} has no {filename}.")
+        return path
+
+    def json(self, filename: str, *, required: bool = True) -> Any:
+        """The contents of a JSON file. One that is absent and not required reads as `{}`."""
+        path = self.path(filename) if required else self.find(filename)
+        try:
+            return {} if path is None else json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {filename} is not valid JSON: {error}.") from error

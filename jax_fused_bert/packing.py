@@ -1,0 +1,205 @@
+"""Moves tokens between padded batches and packed buffers, on the device and in static shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_fused_bert.ops import checks
+
+
+class Packing:
+    """Where the tokens of one `[batch, length]` boolean mask lie in a buffer of `size` rows."""
+
+    def __init__(self, mask: jax.Array, size: int):
+        self.mask, self.size = mask, size
+        batch, length = mask.shape
+        self._real = mask.reshape(-1)
+        self._cells = jnp.arange(mask.size, dtype=jnp.int32)
+        before = jnp.pad(jnp.cumsum(self._real, dtype=jnp.int32), (1, 0))
+        self.cu_seqlens = before[::length] if length else jnp.zeros(batch + 1, jnp.int32)
+        # Each cell of padding gets its own row past the end, so that scatters need no atomics.
+        self._rows = jnp.where(self._real, before[:-1], size + self._cells)
+
+    @functools.cached_property
+    def _sources(self) -> jax.Array:
+        """The cell that each row comes from. No row has one if the buffer is too small."""
+        nowhere = jnp.full(self.size, self.mask.size, jnp.int32)
+        sources = nowhere.at[self._rows].set(self._cells, mode="drop", unique_indices=True)
+        if self.size >= self.mask.size:
+            return sources
+        return jnp.where(self.cu_seqlens[-1] > self.size, nowhere, sources)
+
+    def pack(self, x: jax.Array) -> jax.Array:
+        """`[batch, length, ...]` as `[size, ...]`."""
+        cells = x.reshape(self.mask.size, *x.shape[2:])
+        return _take(cells, self._sources, is_real(self.cu_seqlens, self.size))
+
+    def unpack(self, packed: jax.Array) -> jax.Array:
+        """`[size, ...]` as `[batch, length, ...]`."""
+        return _take(packed, self._rows, self._real).reshape(self.mask.shape + packed.shape[1:])
+
+
+def _take(x: jax.Array, index: jax.Array, keep: jax.Array) -> jax.Array:
+    """Rows of `x` where `keep`, and else zeros. A kept row that `x` lacks is NaN, or its like."""
+    if x.shape[0] == 0:  # A gather needs a row to read, so it is given one that is missing.
+        x = jnp.zeros((1, *x.shape[1:]), x.dtype).at[jnp.ones(1, jnp.int32)].get(mode="fill")
+    rows = x.at[index].get(mode="fill", wrap_negative_indices=False)
+    return jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), rows, jnp.zeros((), x.dtype))
+
+
+def is_real(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
+    """Whether each row of a packed buffer belongs to a sequence: `[..., tokens]`."""
+    ends = cu_seqlens[..., -1:]
+    return jax.lax.broadcasted_iota(jnp.int32, (*ends.shape[:-1], tokens), ends.ndim - 1) < ends
+
+
+def positions(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
+    """Each row's place in its sequence, `[..., tokens]`. Spare rows count on from the last one."""
+
+    def one_group(offsets: jax.Array) -> jax.Array:
+        rows = jnp.arange(tokens, dtype=jnp.int32)
+        last = max(offsets.shape[0] - 2, 0)
+        sequence = begin = jnp.zeros_like(rows)
+        # A binary search, unrolled so that it fuses: a loop would launch kernels at every step.
+        for bit in reversed(range(last.bit_length())):
+            probe = jnp.minimum(sequence + (1 << bit), last)
+            offset = offsets.at[probe].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            sequence = jnp.where(offset <= rows, probe, sequence)
+            begin = jnp.where(offset <= rows, offset, begin)
+        return rows - begin
+
+    return _over_groups(one_group, cu_seqlens.ndim - 1)(cu_seqlens)
+
+
+def shard_like(x: jax.Array, like: jax.Array, axes: int) -> jax.Array:
+    """`x`, explicitly sharded like `like` along its first axes, as vmap requires of operands."""
+    sharding = jax.typeof(like).sharding
+    spec = tuple(sharding.spec)[:axes]
+    if not any(spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec(*spec)))
+
+
+def as_mask(op: str, name: str, mask: Any) -> jax.Array:
+    """`mask` as an array that is not zero on real tokens. If concrete, it must hold 0 and 1."""
+    result = checks.array(op, name, mask)
+    if (known := checks.concrete(mask)) is not None:
+        # An additive mask, 0 on real tokens and very negative elsewhere, would be read inverted.
+        odd = known[(known != 0) & (known != 1)]
+        if odd.size:
+            raise ValueError(
+                f"{op}: {name} must be 1 on real tokens and 0 on padding, got {odd.flat[0]}."
+            )
+    return result
+
+
+def _batch_mask(op: str, mask: Any) -> jax.Array:
+    result = as_mask(op, "mask", mask)
+    if result.ndim < 2:
+        raise ValueError(f"{op}: mask must have shape [..., batch, length], got {result.shape}.")
+    _check_whole(op, "mask", result, slice(-2, None))
+    return result
+
+
+def _check_capacity(op: str, name: str, size: int, mask: Any) -> None:
+    if (known := checks.concrete(mask)) is not None:
+        needed = (known != 0).sum((-2, -1)).max(initial=0)
+        if needed > size:
+            raise ValueError(f"{op}: {name} must hold the {needed} tokens of mask, got {size}.")
+
+
+def _check_whole(op: str, name: str, array: jax.Array, axes: slice) -> None:
+    if any(tuple(jax.typeof(array).sharding.spec)[axes]):
+        raise ValueError(
+            f"{op}: the tokens of {name} must not be sharded, got {jax.typeof(array)}. Give it a "
+            f"leading axis with one entry for each shard, or call {op} inside jax.shard_map."
+        )
+
+
+def _over_groups(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    for _ in range(rank):
+        function = jax.vmap(function)
+    return function
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _pack(x: jax.Array, mask: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    def one_group(x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+        packing = Packing(mask, size)
+        return packing.pack(x), packing.cu_seqlens
+
+    rank = mask.ndim - 2
+    return _over_groups(one_group, rank)(x, shard_like(mask.astype(bool), x, rank))
+
+
+@jax.jit
+def _unpack(packed: jax.Array, mask: jax.Array) -> jax.Array:
+    def one_group(packed: jax.Array, mask: jax.Array) -> jax.Array:
+        return Packing(mask, packed.shape[0]).unpack(packed)
+
+    rank = mask.ndim - 2
+    return _over_groups(one_group, rank)(packed, shard_like(mask.astype(bool), packed, rank))
+
+
+def pack(x: ArrayLike, mask: ArrayLike, *, size: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """Removes the padding from a batch, and lays its sequences end to end.
+
+    Args:
+      x: `[..., batch, length, *features]`, in any dtype.
+      mask: `[..., batch, length]`, 1 on real tokens and 0 on padding, which may lie anywhere. It
+        may be traced. Each entry of its leading axes is packed on its own.
+      size: The rows of the result; `batch * length` by default, which always suffice. If the
+        tokens do not fit, a concrete mask is a ValueError. With a traced one, every row is NaN
+        (the lowest signed integer, the highest unsigned one, or True) and `cu_seqlens` ends
+        beyond `size`.
+
+    Returns:
+      The tokens, `[..., size, *features]` with zeros in the spare rows, and int32 `cu_seqlens`,
+      `[..., batch + 1]`.
+
+    Example:
+      >>> fb.pack(jnp.array([[7, 8, 0], [0, 0, 9]]), jnp.array([[1, 1, 0], [0, 0, 1]]))
+      (Array([7, 8, 9, 0, 0, 0], dtype=int32), Array([0, 2, 3], dtype=int32))
+    """
+    x, real = checks.array("pack", "x", x), _batch_mask("pack", mask)
+    if x.shape[: real.ndim] != real.shape:
+        raise ValueError(
+            f"pack: the shape of x must start with that of mask, {real.shape}, got {x.shape}."
+        )
+    _check_whole("pack", "x", x, slice(real.ndim - 2, real.ndim))
+    if size is None:
+        return _pack(x, real, real.shape[-2] * real.shape[-1])
+    size = checks.count("pack", "size", size)
+    _check_capacity("pack", "size", size, mask)
+    return _pack(x, real, size)
+
+
+def unpack(packed: ArrayLike, mask: ArrayLike) -> jax.Array:
+    """Puts packed tokens back where `mask` has them: the inverse of `pack`.
+
+    Args:
+      packed: `[..., size, *features]`. Its spare rows may hold anything.
+      mask: `[..., batch, length]`, as in `pack`. If it has more than `size` tokens, that is a
+        ValueError if it is concrete, and the missing tokens are NaN if it is traced.
+
+    Returns:
+      `[..., batch, length, *features]`, with zeros on padding.
+
+    Example:
+      >>> fb.unpack(jnp.array([7, 8, 9]), jnp.array([[1, 1, 0], [0, 0, 1]]))
+      Array([[7, 8, 0], [0, 0, 9]], dtype=int32)
+    """
+    packed, real = checks.array("unpack", "packed", packed), _batch_mask("unpack", mask)
+    groups = real.shape[:-2]
+    if packed.ndim <= len(groups) or packed.shape[: len(groups)] != groups:
+        raise ValueError(
+            f"unpack: packed must have shape [..., size, *features] with the leading axes of "
+            f"mask, {groups}, got {packed.shape}."
+        )
+    _check_whole("unpack", "packed", packed, slice(len(groups), len(groups) + 1))
+    _check_capacity("unpack", "the rows of packed", packed.shape[len(groups)], mask)
+    return _unpack(packed, real)
