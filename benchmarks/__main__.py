@@ -1,0 +1,86 @@
+"""Times jax_fused_bert's ops and models beside their peers, and checks that the outputs agree.
+
+Ops are timed as the sum of their kernels' durations, over 8 sets of inputs so that none is in L2.
+Models are timed by the wall clock, dispatch included. The exit status is 1 if ours fails a case or
+disagrees with another contender.
+"""
+
+import argparse
+import fnmatch
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.cases import SUITES
+from benchmarks.torch_process import TorchProcess
+
+_DEFAULT_SUITES = ["model", "attention", "norms", "linear"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)} (default: {', '.join(_DEFAULT_SUITES)}). sweep is "
+        "linear over many sizes, and smoke is one tiny case of each kind, for any device",
+    )
+    add("--cases", nargs="+", default=["*"], metavar="PATTERN", help="as in 'base/*' or single")
+    add("--list", action="store_true", help="print the cases' names, and run nothing")
+    add(
+        "--peers",
+        nargs="+",
+        choices=["jax", "torch", "none"],
+        default=["jax", *["torch"] * bool(importlib.util.find_spec("torch"))],
+        help="jax is XLA and cuDNN (default: jax, and torch if it is installed)",
+    )
+    add("--json", type=Path, metavar="FILE", help="write the figures there too")
+    add("--wall", action="store_true", help="time ops by the wall clock: fair to overlap")
+    add("--each-kernel", action="store_true", help="also time every kernel that can run a case")
+    add("--profile", action="store_true", help="print the GPU time of each kernel that ours runs")
+    add("--autotune", action="store_true", help="let XLA search for GEMM kernels, which is slow")
+    add("--jobs", type=int, help="programs that compile at once; more than 1 inflates their times")
+    return parser
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """Whether a pattern matches the name, or whole parts of it between slashes."""
+    return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in patterns)
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if unknown := [suite for suite in options.suites if suite not in SUITES]:
+        parser.error(f"suites must be among {list(SUITES)}, got {unknown}")
+    suites = {
+        suite: chosen
+        for suite, cases in SUITES.items()
+        if suite in (options.suites or _DEFAULT_SUITES)
+        and (chosen := [case for case in cases if _matches(case.name, options.cases)])
+    }
+    cases = [case for chosen in suites.values() for case in chosen]
+    if not cases:
+        parser.error(f"no case matches {options.cases}; see --list")
+    if options.list:
+        print(*(case.name for case in cases), sep="\n")
+        return 0
+
+    # A process for each suite, so that they compile side by side while JAX starts. The sweep has
+    # too many shapes for torch.compile.
+    torch = [
+        TorchProcess(chosen)
+        for suite, chosen in suites.items()
+        if "torch" in options.peers and suite != "sweep"
+    ]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from benchmarks import session
+
+    return 0 if session.run(cases, torch, options) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

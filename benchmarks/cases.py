@@ -1,0 +1,252 @@
+"""What is timed: the batches, the model sizes and each suite's cases, with their inputs.
+
+Nothing here imports a framework, so JAX and PyTorch get the same values from the same code.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from benchmarks import data
+
+VOCABULARY, POSITIONS, TOKEN_TYPES = 30522, 512, 2
+EPSILON = 1e-12
+
+
+class Batch(NamedTuple):
+    """Sequence lengths, and the length that a padded batch of them has."""
+
+    lengths: np.ndarray
+    padded: int
+
+    @classmethod
+    def full(cls, sequences: int, length: int) -> "Batch":
+        return cls(np.full(sequences, length, np.int32), length)
+
+    @classmethod
+    def ragged(cls, sequences: int, median: int, shortest: int, padded: int) -> "Batch":
+        lengths = np.random.default_rng(0).lognormal(np.log(median), 0.6, sequences)
+        return cls(lengths.round().clip(shortest, padded).astype(np.int32), padded)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @property
+    def is_full(self) -> bool:
+        return bool((self.lengths == self.padded).all())
+
+    @property
+    def cu_seqlens(self) -> np.ndarray:
+        return np.append(0, self.lengths.cumsum()).astype(np.int32)
+
+    @property
+    def mask(self) -> np.ndarray:
+        return np.arange(self.padded) < self.lengths[:, None]
+
+    def pad(self, packed: np.ndarray) -> np.ndarray:
+        """`[tokens, ...]` as `[sequences, padded, ...]`."""
+        padded = np.zeros(self.mask.shape + packed.shape[1:], packed.dtype)
+        padded[self.mask] = packed
+        return padded
+
+
+class Size(NamedTuple):
+    """The dimensions of a model."""
+
+    width: int
+    heads: int
+    inner: int
+    layers: int
+
+
+@dataclass(frozen=True)
+class PackedAttention:
+    name: str
+    batch: Batch
+    heads: int
+    head_size: int
+
+    def qkv(self) -> np.ndarray:
+        return data.normal("qkv", self.batch.tokens, 3, self.heads, self.head_size)
+
+
+@dataclass(frozen=True)
+class PaddedAttention:
+    name: str
+    batch: Batch
+    heads: int
+    head_size: int
+    padding: Literal["lengths", "mask", "none"]
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        shape = *self.batch.mask.shape, self.heads, self.head_size
+        return tuple(data.normal(name, *shape) for name in ("query", "key", "value"))
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    name: str
+    rows: int
+    width: int
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """x, bias, residual, gamma and beta."""
+        x, residual = (data.normal(name, self.rows, self.width) for name in ("x", "residual"))
+        return x, data.weight("bias", self.width), residual, *_norm(self.width)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    name: str
+    rows: int
+    width: int
+
+    def inputs(self) -> tuple[list[np.ndarray] | np.ndarray, ...]:
+        """Tables, ids, gamma and beta."""
+        heights = VOCABULARY, POSITIONS, TOKEN_TYPES
+        tables = [data.normal(f"table{height}", height, self.width) for height in heights]
+        return tables, [data.ids(self.rows, height) for height in heights], *_norm(self.width)
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    rows: int
+    inputs_width: int
+    width: int
+    epilogue: Literal["bias", "gelu", "norm"]
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """x, weight and bias, and for the norm also the residual, gamma and beta."""
+        x = data.normal("x", self.rows, self.inputs_width)
+        weight = data.weight("weight", self.inputs_width, self.width)
+        operands = x, weight, data.weight("bias", self.width)
+        if self.epilogue != "norm":
+            return operands
+        return *operands, data.normal("residual", self.rows, self.width), *_norm(self.width)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    batch: Batch
+    size: Size
+
+    def input_ids(self) -> np.ndarray:
+        """Packed, `[tokens]`."""
+        return data.ids(self.batch.tokens, VOCABULARY)
+
+    def embedding(self) -> dict[str, np.ndarray]:
+        width = self.size.width
+        heights = {"word_table": VOCABULARY, "position_table": POSITIONS, "type_table": TOKEN_TYPES}
+        tables = {name: data.normal(name, height, width) for name, height in heights.items()}
+        return tables | dict(zip(("gamma", "beta"), _norm(width), strict=True))
+
+    def layers(self) -> dict[str, np.ndarray]:
+        """The parameters of all layers, stacked. Weights are `[layers, in, out]`."""
+        width, _, inner, layers = self.size
+        arrays = {}
+        for name, (k, n) in {
+            "qkv": (width, 3 * width),
+            "out": (width, width),
+            "up": (width, inner),
+            "down": (inner, width),
+        }.items():
+            arrays[f"{name}_weight"] = data.weight(name, layers, k, n)
+            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n)
+        for name in ("attention", "output"):
+            arrays[f"{name}_gamma"] = data.gain(name, layers, width)
+            arrays[f"{name}_beta"] = data.weight(name, layers, width)
+        return arrays
+
+
+Case = PackedAttention | PaddedAttention | LayerNorm | Embedding | Linear | Encoder
+
+
+def _norm(width: int) -> tuple[np.ndarray, np.ndarray]:
+    return data.gain("gamma", width), data.weight("beta", width)
+
+
+BATCHES = {
+    "sentences": Batch.ragged(512, median=28, shortest=4, padded=128),
+    "passages": Batch.ragged(128, median=160, shortest=16, padded=512),
+    "full128": Batch.full(128, 128),
+    "full384": Batch.full(64, 384),
+    "single": Batch.full(1, 128),
+}
+SIZES = {
+    "minilm": Size(width=384, heads=12, inner=1536, layers=6),
+    "base": Size(width=768, heads=12, inner=3072, layers=12),
+    "large": Size(width=1024, heads=16, inner=4096, layers=24),
+}
+_BASE = SIZES["base"]
+_ROWS = 16384
+
+
+def _attention() -> Iterator[Case]:
+    for prefix, head_size in (("attention", 64), ("attention32", 32)):
+        for name, batch in BATCHES.items():
+            yield PackedAttention(f"{prefix}/{name}", batch, _BASE.heads, head_size)
+    for padding in ("lengths", "mask"):
+        for name, batch in BATCHES.items():
+            yield PaddedAttention(f"{padding}/{name}", batch, _BASE.heads, 64, padding)
+    for head_size in (64, 128):
+        for length in (1024, 2048, 4096, 8192):
+            batch, heads = Batch.full(_ROWS // length, length), _BASE.width // head_size
+            yield PaddedAttention(f"dense{head_size}/{length}", batch, heads, head_size, "none")
+
+
+def _projections(name: str, rows: int, size: Size) -> Iterator[Case]:
+    yield Linear(name.format("qkv"), rows, size.width, 3 * size.width, "bias")
+    yield Linear(name.format("up_gelu"), rows, size.width, size.inner, "gelu")
+    yield Linear(name.format("out_norm"), rows, size.width, size.width, "norm")
+    yield Linear(name.format("down_norm"), rows, size.inner, size.width, "norm")
+
+
+def _sweep() -> Iterator[Case]:
+    for name, size in SIZES.items():
+        for rows in (1, 32, 128, 512, 2048, 8192, 100_000):
+            yield from _projections(f"{name}/{{}}/{rows}", rows, size)
+
+
+def _models() -> Iterator[Case]:
+    batches = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
+    names = [f"base/{batch}" for batch in batches]
+    for name in (*names, "minilm/sentences", "large/full384", "large/single"):
+        size, batch = name.split("/")
+        yield Encoder(name, batches[batch], SIZES[size])
+
+
+def _smoke() -> Iterator[Case]:
+    ragged, full = Batch.ragged(5, median=12, shortest=1, padded=32), Batch.full(2, 32)
+    size = Size(width=64, heads=2, inner=128, layers=2)
+    yield Encoder("smoke/model_ragged", ragged, size)
+    yield Encoder("smoke/model_full", full, size)
+    yield PackedAttention("smoke/attention", ragged, 2, 32)
+    yield PaddedAttention("smoke/lengths", ragged, 2, 32, "lengths")
+    yield PaddedAttention("smoke/mask", ragged, 2, 32, "mask")
+    yield PaddedAttention("smoke/dense", full, 2, 32, "none")
+    yield LayerNorm("smoke/layer_norm", 16, size.width)
+    yield Embedding("smoke/embedding", 16, size.width)
+    yield from _projections("smoke/{}", 16, size)
+
+
+# In the order that they run. Models are first because CUPTI, once attached, slows every launch.
+SUITES: dict[str, list[Case]] = {
+    "model": list(_models()),
+    "attention": list(_attention()),
+    "norms": [
+        LayerNorm("layer_norm", _ROWS, _BASE.width),
+        Embedding("embedding", _ROWS, _BASE.width),
+    ],
+    "linear": list(_projections("linear/{}", _ROWS, _BASE)),
+    "sweep": list(_sweep()),
+    "smoke": list(_smoke()),
+}

@@ -1,0 +1,124 @@
+"""Each case, computed by stock JAX: XLA's own fusions and GEMMs, and cuDNN's attention."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import cases
+from benchmarks.jax_runner import Program
+
+
+def _implementation() -> Literal["cudnn", "xla"]:
+    return "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+
+def _lengths(batch: cases.Batch) -> np.ndarray | None:
+    """cuDNN is faster without lengths, so it gets them only where there is padding."""
+    return None if batch.is_full else batch.lengths
+
+
+def _attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) -> jax.Array:
+    if mask is not None:  # cuDNN does not broadcast a mask over the queries.
+        mask = jnp.broadcast_to(mask[:, None, None, :], (len(mask), 1, *[mask.shape[1]] * 2))
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        mask=mask,
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths,
+        implementation=_implementation(),
+    )
+
+
+def _normalize(terms: list[jax.Array], gamma: jax.Array, beta: jax.Array) -> jax.Array:
+    z = functools.reduce(jnp.add, [term.astype(jnp.float32) for term in terms])
+    scale = jax.lax.rsqrt(z.var(-1, keepdims=True) + cases.EPSILON)
+    return ((z - z.mean(-1, keepdims=True)) * scale * gamma + beta).astype(gamma.dtype)
+
+
+def _embed(tables: Any, ids: Any, gamma: jax.Array, beta: jax.Array) -> jax.Array:
+    return _normalize([table[i] for table, i in zip(tables, ids, strict=True)], gamma, beta)
+
+
+def _dense(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    # XLA folds the bias into cuBLAS's epilogue only if the product is two-dimensional.
+    return (x.reshape(-1, x.shape[-1]) @ weight + bias).reshape(*x.shape[:-1], -1)
+
+
+def _dense_gelu(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    return jax.nn.gelu(_dense(x, weight, bias), approximate=False)
+
+
+def _dense_norm(x: Any, weight: Any, bias: Any, residual: Any, gamma: Any, beta: Any) -> jax.Array:
+    return _normalize([_dense(x, weight, bias), residual], gamma, beta)
+
+
+@functools.singledispatch
+def programs(case: cases.Case) -> Iterator[Program]:
+    raise NotImplementedError(type(case))
+
+
+@programs.register
+def _packed_attention(case: cases.PackedAttention) -> Iterator[Program]:
+    qkv = map(case.batch.pad, case.qkv().swapaxes(0, 1))
+    yield Program(_implementation(), _attend, (*qkv, _lengths(case.batch)), case.batch)
+
+
+@programs.register
+def _padded_attention(case: cases.PaddedAttention) -> Iterator[Program]:
+    padding = (None, case.batch.mask) if case.padding == "mask" else (_lengths(case.batch),)
+    yield Program(_implementation(), _attend, (*case.inputs(), *padding), case.batch)
+
+
+@programs.register
+def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
+    yield Program("xla", lambda *args: _normalize(list(args[:3]), *args[3:]), case.inputs())
+
+
+@programs.register
+def _embedding(case: cases.Embedding) -> Iterator[Program]:
+    yield Program("xla", _embed, case.inputs())
+
+
+@programs.register
+def _linear(case: cases.Linear) -> Iterator[Program]:
+    functions: dict[str, Any] = {"bias": _dense, "gelu": _dense_gelu, "norm": _dense_norm}
+    yield Program("xla", functions[case.epilogue], case.inputs())
+
+
+@programs.register
+def _encoder(case: cases.Encoder) -> Iterator[Program]:
+    @jax.jit
+    def layer(x: jax.Array, p: dict[str, Any], lengths: Any) -> jax.Array:
+        projections = zip(p["qkv_weight"], p["qkv_bias"], strict=True)
+        by_head = *x.shape[:2], case.size.heads, -1
+        query, key, value = (_dense(x, *pair).reshape(by_head) for pair in projections)
+        context = _attend(query, key, value, lengths).reshape(x.shape)
+        norm = p["attention_gamma"], p["attention_beta"]
+        x = _dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
+        inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
+        norm = p["output_gamma"], p["output_beta"]
+        return _dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
+
+    def encode(embedding: Any, layers: Any, ids: jax.Array, lengths: Any) -> jax.Array:
+        tables = [embedding[name] for name in ("word_table", "position_table", "type_table")]
+        x = _embed(
+            tables, [ids, jnp.arange(ids.shape[1]), 0], embedding["gamma"], embedding["beta"]
+        )
+        for parameters in layers:
+            x = layer(x, parameters, lengths)
+        return x
+
+    def unstacked(index: int) -> dict[str, Any]:
+        p = {name: array[index] for name, array in case.layers().items()}
+        # Three projections, because slicing one result for cuDNN would copy it.
+        return p | {name: np.split(p[name], 3, -1) for name in ("qkv_weight", "qkv_bias")}
+
+    layers = list(map(unstacked, range(case.size.layers)))
+    args = case.embedding(), layers, case.batch.pad(case.input_ids()), _lengths(case.batch)
+    yield Program("stock_jax", encode, args, case.batch)

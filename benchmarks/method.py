@@ -1,0 +1,60 @@
+"""How every contender is timed, whatever its framework."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Case, Encoder
+
+# How often a program runs under the profiler.
+PROFILED_RUNS = 3
+
+_SAMPLES = 5
+_SAMPLE_SECONDS = 0.04
+
+
+@dataclass
+class Result:
+    """One contender's run of one case.
+
+    Attributes:
+      name: The contender.
+      microseconds: The time of one call.
+      sample: Some rows of its output, the same ones for every contender.
+      error: Why there is no time.
+      details: Further figures, for the report.
+    """
+
+    name: str
+    microseconds: float | None = None
+    sample: np.ndarray | None = None
+    error: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def failure(cls, name: str, error: BaseException) -> "Result":
+        return cls(name, error=f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
+def input_sets(case: Case) -> int:
+    """An op's program calls it on this many copies of its inputs, so that it finds none in L2."""
+    return 1 if isinstance(case, Encoder) else 8
+
+
+def wall_microseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The sustained time of `call`, which may return before `wait` finds its work done."""
+
+    def seconds_each(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            call()
+        wait(call())
+        return (time.perf_counter() - start) / calls
+
+    seconds_each(2)
+    calls = min(max(round(_SAMPLE_SECONDS / seconds_each(2)), 3), 100)
+    return 1e6 * statistics.median(seconds_each(calls) for _ in range(_SAMPLES))

@@ -1,0 +1,72 @@
+"""One run: everything compiles side by side, and only then is anything timed."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+
+import jax
+
+from benchmarks import jax_peers, ours
+from benchmarks.cases import Case, Encoder
+from benchmarks.jax_runner import Job
+from benchmarks.method import Result
+from benchmarks.report import Report
+from benchmarks.torch_process import TorchProcess
+
+
+def run(cases: Sequence[Case], torch: Sequence[TorchProcess], options: argparse.Namespace) -> bool:
+    """Times the cases. Returns whether ours ran all of them, and agreed with the others."""
+    start = time.perf_counter()
+    options.wall |= jax.default_backend() != "gpu"
+    setting = {
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "dtype": "bfloat16",
+        "ops timed by": "wall clock" if options.wall else "CUPTI",
+    }
+    report = Report(setting, options.json)
+    with futures.ThreadPoolExecutor(options.jobs) as pool:
+        jobs = [list(_jobs(case, pool, options)) for case in cases]
+    futures.wait([future for child in torch for future in child.prepared.values()])
+    print(f"Set up in {time.perf_counter() - start:.0f} s.", flush=True)
+
+    for case, contenders in zip(cases, jobs, strict=True):
+        results = [job if isinstance(job, Result) else _measure(job, options) for job in contenders]
+        for child in torch:
+            if case.name in child.prepared:
+                results += child.measure(case, _by_wall_clock(case, options))
+        report.add(case, results)
+    print(f"Done in {time.perf_counter() - start:.0f} s.")
+    return report.passed
+
+
+def _by_wall_clock(case: Case, options: argparse.Namespace) -> bool:
+    return options.wall or isinstance(case, Encoder)
+
+
+def _jobs(
+    case: Case, pool: futures.Executor, options: argparse.Namespace
+) -> Iterator[Job | Result]:
+    """The case's contenders in JAX, with a Result in place of any that failed to lower."""
+    programs = list(ours.programs(case))
+    forced = list(ours.each_kernel(case, programs[0])) if options.each_kernel else []
+    peers = jax_peers.programs(case) if "jax" in options.peers else ()
+    for program in (*programs, *forced, *peers):
+        try:
+            yield Job(case, program, pool, _by_wall_clock(case, options), options.autotune)
+        except Exception as error:
+            is_forced = program.name in (each.name for each in forced)
+            if not (is_forced and isinstance(error, ValueError) and "cannot run" in str(error)):
+                yield Result.failure(program.name, error)
+
+
+def _measure(job: Job, options: argparse.Namespace) -> Result:
+    name = job.program.name
+    try:
+        result = job.run(profile=options.profile and name.startswith("ours"))
+        if options.each_kernel and name == "ours":
+            result.details["kernels"] = ours.kernels(job.program)
+    except Exception as error:
+        return Result.failure(name, error)
+    return result

@@ -1,0 +1,142 @@
+"""Each case, computed by the fastest pieces that PyTorch ships.
+
+They are FlashAttention-2 on packed tokens, cuDNN's attention where there is no padding, cuBLASLt
+with GELU (the tanh form, its only one) in the epilogue, and a compiled layer norm.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks import cases
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+torch._dynamo.config.recompile_limit = 64  # One for each shape.
+
+
+class Program(NamedTuple):
+    """One way to compute a case. Its output has a row for each real token."""
+
+    name: str
+    function: Callable[..., Tensor]
+    args: tuple[Tensor, ...]
+
+
+def _tensor(array: Any) -> Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(DEVICE)
+    return torch.from_numpy(array).to(DEVICE)
+
+
+def _flash_attention(batch: cases.Batch) -> Callable[[Tensor], Tensor]:
+    offsets, longest = _tensor(batch.cu_seqlens), batch.longest
+    return lambda qkv: torch.ops.aten._flash_attention_forward(
+        *qkv.unbind(1),
+        cum_seq_q=offsets,
+        cum_seq_k=offsets,
+        max_q=longest,
+        max_k=longest,
+        dropout_p=0.0,
+        is_causal=False,
+        return_debug_mask=False,
+    )[0]
+
+
+def _cudnn_attention(batch: cases.Batch) -> Callable[[Tensor], Tensor]:
+    def attend(qkv: Tensor) -> Tensor:
+        query, key, value = qkv.unflatten(0, (-1, batch.padded)).permute(2, 0, 3, 1, 4)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            context = functional.scaled_dot_product_attention(query, key, value)
+        return context.transpose(1, 2).flatten(0, 1)
+
+    return attend
+
+
+def _sum_and_normalize(gamma: Tensor, beta: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
+    return functional.layer_norm(sum(rest, first), gamma.shape, gamma, beta, cases.EPSILON)
+
+
+_normalize = torch.compile(_sum_and_normalize, dynamic=False)
+
+
+@torch.compile(dynamic=False)
+def _embed(gamma: Tensor, beta: Tensor, *tables_then_ids: Tensor) -> Tensor:
+    pairs = zip(tables_then_ids[:3], tables_then_ids[3:], strict=True)
+    return _sum_and_normalize(gamma, beta, *[table[ids] for table, ids in pairs])
+
+
+def _dense_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+
+
+def _dense_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *norm: Tensor) -> Tensor:
+    return _normalize(*norm, functional.linear(x, weight, bias), residual)
+
+
+@functools.singledispatch
+def programs(case: cases.Case) -> Iterator[Program]:
+    """PyTorch's ways to compute a case: none for padded attention, where JAX's cuDNN serves."""
+    return iter(())
+
+
+@programs.register
+def _packed_attention(case: cases.PackedAttention) -> Iterator[Program]:
+    args = (_tensor(case.qkv()),)
+    yield Program("flash2", _flash_attention(case.batch), args)
+    if case.batch.is_full:
+        yield Program("torch_cudnn", _cudnn_attention(case.batch), args)
+
+
+@programs.register
+def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
+    *terms, gamma, beta = map(_tensor, case.inputs())
+    yield Program("torch", _normalize, (gamma, beta, *terms))
+
+
+@programs.register
+def _embedding(case: cases.Embedding) -> Iterator[Program]:
+    tables, ids, *norm = case.inputs()
+    yield Program("torch", _embed, tuple(map(_tensor, (*norm, *tables, *ids))))
+
+
+@programs.register
+def _linear(case: cases.Linear) -> Iterator[Program]:
+    x, weight, *rest = map(_tensor, case.inputs())
+    functions: dict[str, Any] = {
+        "bias": functional.linear,
+        "gelu": _dense_gelu,
+        "norm": _dense_norm,
+    }
+    yield Program("torch", functions[case.epilogue], (x, weight.t().contiguous(), *rest))
+
+
+@programs.register
+def _encoder(case: cases.Encoder) -> Iterator[Program]:
+    batch, (width, heads, _, depth) = case.batch, case.size
+    attend = (_cudnn_attention if batch.is_full else _flash_attention)(batch)
+    words, positions, token_types, *embedding_norm = map(_tensor, case.embedding().values())
+    positions = positions + token_types[0]
+    stacked = {name: _tensor(array) for name, array in case.layers().items()}
+    layers = [{name: x[i].t().contiguous() for name, x in stacked.items()} for i in range(depth)]
+
+    def encode(ids: Tensor, position_ids: Tensor) -> Tensor:
+        x = _normalize(*embedding_norm, words[ids], positions[position_ids])
+        for p in layers:
+            qkv = functional.linear(x, p["qkv_weight"], p["qkv_bias"])
+            context = attend(qkv.view(-1, 3, heads, width // heads)).flatten(1)
+            norm = p["attention_gamma"], p["attention_beta"]
+            x = _dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
+            inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
+            norm = p["output_gamma"], p["output_beta"]
+            x = _dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
+        return x
+
+    position_ids = np.ascontiguousarray(batch.mask.nonzero()[1])
+    yield Program("expert_torch", encode, (_tensor(case.input_ids()).long(), _tensor(position_ids)))

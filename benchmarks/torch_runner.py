@@ -1,0 +1,86 @@
+"""Compiles and times the PyTorch peers. Only the child of `torch_process` imports this."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks import data, method, torch_peers
+from benchmarks.cases import Case
+from benchmarks.method import Result
+
+_prepared: dict[str, list[torch_peers.Program]] = {}
+
+
+@torch.no_grad()
+def prepare(case: Case) -> None:
+    """Runs each peer once, which compiles it."""
+    _prepared[case.name] = list(torch_peers.programs(case))
+    for program in _prepared[case.name]:
+        with contextlib.suppress(Exception):  # `measure` meets the same error, and reports it.
+            program.function(*program.args)
+    _synchronize()
+
+
+@torch.no_grad()
+def measure(case: Case, wall: bool) -> list[Result]:
+    results = []
+    for program in _prepared.pop(case.name):
+        try:
+            results.append(_run(program, method.input_sets(case), wall))
+        except Exception as error:
+            results.append(Result.failure(program.name, error))
+    torch.cuda.empty_cache()
+    return results
+
+
+def _run(program: torch_peers.Program, input_sets: int, wall: bool) -> Result:
+    sets = [[x.clone() for x in program.args] for _ in range(input_sets)]
+
+    def call() -> list[torch.Tensor]:
+        return [program.function(*args) for args in sets]
+
+    output = call()[-1]
+    sample = output[data.spread(len(output))].float().cpu().numpy().ravel()
+    if not wall:
+        total = _kernel_microseconds(call)
+    else:
+        total = method.wall_microseconds(_graphed(call), _synchronize)
+    return Result(program.name, total / input_sets, sample)
+
+
+def _synchronize(*_: Any) -> None:
+    if torch_peers.DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def _graphed(call: Callable[[], Any]) -> Callable[[], Any]:
+    """`call` as one CUDA graph."""
+    if torch_peers.DEVICE != "cuda":
+        return call
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    _synchronize()
+    with torch.cuda.stream(stream):
+        call()  # cuBLAS and cuDNN set themselves up for a new stream, which cannot be captured.
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def _kernel_microseconds(call: Callable[[], Any]) -> float:
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(method.PROFILED_RUNS):
+            call()
+        _synchronize()
+    # JAX's profiler counts kernels only, so copies and memsets are left out here too.
+    durations = [
+        event.time_range.elapsed_us()
+        for event in profiler.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+        and not event.name.startswith(("Memcpy", "Memset"))
+    ]
+    if not durations:
+        raise RuntimeError("The profiler saw no kernel. Use --wall.")
+    return sum(durations) / method.PROFILED_RUNS
