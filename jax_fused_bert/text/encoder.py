@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_fused_bert import registry
 from jax_fused_bert.bert import Bert
 from jax_fused_bert.bert.files import ModelFiles, import_extra
 from jax_fused_bert.text import batching, pooling
@@ -72,11 +73,6 @@ class TextEncoder:
         """
         if isinstance(texts, str):
             return self.encode([texts], show_progress_bar=False)[0]
-        if not isinstance(texts, Iterable):
-            raise TypeError(
-                f"TextEncoder.encode: texts must be a string or an iterable of strings, got "
-                f"{type(texts).__name__}."
-            )
         parts = [np.empty((0, self.dimension), np.float32)]
         with import_extra("tqdm").tqdm(
             total=operator.length_hint(texts) or None,
@@ -90,19 +86,30 @@ class TextEncoder:
                 progress.update(count)
         return np.concatenate(parts)
 
-    def _launch(self, texts: Iterable[str]) -> Iterator[tuple[jax.Array, int]]:
-        """Starts each batch on the device, and yields its future result and its count of texts."""
+    def kernels_used(self, texts: str | Iterable[str]) -> dict[str, list[str]]:
+        """What `fb.kernels_used` says of the programs that `encode(texts)` runs."""
+        by_shape = {batch.input_ids.shape: batch for batch, _ in self._batches(texts)}
+        return registry.kernels_used(
+            lambda model: [_embed(model, batch, self._settings) for batch in by_shape.values()],
+            self.model,
+        )
+
+    def _batches(self, texts: str | Iterable[str]) -> Iterator[tuple[Tokens, int]]:
         for chunk in _chunks(texts):
             tokens = self._tokenizer(chunk)
             if (highest := tokens.input_ids.max(initial=0)) >= self.model.config.vocab_size:
                 raise ValueError(
-                    f"TextEncoder.encode: the tokenizer gave the id {highest}, but the model's "
-                    f"vocab_size is {self.model.config.vocab_size}."
+                    f"TextEncoder: the tokenizer gave the id {highest}, but the model's vocab_size "
+                    f"is {self.model.config.vocab_size}."
                 )
-            for batch, count in batching.batches(tokens, self._capacities):
-                embeddings = _embed(self.model, batch, self._settings)
-                embeddings.copy_to_host_async()
-                yield embeddings, count
+            yield from batching.batches(tokens, self._capacities)
+
+    def _launch(self, texts: Iterable[str]) -> Iterator[tuple[jax.Array, int]]:
+        """Starts each batch on the device, and yields its future result and its count of texts."""
+        for batch, count in self._batches(texts):
+            embeddings = _embed(self.model, batch, self._settings)
+            embeddings.copy_to_host_async()
+            yield embeddings, count
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -112,16 +119,20 @@ def _embed(model: Bert, batch: Tokens, settings: Settings) -> jax.Array:
     return pooling.pool(states, cu_seqlens, settings.pooling_modes, settings.normalize)
 
 
-def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
-    stream = iter(texts)
+def _chunks(texts: str | Iterable[str]) -> Iterator[list[str]]:
+    if not isinstance(texts, Iterable):
+        raise TypeError(
+            f"TextEncoder: texts must be a string or an iterable of strings, got "
+            f"{type(texts).__name__}."
+        )
+    stream = iter([texts] if isinstance(texts, str) else texts)
     for start in itertools.count(0, _TEXTS_PER_CHUNK):
         if not (chunk := list(itertools.islice(stream, _TEXTS_PER_CHUNK))):
             return
         for index, text in enumerate(chunk, start):
             if not isinstance(text, str):
                 raise TypeError(
-                    f"TextEncoder.encode: texts[{index}] must be a string, got "
-                    f"{type(text).__name__}."
+                    f"TextEncoder: texts[{index}] must be a string, got {type(text).__name__}."
                 )
         yield chunk
 
