@@ -16,6 +16,7 @@ any order may be expected to reach: `n` roundings add up like a random walk, to 
 
 import contextlib
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,9 +42,14 @@ needs_extension = pytest.mark.skipif(not fb.list_kernels(), reason="installed wi
 quick_property = hypothesis.settings(max_examples=12, phases=[hypothesis.Phase.generate])
 
 
-def cases(name, values):
+def cases(names, values):
     """Parametrises a test over a dictionary's values, with its keys as their ids."""
-    return pytest.mark.parametrize(name, values.values(), ids=values.keys())
+    return pytest.mark.parametrize(names, list(values.values()), ids=list(values))
+
+
+def rejected(*rows):
+    """Parametrises a test over rows of `(arguments, error, message)`."""
+    return cases(("arguments", "error", "message"), {row[-1]: row for row in rows})
 
 
 def normal(seed, shape, dtype, scale=1.0):
@@ -78,26 +84,39 @@ class Call:
         self.function, self.args, self.kwargs = function, args, kwargs
         self._leaves, self._tree = jax.tree.flatten((args, kwargs))
         self.arrays = {i: x for i, x in enumerate(self._leaves) if isinstance(x, np.ndarray)}
+        self.floating = [i for i, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
         self.dtype = self._leaves[0].dtype
 
+    def _arguments(self, arrays):
+        return self._tree.unflatten(arrays.get(i, x) for i, x in enumerate(self._leaves))
+
     def __call__(self, arrays):
-        args, kwargs = self._tree.unflatten(arrays.get(i, x) for i, x in enumerate(self._leaves))
+        args, kwargs = self._arguments(arrays)
         return self.function(*args, **kwargs)
 
     def __repr__(self):
-        shown = [
-            f"{x.dtype}{list(x.shape)}" if i in self.arrays else x
-            for i, x in enumerate(self._leaves)
-        ]
-        args, kwargs = self._tree.unflatten(shown)
+        types = {i: f"{x.dtype}{list(x.shape)}" for i, x in self.arrays.items()}
+        args, kwargs = self._arguments(types)
         return f"{self.function.__name__}(*{args}, **{kwargs})"
 
-    def oracle(self):
-        return getattr(oracles, self.function.__name__)(*self.args, **self.kwargs)
+    def oracle(self, arrays=None):
+        args, kwargs = self._arguments(arrays or {})
+        return getattr(oracles, self.function.__name__)(*args, **kwargs)
 
-    def on_cpu(self):
+    def on_cpu(self, arrays=None):
         with on_cpu():
-            return jax.device_get(jax.jit(self)(self.arrays))
+            return jax.device_get(jax.jit(self)(arrays or self.arrays))
+
+    def gradients(self, cotangent=1):
+        """The reference's gradient for each floating-point array, in the arguments' order."""
+
+        def pull(arrays, cotangent):
+            out, vjp = jax.vjp(self, arrays)
+            (found,) = vjp(jnp.broadcast_to(cotangent, out.shape).astype(out.dtype))
+            return [found[i] for i in self.floating]
+
+        with on_cpu():
+            return jax.device_get(jax.jit(pull)(self.arrays, cotangent))
 
     def on_gpu(self):
         """Runs with NaN in the results' buffers and in freed memory, where scratch is found.
@@ -114,6 +133,19 @@ class Call:
 
     def lower_for_cuda(self):
         return jax.jit(self).trace(self.arrays).lower(lowering_platforms=("cuda",))
+
+
+class SlicedCall(Call):
+    """A call whose arrays are slices of stacks, as a model's layers are, at odd addresses."""
+
+    def __init__(self, function, *args, **kwargs):
+        super().__init__(function, *args, **kwargs)
+        for i in self.floating:
+            poison = np.full_like(self.arrays[i], np.nan)
+            self.arrays[i] = np.stack([poison, self.arrays[i], poison])
+
+    def __call__(self, arrays):
+        return super().__call__(arrays | {i: arrays[i][1] for i in self.floating})
 
 
 class _Op(NamedTuple):
@@ -190,7 +222,7 @@ def reference_bound(reference, expected):
     return _REFERENCE_BOUNDS[reference.dtype] * max(_magnitude(expected), 1)
 
 
-def kernel_bound(reference, expected, sum_length):
+def kernel_bound(reference, expected, sum_length=0):
     limits, magnitude = jnp.finfo(reference.dtype), _magnitude(expected)
     step = float(limits.eps) * 2.0 ** math.floor(math.log2(max(magnitude, float(limits.tiny))))
     yardstick = errors(reference, expected).max(initial=0)
@@ -215,12 +247,52 @@ def complaints(name, actual, expected, bound):
         )
 
 
-def assert_close(actual, expected):
-    """Holds a result that the reference computed, such as a gradient, to the fixed bound."""
+def fail_on(failures, subject):
+    if failures := list(failures):
+        pytest.fail("\n".join([str(subject), *failures]), pytrace=False)
+
+
+def assert_close(actual, expected, name="reference"):
+    """Holds a result to the fixed bound of its dtype."""
     actual = np.asarray(actual)
     expected = np.broadcast_to(oracles.wide(expected), actual.shape)
-    for complaint in complaints("reference", actual, expected, reference_bound(actual, expected)):
+    for complaint in complaints(name, actual, expected, reference_bound(actual, expected)):
         pytest.fail(complaint)
+
+
+def check_gradients(op, *args, **kwargs):
+    """Compares the reference's float32 gradients with central differences of the oracle."""
+    call, step = Call(op, *args, **kwargs), 1e-6
+    cotangent = normal(103, call.oracle().shape, F32)
+    for i, gradient in zip(call.floating, call.gradients(cotangent), strict=True):
+        direction = normal(104, gradient.shape, np.float64)
+        ahead, behind = (call.oracle({i: call.arrays[i] + h * direction}) for h in (step, -step))
+        expected = ((ahead - behind) * cotangent).sum() / (2 * step)
+        terms = gradient * direction
+        assert abs(terms.sum() - expected) <= 1e-5 * np.linalg.norm(terms), (
+            f"{call}: the gradient of leaf {i} gives {terms.sum()} for {expected}"
+        )
+
+
+def check_tf32(op, *args, **kwargs):
+    """At JAX's default precision, float32 may be as coarse as TF32: float16's mantissa."""
+    call = Call(op, *args, **kwargs)
+    expected = call.oracle()
+    coarse = call.on_cpu(call.arrays | {i: call.arrays[i].astype(F16) for i in call.floating})
+    bound, failures = kernel_bound(coarse, expected), []
+    for name, result in KERNELS.results(call):
+        failures += complaints(name, result, expected, bound)
+    fail_on(failures, call)
+
+
+def assert_rejects(op, arguments, error, message):
+    """The call raises `error`, whose text names the op and then holds `message` word for word."""
+    with on_cpu(), pytest.raises(error, match=f"^{op.__name__}: .*{re.escape(message)}"):
+        op(**arguments)
+
+
+def _whole(result):
+    return result
 
 
 class Backend(NamedTuple):
@@ -235,15 +307,17 @@ class Backend(NamedTuple):
         else:
             yield "reference", call.on_cpu()
 
-    def check(self, op, *args, expected=None, view=lambda result: result, **kwargs):
-        """Holds `op(*args, **kwargs)` to the rule, and returns the names of what ran.
+    def check(self, op, *args, expected=None, view=_whole, **kwargs):
+        return self.check_call(Call(op, *args, **kwargs), expected, view)
+
+    def check_call(self, call, expected=None, view=_whole):
+        """Holds a call to the rule, and returns the names of what ran.
 
         Args:
+          call: A call of one of the public ops.
           expected: The answer, if not the oracle's. It broadcasts to the result.
           view: Picks out the part of a result that is specified.
         """
-        __tracebackhide__ = True
-        call = Call(op, *args, **kwargs)
         failures, ran = [], set()
         with jax.default_matmul_precision("highest"):
             reference = call.on_cpu()
@@ -253,8 +327,7 @@ class Backend(NamedTuple):
                 parts = zip(jax.tree.leaves(result), targets, strict=True)
                 for index, (part, target) in enumerate(parts):
                     failures += complaints(f"{name}, result {index}", view(part), *target)
-        if failures:
-            pytest.fail("\n".join([repr(call), *failures]), pytrace=False)
+        fail_on(failures, call)
         return ran
 
     def assert_all_ran(self, table, ran):
@@ -278,7 +351,7 @@ def _targets(call, reference, expected, view, for_kernels):
             # A reference that is wrong would make any kernel right.
             assert_close(part, answer)
             bound = kernel_bound(part, answer, op.sum_length(*call.args, **call.kwargs))
-        if op.table == "attention" and part.ndim and part.shape == reference[0].shape:
+        if op.table == "attention" and part.shape == reference[0].shape:
             # Spare rows, and queries that see no key, are exactly zero.
             bound = np.where(answer.any(-1, keepdims=True), bound, 0)
         yield answer, bound
