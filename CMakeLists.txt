@@ -1,0 +1,119 @@
+# Builds jax_fused_bert._native. The environment variable JAX_FUSED_BERT_ARCHS chooses the GPUs:
+#   unset   the visible GPUs, else all; nothing if there is no nvcc
+#   all     sm_75, sm_80 and sm_90, and PTX for later GPUs
+#   none    no kernels, so that the package runs its references
+#   80;90   those compute capabilities
+cmake_minimum_required(VERSION 3.30)
+project(jax_fused_bert LANGUAGES CXX)
+
+set(archs "$ENV{JAX_FUSED_BERT_ARCHS}")
+if(archs STREQUAL "none")
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE) # nvcc may have been installed since the last build.
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER AND NOT archs)
+  message(WARNING "No nvcc was found, so jax_fused_bert is built without its kernels.")
+  return()
+endif()
+
+if(NOT archs)
+  execute_process(
+    COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE visible ERROR_QUIET RESULT_VARIABLE failed)
+  string(REPLACE "." "" visible "${visible}")
+  string(REGEX MATCHALL "[0-9]+" archs "${visible}")
+  list(FILTER archs EXCLUDE REGEX "^([0-6][0-9]|7[0-4])$") # Older than any kernel.
+  list(REMOVE_DUPLICATES archs)
+  if(failed OR NOT archs)
+    set(archs all)
+  endif()
+endif()
+set(ptx_arch 0)
+if(archs STREQUAL "all")
+  set(archs 75 80 90)
+  set(ptx_arch 80)
+endif()
+message(STATUS "Building kernels for compute capabilities ${archs}")
+
+list(TRANSFORM archs APPEND "-real" OUTPUT_VARIABLE sm75_targets)
+if(ptx_arch)
+  list(APPEND sm75_targets ${ptx_arch}-virtual)
+endif()
+set(sm80_targets ${sm75_targets})
+list(REMOVE_ITEM sm80_targets 75-real)
+if(90 IN_LIST archs)
+  set(sm90_targets 90a-real)
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES ${sm75_targets})
+enable_language(CUDA)
+find_package(CUDAToolkit 12.5 REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# Finds an installed package's folder without importing it.
+function(find_python_package name variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+find_python_package(jaxlib jaxlib_folder)
+find_python_package(cutlass_library cutlass_folder)
+
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+nanobind_add_module(
+  _native STABLE_ABI NOMINSIZE
+  csrc/module.cc
+  csrc/ffi/attention.cc
+  csrc/ffi/call.cc
+  csrc/ffi/embedding.cc
+  csrc/ffi/encoder_layer.cc
+  csrc/ffi/gemm.cc
+  csrc/ffi/handler.cc
+  csrc/ffi/layer_norm.cc
+  csrc/kernels/attention/attention.cc
+  csrc/kernels/common/context.cc
+  csrc/kernels/common/tensor_map.cc
+  csrc/kernels/encoder_layer/encoder_layer.cc
+  csrc/kernels/gemm/gemm.cc)
+list(JOIN archs "," arch_list)
+target_compile_definitions(
+  _native PRIVATE FB_ARCHS=${arch_list} FB_PTX_ARCH=${ptx_arch}
+                  FB_AMPERE=$<BOOL:${sm80_targets}> FB_HOPPER=$<BOOL:${sm90_targets}>)
+target_compile_options(_native PRIVATE -Wall)
+target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native SYSTEM PRIVATE ${jaxlib_folder}/include)
+# The static runtime leaves the driver as all that the wheel needs.
+target_link_libraries(_native PRIVATE CUDA::cudart_static)
+install(TARGETS _native LIBRARY DESTINATION jax_fused_bert)
+
+# Adds kernels that need at least this generation, if any GPU of this build has it.
+function(add_kernels generation)
+  if(NOT ${generation}_targets)
+    return()
+  endif()
+  list(TRANSFORM ARGN PREPEND csrc/kernels/)
+  add_library(${generation} OBJECT ${ARGN})
+  set_target_properties(${generation} PROPERTIES CUDA_ARCHITECTURES "${${generation}_targets}")
+  target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
+                                               -Xptxas=--warn-on-spills)
+  target_include_directories(${generation} PRIVATE csrc)
+  target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_folder}/source/include)
+  target_link_libraries(_native PRIVATE ${generation})
+endfunction()
+add_kernels(sm90 attention/sm90.cu gemm/sm90.cu)
+add_kernels(sm80 attention/sm80.cu gemm/sm80.cu)
+add_kernels(sm75 attention/sm75.cu gemm/sm75.cu common/clear.cu embedding/embedding.cu
+            layer_norm/layer_norm.cu)

@@ -1,0 +1,53 @@
+#include "ffi/call.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace fb {
+
+void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+void Call::AddBuffer(std::string name, std::string_view dtype, Dimensions dimensions, void* data) {
+  const auto* known = std::ranges::find(kDTypeNames, dtype);
+  if (known == std::end(kDTypeNames)) {
+    throw NoKernel("no kernel takes " + name + " in " + std::string(dtype));
+  }
+  Require(!dimensions.empty(), "a buffer has no group axis");
+  if (std::ranges::max(dimensions) > kMaxExtent) {
+    throw NoKernel(name + " has an axis longer than " + std::to_string(kMaxExtent));
+  }
+  // XLA may give an empty buffer no address, which must not make it look absent.
+  if (!data) data = Context::PlaceholderPointer();
+  buffers_[std::move(name)] = {DType(known - kDTypeNames), std::move(dimensions), data};
+}
+
+void Call::AddOption(std::string name, Option value) {
+  options_[std::move(name)] = std::move(value);
+}
+
+const Call::Buffer& Call::Find(const std::string& name) const {
+  if (!Has(name)) throw std::invalid_argument(name + " is missing");
+  return buffers_.at(name);
+}
+
+Dimensions Call::Shape(const std::string& name, size_t rank) const {
+  const Dimensions& dimensions = Find(name).dimensions;
+  if (dimensions.size() != rank + 1) throw std::invalid_argument(name + " has the wrong rank");
+  return {dimensions.begin() + 1, dimensions.end()};
+}
+
+Array Call::Get(const std::string& name, const Dimensions& shape, DTypeSet dtypes) const {
+  const Buffer& buffer = Find(name);
+  const bool shared = buffer.dimensions[0] == 1;
+  if (Shape(name, shape.size()) != shape || (!shared && buffer.dimensions[0] != groups())) {
+    throw std::invalid_argument(name + " has the wrong shape");
+  }
+  if (!dtypes.contains(buffer.dtype)) throw std::invalid_argument(name + " has the wrong dtype");
+  const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+  return {buffer.data, buffer.dtype, shared ? 0 : size};
+}
+
+}  // namespace fb

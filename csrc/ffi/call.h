@@ -1,0 +1,61 @@
+// One piece of a custom call, as the ops' handlers see it, whether XLA runs it or Python plans it.
+//
+// A buffer is [groups, ...], where groups is that of the result "out", or 1 if they share it.
+// Bad shapes throw std::invalid_argument.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kernels/common/context.h"
+
+namespace fb {
+
+using Dimensions = std::vector<int64_t>;
+
+class Call {
+ public:
+  using Option = std::variant<int64_t, double, std::string>;
+
+  // `dtype` is NumPy's name for it.
+  void AddBuffer(std::string name, std::string_view dtype, Dimensions dimensions, void* data);
+  void AddOption(std::string name, Option value);
+
+  bool Has(const std::string& name) const { return buffers_.contains(name); }
+  int groups() const { return Find("out").dimensions[0]; }
+
+  // The sizes of a buffer's axes after the groups, of which there must be `rank`.
+  Dimensions Shape(const std::string& name, size_t rank) const;
+
+  // A buffer, which must have this shape after the groups, and one of these dtypes.
+  Array Get(const std::string& name, const Dimensions& shape, DTypeSet dtypes = kFloatDTypes) const;
+  Array Optional(const std::string& name, const Dimensions& shape,
+                 DTypeSet dtypes = kFloatDTypes) const {
+    return Has(name) ? Get(name, shape, dtypes) : Array{};
+  }
+
+  int Int(const std::string& name) const { return std::get<int64_t>(options_.at(name)); }
+  float Float(const std::string& name) const { return std::get<double>(options_.at(name)); }
+  const std::string& String(const std::string& name) const {
+    return std::get<std::string>(options_.at(name));
+  }
+
+ private:
+  struct Buffer {
+    DType dtype;
+    Dimensions dimensions;
+    void* data;
+  };
+
+  const Buffer& Find(const std::string& name) const;
+
+  std::map<std::string, Buffer> buffers_;
+  std::map<std::string, Option> options_;
+};
+
+void Require(bool condition, const char* message);
+
+}  // namespace fb

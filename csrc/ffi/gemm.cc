@@ -1,0 +1,58 @@
+#include "ffi/ops.h"
+
+namespace fb {
+namespace {
+
+GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
+                       bool transpose_a, bool transpose_b) {
+  const Dimensions shape = call.Shape("out", 2);
+  const int m = shape[0], n = shape[1], k = call.Shape(a, 2)[transpose_a ? 0 : 1];
+  auto matrix = [&](const char* name, int rows, int columns, bool transposed, DTypeSet dtypes) {
+    if (transposed) std::swap(rows, columns);
+    return Matrix{call.Get(name, {rows, columns}, dtypes), columns};
+  };
+  const Matrix first = matrix(a, m, k, transpose_a, kFloatDTypes);
+  return {.groups = call.groups(),
+          .m = m,
+          .n = n,
+          .k = k,
+          .a = first,
+          .b = matrix(b, k, n, transpose_b, {first.dtype}),
+          .c = call.Has(c) ? matrix(c, m, n, false, {first.dtype}) : Matrix{},
+          .out = matrix("out", m, n, false, kFloatDTypes),
+          .transpose_a = transpose_a,
+          .transpose_b = transpose_b,
+          .tf32 = call.Int("tf32") != 0};
+}
+
+}  // namespace
+
+Activation ReadActivation(const Call& call) {
+  // In the order of the enum.
+  constexpr std::string_view kNames[] = {"none", "gelu", "gelu_tanh", "relu", "silu", "tanh"};
+  const auto* name = std::ranges::find(kNames, call.String("activation"));
+  Require(name != std::end(kNames), "the activation is unknown");
+  return Activation(name - kNames);
+}
+
+void LinearOp(const Call& call, Context& context) {
+  GemmParams p = ReadProduct(call, "x", "weight", "residual", false, false);
+  p.bias = call.Optional("bias", {p.n});
+  p.activation = ReadActivation(call);
+  if (call.Has("gamma")) {
+    p.norm_gamma = call.Get("gamma", {p.n});
+    p.norm_beta = call.Get("beta", {p.n});
+    p.epsilon = call.Float("epsilon");
+  }
+  ReserveScratch(p, context);
+  Gemm(p, context);
+}
+
+void GemmOp(const Call& call, Context& context) {
+  GemmParams p = ReadProduct(call, "a", "b", "c", call.Int("transpose_a"), call.Int("transpose_b"));
+  p.alpha = call.Optional("alpha", {}, {DType::kFloat32});
+  p.beta = call.Optional("beta", {}, {DType::kFloat32});
+  Gemm(p, context);
+}
+
+}  // namespace fb

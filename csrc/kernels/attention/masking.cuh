@@ -1,0 +1,114 @@
+// Which keys a work item visits, and what happens to their scores before the softmax.
+//
+// kPlain is AttentionParams::IsPlain. It compiles every option out, and leaves the scale to the
+// softmax, which applies it for free.
+#pragma once
+
+#include "kernels/attention/work.cuh"
+
+namespace fb {
+
+inline constexpr float kLog2E = 1.44269504f;
+
+template <int kTileKeys, bool kPlain>
+class Masking {
+ public:
+  static constexpr int kWords = kTileKeys / 32;
+
+  FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item) : p_(p), item_(item) {}
+
+  // Key tiles start at First(), then Next(key), and so on, while that is below End().
+  FB_DEVICE int First() const {
+    return kPlain ? 0 : SkipHidden(max(item_.first - p_.window_left, 0) / 32 * 32);
+  }
+  FB_DEVICE int Next(int key) const {
+    return kPlain ? key + kTileKeys : SkipHidden(key + kTileKeys);
+  }
+  FB_DEVICE int End() const {
+    return kPlain ? item_.keys : min(item_.keys, item_.first + item_.queries + p_.window_right);
+  }
+
+  // Which of the 32 keys from `key`, a multiple of 32, lie before End() and pass the key mask.
+  FB_DEVICE uint32_t Word(int key) const {
+    const int count = End() - key;
+    if (count <= 0) return 0;
+    const uint32_t present = count >= 32 ? ~0u : (1u << count) - 1;
+    if (kPlain || !p_.key_mask) return present;
+    return present & p_.key_mask.Group<const uint32_t>(item_.group)[key / 32];
+  }
+  FB_DEVICE bool HasKey(int key) const { return Word(key & ~31) >> key % 32 & 1; }
+
+  // What turns the scores that Apply leaves into exponents of 2.
+  FB_DEVICE float Log2Scale() const { return kPlain ? p_.scale * kLog2E : kLog2E; }
+
+  // Finishes a warp's strip of products, for the queries from position `query` and the keys from
+  // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further.
+  FB_DEVICE void Apply(float (&scores)[kTileKeys / 2], int query, int key) const {
+    auto hide_unless = [&](auto visible) {
+      ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : -INFINITY; });
+    };
+    if constexpr (!kPlain) {
+      ForEach([&](int i) { scores[i] *= p_.scale; });
+      auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
+      if (p_.bias) {
+        VisitFloat(p_.bias.dtype, [&]<class T>(T) {
+          Gather<T>(p_.bias, query, key, [&](int i, T bias) { scores[i] += float(bias); });
+        });
+      }
+      if (p_.relative_bias) {
+        VisitFloat(p_.relative_bias.dtype, [&]<class T>(T) {
+          const int reach = p_.reach;
+          const T* centre = p_.relative_bias.Group<const T>(item_.group) +
+                            item_.head * int64_t{2 * reach + 1} + reach;
+          ForEach([&](int i) { scores[i] += float(centre[min(max(distance(i), -reach), reach)]); });
+        });
+      }
+      if (p_.mask) {
+        Gather<uint8_t>(p_.mask, query, key,
+                        [&](int i, uint8_t visible) { scores[i] = visible ? scores[i] : -INFINITY; });
+      }
+      if (key - (query + 15) < -p_.window_left || key + kTileKeys - 1 - query > p_.window_right) {
+        hide_unless(
+            [&](int i) { return -p_.window_left <= distance(i) && distance(i) <= p_.window_right; });
+      }
+      if (p_.key_mask) {
+        uint32_t words[kWords];
+#pragma unroll
+        for (int w = 0; w < kWords; ++w) words[w] = Word(key + 32 * w) >> StripColumn(0);
+        return hide_unless([&](int i) { return words[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1; });
+      }
+    }
+    if (key + kTileKeys > End()) {
+      const int remaining = End() - key - StripColumn(0);
+      hide_unless([&](int i) { return i / 4 * 8 + i % 2 < remaining; });
+    }
+  }
+
+ private:
+  template <class F>
+  FB_DEVICE static void ForEach(F f) {
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 2; ++i) f(i);
+  }
+
+  FB_DEVICE int SkipHidden(int key) const {
+    if (!p_.key_mask) return key;
+    while (key < End() && Word(key) == 0) key += 32;
+    return key;
+  }
+
+  // Calls `f(i, entry)` for each score. Those outside the array get an entry from its edge.
+  template <class T, class F>
+  FB_DEVICE void Gather(const PerScore& array, int query, int key, F f) const {
+    const T* head = array.Group<const T>(item_.group) + item_.head * array.head_stride;
+    const T* rows[2] = {head + min(query + StripRow(0), p_.tokens - 1) * array.query_stride,
+                        head + min(query + StripRow(1), p_.tokens - 1) * array.query_stride};
+    const int last = (p_.key_tokens - 1) * array.key_stride;
+    ForEach([&](int i) { f(i, rows[RowHalf(i)][min(key + StripColumn(i), last)]); });
+  }
+
+  const AttentionParams& p_;
+  const WorkItem& item_;
+};
+
+}  // namespace fb

@@ -1,0 +1,132 @@
+// Attention for every GPU, dtype, option and alignment, and any head size up to 128.
+//
+// A block of four warps takes 64 queries, 16 to a warp, and heads are padded with zeros to 32, 64
+// or 128 columns. Values load while the scores are computed, and the next keys while the values are
+// summed. Each of a step's two barriers says that one buffer has landed and the other is free.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/attention/masking.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/common/warp_mma.cuh"
+
+namespace fb::portable_attention {
+
+constexpr int kRows = 64, kThreads = 128;
+
+template <class T, int kColumns>
+struct Storage {
+  static constexpr int kKeys = sizeof(T) == 2 ? 64 : 32;
+  // Turing has no room for float32 tiles of 128 columns unless keys and values take turns in one.
+  static constexpr bool kSharesBuffer = sizeof(T) * kColumns > 256;
+
+  alignas(16) T query[kRows * Pitch<T>(kColumns)];
+  T key_value[kSharesBuffer ? 1 : 2][kKeys * Pitch<T>(kColumns)];
+};
+
+template <class Mma, class Arch, int kColumns>
+__global__ void __launch_bounds__(kThreads)
+    Kernel(const __grid_constant__ AttentionParams p, int max_items) {
+  using T = typename Mma::T;
+  using Shared = Storage<T, kColumns>;
+  constexpr int kKeys = Shared::kKeys, kPitch = Pitch<T>(kColumns);
+  static_assert(sizeof(Shared) <= Arch::kSharedBytes);
+  extern __shared__ uint4 portable_shared[];
+  Shared& shared = *reinterpret_cast<Shared*>(portable_shared);
+  T* const key_tile = shared.key_value[0];
+  T* const value_tile = shared.key_value[Shared::kSharesBuffer ? 0 : 1];
+  const int row = 16 * Warp();
+
+  WorkFinder<kRows> finder(p, max_items);
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  for (int index = blockIdx.x;; index += gridDim.x) {
+    const WorkItem item = finder.Find(index);
+    if (item.rows == 0) return;
+    const Masking<kKeys, false> masking(p, item);
+    const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
+    auto copy_keys = [&](T* tile, const Heads& from, int key) {
+      CopyTile<Arch, kThreads, kKeys, kColumns>(
+          tile, from.At<const T>(item.group, item.origin + key, key_head), from.token_stride,
+          from.IsAligned(), p.head_size, [&](int i) { return masking.HasKey(key + i); });
+      CommitCopies<Arch>();
+    };
+
+    Softmax<sizeof(T) == 4> softmax(masking.Log2Scale());
+    float out[kColumns / 2] = {};
+    int key = masking.First();
+    if (key < masking.End()) {
+      __syncthreads();  // The last item's tiles are free.
+      CopyTile<Arch, kThreads, kRows, kColumns>(
+          shared.query, p.query.At<const T>(item.group, token, item.head), p.query.token_stride,
+          p.query.IsAligned(), p.head_size, [&](int i) { return i < item.queries; });
+      copy_keys(key_tile, p.key, key);
+    }
+    while (key < masking.End()) {
+      const int next = masking.Next(key);
+      AwaitCopies<Arch, 0>();
+      if (!Shared::kSharesBuffer) copy_keys(value_tile, p.value, key);
+      float scores[kKeys / 2] = {};
+      if (row < item.queries) {
+#pragma unroll(sizeof(T) == 2 ? 8 : 1)
+        for (int k = 0; k < kColumns; k += Mma::kDepth) {
+          const auto a = Mma::LoadA({shared.query, kPitch, true}, row, k);
+#pragma unroll
+          for (int n = 0; n < kKeys; n += 16) {
+            Mma::Multiply(a, Mma::LoadB({key_tile, kPitch, true}, n, k), scores + n / 2);
+          }
+        }
+        masking.Apply(scores, item.first + row, key);
+        softmax.Weigh(scores);
+        softmax.Rescale(out);
+      }
+
+      if (Shared::kSharesBuffer) __syncthreads(), copy_keys(value_tile, p.value, key);
+      AwaitCopies<Arch, 0>();
+      if (!Shared::kSharesBuffer && next < masking.End()) copy_keys(key_tile, p.key, next);
+      if (row < item.queries) {
+#pragma unroll
+        for (int k = 0; k < kKeys; k += Mma::kDepth) {
+          const auto a = Mma::FromResults(scores + k / 2);
+#pragma unroll
+          for (int n = 0; n < kColumns; n += 16) {
+            Mma::Multiply(a, Mma::LoadB({value_tile, kPitch, false}, n, k), out + n / 2);
+          }
+        }
+      }
+      if (Shared::kSharesBuffer && next < masking.End()) {
+        __syncthreads(), copy_keys(key_tile, p.key, next);
+      }
+      key = next;
+    }
+
+    softmax.Finish(out, p, item, row);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      const int own = row + StripRow(RowHalf(i)), column = StripColumn(i);
+      if (own < item.rows) {
+        StorePair(p.out.At<T>(item.group, token + own, item.head) + column, out + i,
+                  p.head_size - column);
+      }
+    }
+  }
+}
+
+template <class Arch>
+void Launch(const AttentionParams& p, Context& context) {
+  // Several blocks for each that fits at once, so that the hardware evens out ragged lengths.
+  const int max_items = p.MaxWorkItems(kRows);
+  const int blocks = std::min(max_items, 32 * context.gpu().multiprocessors);
+  VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
+    auto launch = [&]<int kColumns>() {
+      fb::Launch(context, Kernel<Mma, Arch, kColumns>,
+                 {blocks, kThreads, sizeof(Storage<typename Mma::T, kColumns>)}, p, max_items);
+    };
+    if (p.head_size <= 32) return launch.template operator()<32>();
+    if (p.head_size <= 64) return launch.template operator()<64>();
+    launch.template operator()<128>();
+  });
+}
+
+}  // namespace fb::portable_attention

@@ -1,0 +1,9 @@
+#include "kernels/attention/portable.cuh"
+
+namespace fb {
+
+Table<AttentionParams> AttentionKernelsSm80() {
+  return {{{"attention_sm80", kFloatDTypes, 80, kAnyLaterSm}, portable_attention::Launch<Sm80>}};
+}
+
+}  // namespace fb

@@ -1,0 +1,99 @@
+// Cuts attention into work items: one tile of one sequence's queries, for one head.
+//
+// Lengths are known only on the device, and a list of items would cost a kernel of its own. But a
+// persistent block asks for items in rising order, so a warp can find them by walking through the
+// sequences once, 32 at a time.
+#pragma once
+
+#include "kernels/attention/attention.h"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
+
+namespace fb {
+
+struct alignas(16) WorkItem {
+  int group, head;
+  int origin;   // The first token of the sequence.
+  int first;    // The position of the tile's first query.
+  int rows;     // How many rows to write; 0 if there is no more work.
+  int queries;  // How many of them are real. The rest are zeros.
+  int keys;     // The sequence's length in keys; 0 if there is no real query.
+};
+
+// All lanes of a warp call this together, and get the same answers.
+template <int kTileRows>
+class WorkFinder {
+ public:
+  FB_DEVICE WorkFinder(const AttentionParams& p, int max_items) : p_(p), max_items_(max_items) {
+    Read();
+  }
+
+  // `index` must not be less than in the last call.
+  FB_DEVICE WorkItem Find(int index) {
+    // Malformed offsets may overlap, and would otherwise make work without bound.
+    if (index >= max_items_) return {};
+    unsigned beyond;
+    while (!(beyond = __ballot_sync(kAllLanes, index < items_end_))) {
+      window_ += 32;
+      if (window_ >= Segments()) return {};
+      Read();
+    }
+    const int lane = __ffs(beyond) - 1;
+    auto from_lane = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
+    const int rows = from_lane(rows_), tiles = CeilDiv(rows, kTileRows);
+    // A head's tiles are consecutive, so that blocks running together share its keys in L2.
+    const unsigned local = index - from_lane(items_begin_);
+    const int head = local / tiles, first = (tiles - 1 - (local - head * tiles)) * kTileRows;
+    const int queries = min(max(from_lane(queries_) - first, 0), kTileRows);
+    const int keys = from_lane(keys_);
+    return {from_lane(group_), head,    from_lane(origin_),    first, min(rows - first, kTileRows),
+            queries,           queries > 0 ? keys : 0};
+  }
+
+ private:
+  // A packed group has its sequences, and a run of spare rows before and after them.
+  FB_DEVICE int SegmentsPerGroup() const { return p_.cu_seqlens ? p_.sequences + 2 : 1; }
+  FB_DEVICE int Segments() const { return p_.groups * SegmentsPerGroup(); }
+
+  // Gives each lane the next segment, and the range of its items.
+  FB_DEVICE void Read() {
+    rows_ = 0;
+    if (int segment = window_ + Lane(); segment < Segments()) {
+      if (p_.descending) segment = Segments() - 1 - segment;
+      group_ = p_.groups == 1 ? 0 : unsigned(segment) / SegmentsPerGroup();
+      if (p_.cu_seqlens) {
+        const int i = segment - group_ * SegmentsPerGroup();
+        const int* offsets = p_.cu_seqlens.Group<const int>(group_);
+        const int begin = i == 0 ? 0 : offsets[i - 1];
+        const int end = i > p_.sequences ? p_.tokens : offsets[i];
+        origin_ = min(max(begin, 0), p_.tokens);
+        const int length = min(max(end, origin_), p_.tokens) - origin_;
+        queries_ = keys_ = 0 < i && i <= p_.sequences ? length : 0;
+        rows_ = p_.zero_spare_rows ? length : queries_;
+      } else {
+        rows_ = p_.tokens;
+        queries_ = RowCount(p_.query_length, group_, p_.tokens);
+        keys_ = RowCount(p_.key_length, group_, p_.key_tokens);
+      }
+    }
+    const int before = __shfl_sync(kAllLanes, items_end_, 31);
+    const int items = CeilDiv(rows_, kTileRows) * p_.heads;
+    int sum = items;
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const int lower = __shfl_up_sync(kAllLanes, sum, step);
+      if (Lane() >= step) sum = min(sum + lower, max_items_);
+    }
+    items_end_ = min(before + sum, max_items_);
+    const int previous_end = __shfl_up_sync(kAllLanes, items_end_, 1);
+    items_begin_ = Lane() == 0 ? before : previous_end;
+  }
+
+  const AttentionParams& p_;
+  const int max_items_;
+  int window_ = 0;
+  int group_ = 0, origin_ = 0, rows_ = 0, queries_ = 0, keys_ = 0;
+  int items_begin_ = 0, items_end_ = 0;
+};
+
+}  // namespace fb

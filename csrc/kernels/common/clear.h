@@ -1,0 +1,15 @@
+// Kernels that only write zeros.
+#pragma once
+
+#include "kernels/common/context.h"
+
+namespace fb {
+
+// Zeroes the context's ZeroedScratch, unless an earlier kernel has.
+void ClearScratch(Context& context);
+
+// Zeroes the rows from `count` on, in each group of a dense [groups, rows, width] array.
+void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
+                    Context& context);
+
+}  // namespace fb

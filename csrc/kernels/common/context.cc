@@ -1,0 +1,68 @@
+#include "kernels/common/context.h"
+
+#include <limits>
+#include <utility>
+
+namespace fb {
+
+void Check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string(what) + " failed: " + cudaGetErrorString(status));
+  }
+}
+
+Gpu Gpu::Current() {
+  int ordinal;
+  Check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  auto query = [&](cudaDeviceAttr attribute) {
+    int value;
+    Check(cudaDeviceGetAttribute(&value, attribute, ordinal), "cudaDeviceGetAttribute");
+    return value;
+  };
+  return {10 * query(cudaDevAttrComputeCapabilityMajor) + query(cudaDevAttrComputeCapabilityMinor),
+          query(cudaDevAttrMultiProcessorCount)};
+}
+
+bool Gpu::HasCode() const {
+  for (int built : {FB_ARCHS}) {
+    if (built / 10 == sm / 10 && built <= sm) return true;
+  }
+  return FB_PTX_ARCH != 0 && FB_PTX_ARCH <= sm;
+}
+
+Context::Context(Gpu gpu, std::vector<std::string> forced_kernels)
+    : Context(gpu, std::move(forced_kernels), nullptr, PlaceholderPointer(),
+              std::numeric_limits<int64_t>::max()) {
+  planning_ = true;
+}
+
+Context::Context(Gpu gpu, std::vector<std::string> forced_kernels, cudaStream_t stream,
+                 void* scratch, int64_t scratch_bytes)
+    : gpu_(gpu),
+      forced_kernels_(std::move(forced_kernels)),
+      stream_(stream),
+      scratch_(static_cast<char*>(scratch)),
+      scratch_bytes_(scratch_bytes) {}
+
+void* Context::Scratch(int64_t bytes) {
+  char* start = scratch_ + scratch_used_;
+  scratch_used_ += CeilDiv(bytes, kAlignment) * kAlignment;
+  if (scratch_used_ > scratch_bytes_) throw std::invalid_argument("the scratch is too small");
+  return start;
+}
+
+void* Context::ZeroedScratch(int64_t bytes) {
+  auto* start = static_cast<uint4*>(Scratch(bytes));
+  if (!uncleared_.data) uncleared_.data = start;
+  uncleared_.size = start + CeilDiv(bytes, sizeof(uint4)) - uncleared_.data;
+  return start;
+}
+
+Region Context::TakeUncleared() { return std::exchange(uncleared_, {}); }
+
+bool Context::NextLaunchOverlaps() {
+  // Other GPUs may run code compiled for sm_80, which cannot wait for its predecessor.
+  return launches_++ > 0 && FB_HOPPER && gpu_.sm == 90;
+}
+
+}  // namespace fb

@@ -1,0 +1,79 @@
+// The state of one custom call: its GPU and stream, its scratch memory and what it has launched.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/common/types.h"
+
+namespace fb {
+
+// No kernel covers a call, though the call is valid. Python then falls back to the reference.
+struct NoKernel : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Throws if a CUDA call failed.
+void Check(cudaError_t status, const char* what);
+
+struct Gpu {
+  int sm;  // The compute capability, as in 90.
+  int multiprocessors;
+
+  static Gpu Current();
+  // Whether this build holds code that the GPU can run.
+  bool HasCode() const;
+};
+
+// A range of scratch memory, in 16-byte units.
+struct Region {
+  uint4* data = nullptr;
+  int64_t size = 0;
+};
+
+class Context {
+ public:
+  // Stands for every buffer while planning: aligned, and not absent.
+  static void* PlaceholderPointer() { return reinterpret_cast<void*>(kAlignment); }
+
+  // A context that only plans: it chooses kernels and measures scratch, and launches nothing.
+  Context(Gpu gpu, std::vector<std::string> forced_kernels);
+  Context(Gpu gpu, std::vector<std::string> forced_kernels, cudaStream_t stream, void* scratch,
+          int64_t scratch_bytes);
+
+  const Gpu& gpu() const { return gpu_; }
+  cudaStream_t stream() const { return stream_; }
+  bool planning() const { return planning_; }
+  const std::vector<std::string>& forced_kernels() const { return forced_kernels_; }
+  std::vector<std::string>& planned_kernels() { return planned_kernels_; }
+  int64_t scratch_used() const { return scratch_used_; }
+
+  // Ops ask for the same scratch whichever kernel runs, so an exported program suits any GPU.
+  void* Scratch(int64_t bytes);
+
+  // Scratch that is zero once someone has cleared it. A kernel that needs it so calls ClearScratch
+  // first; an earlier kernel can save that launch by clearing what TakeUncleared returns.
+  void* ZeroedScratch(int64_t bytes);
+  Region TakeUncleared();
+
+  // Counts a launch, and says whether it may start before the last one ends. The first of a call
+  // may not, so a kernel can read the call's inputs before it waits for its predecessor.
+  bool NextLaunchOverlaps();
+
+ private:
+  static constexpr int64_t kAlignment = 256;
+
+  Gpu gpu_;
+  std::vector<std::string> forced_kernels_, planned_kernels_;
+  bool planning_ = false;
+  cudaStream_t stream_ = nullptr;
+  char* scratch_;
+  int64_t scratch_bytes_, scratch_used_ = 0;
+  Region uncleared_;
+  int launches_ = 0;
+};
+
+}  // namespace fb

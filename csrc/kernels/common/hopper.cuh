@@ -1,0 +1,172 @@
+// What the Hopper kernels are built from: swizzled tiles, wgmma, and rings of mbarriers.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
+#include "kernels/common/tensor_map.h"
+
+namespace fb {
+
+inline constexpr int kWarpgroup = 128;  // Threads.
+inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+// 16-bit values in shared memory, as TMA writes and wgmma reads them: chunks of up to 64 columns
+// one after another, with the 16-byte units of each row swizzled.
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kChunkColumns = kColumns < 64 ? kColumns : 64;
+  static constexpr int kRowBytes = 2 * kChunkColumns, kChunkBytes = kRows * kRowBytes;
+  static_assert(kColumns == 32 || kColumns % 64 == 0);
+
+  uint8_t bytes[kRows * kColumns * 2];
+
+  FB_DEVICE static constexpr int Offset(int row, int column) {
+    return column / kChunkColumns * kChunkBytes + row * kRowBytes + column % kChunkColumns * 2;
+  }
+
+  // Where a TMA box starts: at a multiple of 8 rows, and at the first column of a chunk.
+  FB_DEVICE void* Box(int row, int column) { return bytes + Offset(row, column); }
+
+  // The 8 values from a column that is a multiple of 8.
+  FB_DEVICE cute::uint128_t& Unit(int row, int column) {
+    const int swizzle = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    return reinterpret_cast<cute::uint128_t&>(bytes[Offset(row, column) ^ swizzle << 4]);
+  }
+
+  // The wgmma operand that starts here, whichever of its axes the product sums over.
+  FB_DEVICE uint64_t Descriptor(int row, int column) const {
+    constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+    constexpr uint64_t kHigh = kSwizzle << 62 | uint64_t{8 * kRowBytes / 16} << 32;
+    const uint32_t start = cute::cast_smem_ptr_to_uint(bytes) % (1 << 18) / 16;
+    return kHigh | (start + (kChunkBytes / 16 << 16) + Offset(row, column) / 16);
+  }
+
+  // A warp's results for 16 rows and the 16 columns from `column`, to and from the tile.
+  template <class T>
+  FB_DEVICE void StoreResults(int column, const float* c) {
+    cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),
+                                  Pack<T>(c[6], c[7]), Unit(Lane() % 16, column + Lane() / 16 * 8));
+  }
+
+  template <class T>
+  FB_DEVICE Vector<T, 8> LoadResults(int column) {
+    Vector<T, 8> v;
+    cute::SM75_U32x4_LDSM_N::copy(Unit(Lane() % 16, column + Lane() / 16 * 8), v.items[0],
+                                  v.items[1], v.items[2], v.items[3]);
+    return v;
+  }
+};
+
+// c = a * b, or c += a * b: 64 rows by kN columns by 16 deep. An operand is transposed if the axis
+// that is summed over runs along its tile's rows.
+template <class T, int kN, bool kTransposedA, bool kTransposedB>
+class Wgmma {
+  using Element = std::conditional_t<std::is_same_v<T, Half>, cutlass::half_t, cutlass::bfloat16_t>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::_16>;
+  using Major = cute::SM90::GMMA::Major;
+  static constexpr Major kA = kTransposedA ? Major::MN : Major::K;
+  static constexpr Major kB = kTransposedB ? Major::MN : Major::K;
+
+  template <class Atom, size_t... kIndex, class... Operands>
+  FB_DEVICE static void Issue(Atom, std::index_sequence<kIndex...>, float (&c)[kN / 2],
+                              bool accumulate, const Operands&... operands) {
+    Atom::fma(operands..., c[kIndex]..., cute::SM90::GMMA::ScaleOut(accumulate));
+  }
+
+ public:
+  FB_DEVICE static void Multiply(uint64_t a, uint64_t b, float (&c)[kN / 2], bool accumulate) {
+    Issue(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, kA, kB>(),
+          std::make_index_sequence<kN / 2>(), c, accumulate, a, b);
+  }
+
+  // With A in four registers, laid out as results are.
+  FB_DEVICE static void Multiply(const uint32_t* a, uint64_t b, float (&c)[kN / 2],
+                                 bool accumulate) {
+    Issue(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape, kA, kB>(),
+          std::make_index_sequence<kN / 2>(), c, accumulate, a[0], a[1], a[2], a[3], b);
+  }
+};
+
+// Keeps the compiler from moving uses of these registers across an asynchronous wgmma.
+template <class Register, int N>
+FB_DEVICE void Pin(Register (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (std::is_array_v<Register>) {
+      Pin(registers[i]);
+    } else {
+      cute::warpgroup_fence_operand(registers[i]);
+    }
+  }
+}
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+FB_DEVICE uint64_t* Address(Barrier& barrier) { return reinterpret_cast<uint64_t*>(&barrier); }
+
+// A place in a ring of kStages buffers.
+template <int kStages>
+struct RingPosition {
+  int stage = 0, phase = 0;
+
+  FB_DEVICE static RingPosition After(unsigned steps) {
+    return {int(steps % kStages), int(steps / kStages % 2)};
+  }
+  FB_DEVICE void Advance() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+};
+
+// The barriers of such a ring, between one producer thread and some consumer warps. `full` says
+// that a buffer's bytes have landed, and `empty` that every consumer warp is done with them.
+template <int kStages>
+struct Ring {
+  using Position = RingPosition<kStages>;
+  Barrier full[kStages], empty[kStages];
+
+  FB_DEVICE void Init(int consumer_warps) {
+    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(consumer_warps);
+  }
+
+  FB_DEVICE void AwaitEmpty(Position at) { empty[at.stage].wait(at.phase ^ 1); }
+
+  // Returns the barrier on which the buffer's copies must complete.
+  FB_DEVICE uint64_t* Expect(Position at, int bytes) {
+    full[at.stage].arrive_and_expect_tx(bytes);
+    return Address(full[at.stage]);
+  }
+
+  FB_DEVICE void AwaitFull(Position at) { full[at.stage].wait(at.phase); }
+
+  FB_DEVICE void Release(Position at) {
+    if (Lane() == 0) empty[at.stage].arrive();
+  }
+};
+
+// The dynamic shared memory, which starts on 1024 bytes as a kernel here has no other.
+template <class Storage>
+FB_DEVICE Storage& SharedStorage() {
+  static_assert(sizeof(Storage) <= kSm90SharedBytes);
+  extern __shared__ __align__(1024) uint8_t hopper_shared[];
+  return *reinterpret_cast<Storage*>(hopper_shared);
+}
+
+// True in one lane of a converged warp, always the same. TMA operands are uniform registers, which
+// the compiler can fill directly only behind this test.
+FB_DEVICE bool Elect() { return cute::elect_one_sync(); }
+
+// Named barriers; `id` counts from 0 and leaves __syncthreads alone.
+FB_DEVICE void Sync(int id, int threads) { cutlass::arch::NamedBarrier::sync(threads, id); }
+FB_DEVICE void Arrive(int id, int threads) { cutlass::arch::NamedBarrier::arrive(threads, id); }
+
+}  // namespace fb

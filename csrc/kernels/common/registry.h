@@ -1,0 +1,74 @@
+// The kernel registry: for each op, an ordered table from which the handler picks a row.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "kernels/common/context.h"
+
+namespace fb {
+
+inline constexpr int kAnyLaterSm = 1 << 20;
+
+struct KernelInfo {
+  const char* name;
+  DTypeSet dtypes;
+  int min_sm, max_sm;
+};
+
+template <class Params>
+struct Kernel : KernelInfo {
+  void (*launch)(const Params&, Context&);
+  // Whether it can run a call. Null: any call.
+  bool (*accepts)(const Params&) = nullptr;
+  // Whether it should, rather than a later row. Null: always. Forcing ignores this.
+  bool (*prefers)(const Params&, const Gpu&) = nullptr;
+};
+
+template <class Params>
+using Table = std::vector<Kernel<Params>>;
+
+template <class Params>
+Table<Params> Concatenate(std::initializer_list<Table<Params>> parts) {
+  Table<Params> table;
+  for (const auto& part : parts) table.insert(table.end(), part.begin(), part.end());
+  return table;
+}
+
+// The forced row if the table has one, else the first that suits the call.
+template <class Params>
+const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
+                             const Context& context) {
+  const Gpu& gpu = context.gpu();
+  auto where = [&] {
+    return std::string(kDTypeNames[static_cast<int>(params.dtype())]) + " on sm_" +
+           std::to_string(gpu.sm);
+  };
+  auto can_run = [&](const Kernel<Params>& row) {
+    return row.dtypes.contains(params.dtype()) && row.min_sm <= gpu.sm && gpu.sm <= row.max_sm &&
+           (!row.accepts || row.accepts(params));
+  };
+  if (!gpu.HasCode()) throw NoKernel("this build has no code for sm_" + std::to_string(gpu.sm));
+  for (const auto& row : table) {
+    if (std::ranges::count(context.forced_kernels(), row.name) == 0) continue;
+    if (can_run(row)) return row;
+    throw std::invalid_argument(std::string("the forced kernel ") + row.name +
+                                " cannot run this call in " + where());
+  }
+  for (const auto& row : table) {
+    if (can_run(row) && (!row.prefers || row.prefers(params, gpu))) return row;
+  }
+  throw NoKernel("no kernel covers this call in " + where());
+}
+
+template <class Params>
+void Run(const Kernel<Params>& kernel, const Params& params, Context& context) {
+  if (context.planning()) {
+    context.planned_kernels().push_back(kernel.name);
+  } else {
+    kernel.launch(params, context);
+  }
+}
+
+}  // namespace fb

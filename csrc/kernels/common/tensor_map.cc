@@ -1,0 +1,46 @@
+#include "kernels/common/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "kernels/common/context.h"
+
+namespace fb {
+namespace {
+
+// Looked up through the runtime, so that the extension loads on machines with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault),
+        "cudaGetDriverEntryPointByVersion");
+  if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+CUtensorMap MakeTensorMap(const Array& array, int groups, std::initializer_list<TensorAxis> axes) {
+  static const auto encode = FindEncoder();
+  cuuint64_t sizes[5], byte_strides[5];
+  cuuint32_t boxes[5], steps[5] = {1, 1, 1, 1, 1}, rank = 0;
+  auto add = [&](const TensorAxis& axis) {
+    sizes[rank] = axis.size;
+    byte_strides[rank] = axis.size == 1 ? 16 : axis.stride * SizeOf(array.dtype);
+    boxes[rank++] = axis.box;
+  };
+  for (const TensorAxis& axis : axes) add(axis);
+  add({array.group_stride == 0 ? 1 : groups, array.group_stride});
+
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, array.data, sizes, byte_strides + 1, boxes, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      boxes[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace fb

@@ -1,0 +1,73 @@
+// The vocabulary of every Params struct, for host and device code alike.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#ifdef __CUDACC__
+#define FB_HOST_DEVICE __host__ __device__ __forceinline__
+#define FB_DEVICE __device__ __forceinline__
+#else
+#define FB_HOST_DEVICE inline
+#endif
+
+namespace fb {
+
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kUInt32, kBool };
+
+// NumPy's names, in the order of the enum.
+inline constexpr const char* kDTypeNames[] = {"float16", "bfloat16", "float32",
+                                              "int32",   "uint32",   "bool"};
+
+FB_HOST_DEVICE constexpr int SizeOf(DType dtype) {
+  return dtype == DType::kBool ? 1 : dtype <= DType::kBFloat16 ? 2 : 4;
+}
+
+class DTypeSet {
+ public:
+  constexpr DTypeSet(std::initializer_list<DType> dtypes) {
+    for (DType dtype : dtypes) bits_ |= 1u << static_cast<int>(dtype);
+  }
+  constexpr bool contains(DType dtype) const { return bits_ >> static_cast<int>(dtype) & 1; }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+inline constexpr DTypeSet kHalfDTypes{DType::kFloat16, DType::kBFloat16};
+inline constexpr DTypeSet kFloatDTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32};
+inline constexpr DTypeSet kTuringDTypes{DType::kFloat16, DType::kFloat32};
+
+// The largest size of any axis. Positions, and sums of two of them, then fit in an int.
+inline constexpr int kMaxExtent = (1 << 30) - 1024;
+
+template <class A, class B>
+FB_HOST_DEVICE constexpr A CeilDiv(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+// An array in device memory with one part for each group of a call. Groups come from vmap and from
+// batch axes; a stride of 0 shares the array among them. Strides count elements throughout.
+struct Array {
+  void* data = nullptr;  // Null if the operand is absent.
+  DType dtype = DType::kFloat32;
+  int64_t group_stride = 0;
+
+  FB_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  FB_HOST_DEVICE T* Group(int group) const {
+    return static_cast<T*>(data) + group * group_stride;
+  }
+
+  Array Offset(int64_t elements) const {
+    return {static_cast<char*>(data) + elements * SizeOf(dtype), dtype, group_stride};
+  }
+
+  // Whether each group, and each multiple of `stride` within it, starts on 16 bytes.
+  FB_HOST_DEVICE bool IsAligned(int64_t stride = 0) const {
+    return (reinterpret_cast<uintptr_t>(data) | (group_stride | stride) * SizeOf(dtype)) % 16 == 0;
+  }
+};
+
+}  // namespace fb

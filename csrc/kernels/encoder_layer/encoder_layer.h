@@ -1,0 +1,28 @@
+// One post-norm encoder layer on packed tokens, as a chain of the other ops' kernels.
+#pragma once
+
+#include "kernels/gemm/gemm.h"
+
+namespace fb {
+
+struct EncoderLayerParams {
+  // A dense [in, out] weight, its bias and, for a projection that ends in a norm, gamma and beta.
+  struct Projection {
+    Array weight, bias, gamma, beta;
+  };
+
+  int groups = 1, tokens = 0, width = 0, inner = 0, heads = 0;
+  Array x, out;      // Dense [tokens, width].
+  Array cu_seqlens;  // int32 [sequences + 1].
+  int sequences = 0, max_seqlen = 0;
+  Projection qkv, attention_out, up, down;
+  Activation activation = Activation::kGelu;
+  float epsilon = 0;
+  bool tf32 = false;
+  bool zero_spare_rows = true;  // Else rows after the last sequence are unspecified.
+  bool descending = false;      // The first kernel's direction; see GemmParams.
+};
+
+void EncoderLayer(const EncoderLayerParams& params, Context& context);
+
+}  // namespace fb

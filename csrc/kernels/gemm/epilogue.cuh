@@ -1,0 +1,92 @@
+// The element-wise part of the epilogue, which all GEMM kernels share.
+#pragma once
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/gemm/gemm.h"
+
+namespace fb {
+
+// With kFast, the functions are accurate to the rounding of a 16-bit result, not of a float.
+template <bool kFast>
+struct Activations {
+  FB_DEVICE static float Tanh(float x) {
+    if constexpr (!kFast) return tanhf(x);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  // x (1 + tanh(u)) / 2
+  FB_DEVICE static float Gate(float x, float u) { return fmaf(0.5f * x, Tanh(u), 0.5f * x); }
+
+  FB_DEVICE static float Gelu(float x) {
+    if constexpr (!kFast) return 0.5f * x * erfcf(-0.70710678f * x);
+    // A fit of the erf form, within 3e-5 of it, that costs one hardware tanh.
+    const float s = fminf(x * x, 49.f);
+    return Gate(x, x * (0.7975079f + s * (0.0370056f - 0.00035152f * s)));
+  }
+
+  FB_DEVICE static float GeluTanh(float x) {
+    return Gate(x, x * (0.79788456f + 0.035677408f * x * x));
+  }
+
+  // Unlike fmaxf, this keeps NaN.
+  FB_DEVICE static float Relu(float x) { return x < 0 ? 0 : x; }
+
+  FB_DEVICE static float Silu(float x) {
+    return kFast ? __fdividef(x, 1 + __expf(-x)) : x / (1 + expf(-x));
+  }
+};
+
+// A thread's results: kStrips strips of 16 rows by kColumns columns.
+template <int kStrips, int kColumns>
+struct Accumulator {
+  static constexpr int kValues = kColumns / 2;
+  float values[kStrips][kValues];
+
+  // Calls `f(value, strip, i)`, column by column.
+  template <class F>
+  FB_DEVICE void ForEach(F f) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) f(values[strip][i], strip, i);
+    }
+  }
+
+  // activation(alpha * value + bias), where `bias(i)` is that of the i-th value's column.
+  template <bool kFast, class Bias>
+  FB_DEVICE void Activate(float alpha, Bias bias, Activation activation) {
+    ForEach([&](float& x, int, int i) { x = fmaf(alpha, x, bias(i)); });
+    using F = Activations<kFast>;
+    switch (activation) {
+      case Activation::kNone:
+        return;
+      case Activation::kGelu:
+        return ForEach([](float& x, int, int) { x = F::Gelu(x); });
+      case Activation::kGeluTanh:
+        return ForEach([](float& x, int, int) { x = F::GeluTanh(x); });
+      case Activation::kRelu:
+        return ForEach([](float& x, int, int) { x = F::Relu(x); });
+      case Activation::kSilu:
+        return ForEach([](float& x, int, int) { x = F::Silu(x); });
+      case Activation::kTanh:
+        return ForEach([](float& x, int, int) { x = F::Tanh(x); });
+    }
+  }
+};
+
+FB_DEVICE float Alpha(const GemmParams& p, int group) {
+  return p.alpha ? *p.alpha.Group<const float>(group) : 1.f;
+}
+
+// The weight of c, which is 0 if it must not be read.
+FB_DEVICE float Beta(const GemmParams& p, int group) {
+  return !p.c ? 0.f : p.beta ? *p.beta.Group<const float>(group) : 1.f;
+}
+
+// A per-column parameter, which is 0 if absent and past the last column.
+FB_DEVICE float ColumnParameter(const GemmParams& p, const Array& array, int group, int column) {
+  return array && column < p.n ? LoadFloat(array, group, column) : 0.f;
+}
+
+}  // namespace fb

@@ -1,0 +1,27 @@
+// out = norm(x + bias + residual), summed in float32.
+#pragma once
+
+#include "kernels/common/registry.h"
+#include "kernels/common/row_norm.h"
+
+namespace fb {
+
+struct LayerNormParams {
+  Array x;         // Dense [rows, width]. It may be the memory of norm.out.
+  Array residual;  // Optional, like x.
+  Array bias;      // Optional [width], in any floating-point dtype.
+  RowNormParams norm;
+
+  DType dtype() const { return x.dtype; }
+  bool InputsAreAligned() const {
+    return x.IsAligned() && residual.IsAligned() && bias.IsAligned();
+  }
+};
+
+const Table<LayerNormParams>& LayerNormKernels();
+
+inline void LayerNorm(const LayerNormParams& params, Context& context) {
+  Run(Select(LayerNormKernels(), params, context), params, context);
+}
+
+}  // namespace fb
