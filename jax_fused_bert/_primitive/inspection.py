@@ -1,7 +1,9 @@
 """Finds our ops in a traced program."""
 
 from collections.abc import Iterator
+from typing import cast
 
+from jax.core import ShapedArray
 from jax.extend import core
 
 from jax_fused_bert._extension import NoKernelError
@@ -14,7 +16,8 @@ def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...]]]:
     for equation in jaxpr.eqns:
         if op := OPS.get(equation.primitive):
             signature = equation.params["signature"]
-            operands = dict(zip(signature.operands, (x.aval for x in equation.invars), strict=True))
+            types = (cast(ShapedArray, x.aval) for x in equation.invars)
+            operands = dict(zip(signature.operands, types, strict=True))
             try:
                 kernels = Pieces(signature, operands).plan(op.name, operands).kernels
             except NoKernelError:

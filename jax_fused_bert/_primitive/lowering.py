@@ -8,7 +8,7 @@ that axis, so each device gets its own rows and one copy of the parameters.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,15 @@ from jax_fused_bert import _extension
 from jax_fused_bert._primitive.signature import Axes, Shape, Shaped, Signature
 
 
+def _operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    return cast(Sequence[ShapedArray], ctx.avals_in)
+
+
 def lower_function(
     function: Callable[..., Sequence[Any]], ctx: mlir.LoweringRuleContext, *args: Any
 ) -> list[Any]:
     """Lowers `function` on types without shardings, so that it needs no annotations."""
-    bare = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    bare = [ShapedArray(aval.shape, aval.dtype) for aval in _operand_types(ctx)]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         results = mlir.lower_fun(function)(ctx.replace(avals_in=bare, avals_out=None), *args)
     return [
@@ -118,7 +122,7 @@ def lower_custom_call(
     op: str, signature: Signature, ctx: mlir.LoweringRuleContext, *args: Any
 ) -> list[Any]:
     """Lowers to the op's handler. Raises NoKernelError if that could not run it."""
-    operands = dict(zip(signature.operands, ctx.avals_in, strict=True))
+    operands = dict(zip(signature.operands, _operand_types(ctx), strict=True))
     pieces = Pieces(signature, operands, _choose_cuts(ctx, signature.leading_shape(operands)))
     scratch_bytes = pieces.plan(op, operands).scratch_bytes
     results = [
@@ -159,7 +163,7 @@ def _emit_custom_call(
     if results[0].shape[0] != 1:
         partitioning = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
-            "sdy.sharding_rule": _sharding_rule(ctx.avals_in, results),
+            "sdy.sharding_rule": _sharding_rule(_operand_types(ctx), results),
         }
     wire_types: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float64, str: str}
     options = {name: wire_types[type(value)](value) for name, value in signature.option_items}
