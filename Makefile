@@ -1,0 +1,108 @@
+# Each target first sets up what it needs in .venv, and redoes that only when its sources change.
+#
+#   make demo      embed a few sentences with a real model
+#   make test      run the tests; ARGS="-k layer_norm" goes to pytest
+#   make lint      check style and types
+#   make bench     time ops and models beside their peers; ARGS="norms --wall" goes to benchmarks
+#   make sanitize  run the kernels under compute-sanitizer
+#
+# JAX_FUSED_BERT_ARCHS chooses the GPUs to build for, as CMakeLists.txt describes.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# An empty file here records each step that is done.
+DONE := $(VENV)/done
+
+# 13 or 12, or empty with no GPU. CUDA 13 needs driver 580 and compute capability 7.5.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+          2>/dev/null | awk -F, 'NR == 1 && $$1 + 0 { print (int($$1) >= 580 && $$2 >= 7.5) + 12 }')
+
+ifeq ($(CUDA),)
+JAX_FUSED_BERT_ARCHS ?= none
+endif
+export JAX_FUSED_BERT_ARCHS
+
+# Without a CUDA toolkit, PyPI's serves. It has nvcc only from CUDA 13, which older drivers refuse.
+PYPI_CUDA := $(VENV)/cuda/nvidia/cu13
+NVCC := $(or $(CUDACXX),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+ifneq ($(NVCC),)
+export CUDACXX := $(NVCC)
+else ifeq ($(filter none,$(JAX_FUSED_BERT_ARCHS))$(filter 12,$(CUDA)),)
+export CUDACXX := $(CURDIR)/$(PYPI_CUDA)/bin/nvcc
+TOOLKIT := $(DONE)/toolkit
+endif
+
+NATIVE_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+RUNTIME := $(DONE)/package $(DONE)/extra-models
+
+.PHONY: demo test lint bench sanitize clean always
+# The steps all write to one environment.
+.NOTPARALLEL:
+
+demo: $(RUNTIME)
+	$(BIN)/python examples/demo.py
+
+test: $(RUNTIME) $(DONE)/extra-test
+	$(BIN)/pytest -rs --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(DONE)/extra-models $(DONE)/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run -Werror $(NATIVE_SOURCES)
+
+bench: $(RUNTIME) $(DONE)/profiler
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# XLA's own allocator hands out parts of one block, within which memcheck sees no stray access.
+# XLA also probes the driver with calls that are meant to fail.
+sanitize: $(RUNTIME) $(DONE)/extra-test
+	for tool in memcheck racecheck; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+	    $(BIN)/pytest -m sanitize $(ARGS) || exit; \
+	done
+
+clean:
+	rm -rf $(VENV) build
+
+$(DONE)/venv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+	@mkdir -p $(DONE) && touch $@
+
+# Read from pyproject.toml rather than installed with the package, so that lint builds no kernel.
+$(DONE)/extra-%: pyproject.toml $(DONE)/venv
+	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("$<", "rb"))["project"]; \
+	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt
+	$(PIP_INSTALL) --requirement $(VENV)/$*.txt
+	@touch $@
+
+# JAX 0.10's profiler imports absl-py without depending on it.
+$(DONE)/profiler: $(DONE)/venv
+	$(PIP_INSTALL) absl-py
+	@touch $@
+
+# Apart from JAX's own CUDA packages, so that neither constrains the other's version. The links
+# give it the layout that nvcc and CMake expect.
+$(DONE)/toolkit: $(DONE)/venv
+	$(PIP_INSTALL) --upgrade --target $(VENV)/cuda \
+	  $(foreach part,cuda-nvcc cuda-runtime cuda-cccl cuda-crt nvvm,'nvidia-$(part)==13.0.*')
+	ln -sfn lib $(PYPI_CUDA)/lib64
+	ln -sf libcudart.so.13 $(PYPI_CUDA)/lib/libcudart.so
+	@touch $@
+
+# Rewritten only when they change, which then rebuilds the package.
+$(DONE)/settings: $(DONE)/venv always
+	@settings='$(JAX_FUSED_BERT_ARCHS) $(CUDA) $(CUDACXX)'; \
+	  echo "$$settings" | cmp -s - $@ || echo "$$settings" > $@
+
+# Editable, so that Python finds the extension even from this folder, where the bare sources would
+# hide an ordinary install.
+$(DONE)/package: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES)) \
+                 $(DONE)/settings $(TOOLKIT)
+	@[ '$(JAX_FUSED_BERT_ARCHS)' = none ] || echo 'Building the kernels, which takes some minutes.'
+	$(PIP_INSTALL) --editable . $(if $(CUDA),'jax[cuda$(CUDA)]')
+	@touch $@
