@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-import scipy.special
 
 import jax_fused_bert as fb
 
@@ -71,7 +70,10 @@ def random_model(config, dtype=np.float32, param_dtype=None):
     return jax.tree.map_with_path(draw, shapes)
 
 
-def plain_bert(model, input_ids, position_ids, token_type_ids, xp=np, erf=scipy.special.erf):
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def plain_bert(model, input_ids, position_ids, token_type_ids, xp=np, erf=_erf):
     """The states of one sequence, in NumPy or jax.numpy, by no code of the package."""
     config, tables = model.config, model.embeddings
     heads = config.num_attention_heads

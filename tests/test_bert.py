@@ -107,10 +107,8 @@ def wide_case(width, batch):
 def wide_cases():
     """A GPU picks its kernels by size, so it gets every case. The reference needs only a few."""
     for width, batch, dtype in itertools.product(SHAPES, BATCHES, (F32, F16, BF16)):
-        anywhere = batch == "short" or (
-            (width, dtype) == (384, F32) and batch in ("one_token", "long")
-        )
-        marks = () if anywhere else pytest.mark.gpu
+        extreme = (width, dtype) == (384, F32) and batch in ("one_token", "mostly_spare")
+        marks = () if batch == "short" or extreme else pytest.mark.gpu
         yield pytest.param(width, batch, dtype, marks=marks, id=f"{width}-{batch}-{dtype}")
 
 
