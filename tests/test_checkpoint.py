@@ -1,6 +1,8 @@
 """Bert.from_pretrained, on checkpoints that the tests write."""
 
+import os
 import sys
+from unittest import mock
 
 import huggingface_hub
 import jax
@@ -153,7 +155,7 @@ def downloads(tmp_path, monkeypatch):
         return str(tmp_path / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "file_exists", lambda _, name: (tmp_path / name).exists())
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: os.listdir(tmp_path))
     return names
 
 
@@ -176,3 +178,14 @@ def test_offline_a_file_is_absent_only_if_the_cache_knows_so(monkeypatch):
     assert ModelFiles("someone/tiny").find("absent.json") is None
     with pytest.raises(FileNotFoundError, match=r"modules\.json is not in the Hugging Face cache"):
         ModelFiles("someone/tiny").find("modules.json")
+
+
+def test_a_mirror_s_bare_404_means_absent_and_its_503_does_not(monkeypatch):
+    def mirror(_, name):
+        response = mock.Mock(status_code=int(name), headers={})
+        raise errors.LocalEntryNotFoundError(name) from errors.HfHubHTTPError("", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mirror)
+    assert ModelFiles("someone/tiny").find("404") is None
+    with pytest.raises(FileNotFoundError, match="the Hub did not provide it"):
+        ModelFiles("someone/tiny").find("503")

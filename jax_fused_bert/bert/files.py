@@ -36,7 +36,7 @@ class ModelFiles:
         """Whether the model has this file. Nothing is downloaded."""
         if self._folder is not None:
             return (self._folder / filename).is_file()
-        return import_extra("huggingface_hub").file_exists(self.name, filename)
+        return filename in import_extra("huggingface_hub").list_repo_files(self.name)
 
     def find(self, filename: str) -> Path | None:
         """The local path of a file, or None if the model has no such file."""
@@ -46,13 +46,17 @@ class ModelFiles:
         try:
             return Path(hub.hf_hub_download(self.name, filename))
         except errors.LocalEntryNotFoundError as error:
+            # A mirror's bare 404 lands here too, as does a file that the cache knows to be absent.
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None
+            if hub.try_to_load_from_cache(self.name, filename) is not None:
+                return None
             # To take an unreachable file for an absent one would silently drop its settings.
-            if hub.try_to_load_from_cache(self.name, filename) is None:
-                raise FileNotFoundError(
-                    f"{self.name} is not a folder, its {filename} is not in the Hugging Face "
-                    f"cache, and the Hub did not provide it."
-                ) from error
-            return None
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, its {filename} is not in the Hugging Face cache, "
+                f"and the Hub did not provide it. Without the Hub, pass the model's folder."
+            ) from error
         except errors.EntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
