@@ -19,7 +19,7 @@ _TF32_SETTINGS = {
 
 def allows_tf32() -> bool:
     """Whether JAX's matmul precision setting lets float32 products use tensor cores."""
-    return jax.config.jax_default_matmul_precision in _TF32_SETTINGS  # type: ignore[attr-defined]
+    return jax.default_matmul_precision.value in _TF32_SETTINGS
 
 
 def wide_dtype(dtype: DTypeLike) -> jnp.dtype:

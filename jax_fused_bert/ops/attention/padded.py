@@ -141,8 +141,8 @@ def padded_attention(
     if qkv.ndim < 5:
         raise ValueError(f"{op}: qkv must have the five axes {layout!r}, got {qkv.shape}.")
     words = mask_words(qkv.shape[layout.index("S") - 5])
-    if key_mask is not None and (key_mask := checks.array(op, "key_mask", key_mask)).dtype != "u4":
-        raise TypeError(f"{op}: key_mask must be uint32 from pack_key_mask, got {key_mask.dtype}.")
+    if key_mask is not None and (dtype := checks.array(op, "key_mask", key_mask).dtype) != "uint32":
+        raise TypeError(f"{op}: key_mask must be uint32 from pack_key_mask, got {dtype}.")
     # A batch axis in front is a leading axis like any other, and can be sharded.
     layout = layout.replace("S", "T").removeprefix("B")
     return _attention(

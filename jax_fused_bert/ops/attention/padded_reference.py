@@ -1,6 +1,7 @@
 """The reference for attention on padded input."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ _QUERY_BLOCK = 512
 
 def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:
     """Attention for one sequence, or for the batch of a sequence-major layout."""
-    attend = functools.partial(_attend, **options)
+    attend: Callable[..., Arrays] = functools.partial(_attend, **options)
     if "B" in layout:
         attend = jax.vmap(attend, out_axes=1)
     extras = {name: x for name, x in operands.items() if name != "qkv"}
