@@ -104,8 +104,11 @@ class Call:
         return getattr(oracles, self.function.__name__)(*args, **kwargs)
 
     def on_cpu(self, arrays=None):
+        # Attention's loops take far longer to optimise than to run at these sizes.
+        is_attention = self.function.__name__.endswith("attention")
+        quick = {"xla_backend_optimization_level": 0} if is_attention else {}
         with on_cpu():
-            return jax.device_get(jax.jit(self)(arrays or self.arrays))
+            return jax.device_get(jax.jit(self, compiler_options=quick)(arrays or self.arrays))
 
     def gradients(self, cotangent=1):
         """The reference's gradient for each floating-point array, in the arguments' order."""

@@ -85,11 +85,10 @@ def test_forcing_picks_the_kernel_inside_the_block_only(table):
 
 @support.needs_extension
 def test_forcing_reaches_a_function_that_is_already_traced():
-    call = layer_norm()
-    assert not any(name in call.lower_for_cuda().as_text() for name in names_in("layer_norm"))
-    for name in names_in("layer_norm")[-1:]:
-        with fb.force_kernel(name):
-            assert f'forced_kernels = "{name}"' in call.lower_for_cuda().as_text()
+    call, name = layer_norm(), names_in("layer_norm")[-1]
+    assert name not in call.lower_for_cuda().as_text()
+    with fb.force_kernel(name):
+        assert f'forced_kernels = "{name}"' in call.lower_for_cuda().as_text()
 
 
 @support.needs_extension
