@@ -5,16 +5,21 @@ mistake with it.
 """
 
 import itertools
+import math
 
 import numpy as np
-from scipy import special
+
+
+def _erfc(x):
+    return np.fromiter(map(math.erfc, x.flat), np.float64).reshape(x.shape)
+
 
 ACTIVATIONS = {
     None: lambda x: x,
-    "gelu": lambda x: x * special.ndtr(x),
+    "gelu": lambda x: x / 2 * _erfc(-x / np.sqrt(2)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x))),
     "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * special.expit(x),
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
     "tanh": np.tanh,
 }
 
