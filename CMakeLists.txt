@@ -83,6 +83,7 @@ nanobind_add_module(
   csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
   csrc/ffi/layer_norm.cc
+  csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
   csrc/kernels/common/context.cc
   csrc/kernels/common/tensor_map.cc
@@ -116,4 +117,4 @@ endfunction()
 add_kernels(sm90 attention/sm90.cu gemm/sm90.cu)
 add_kernels(sm80 attention/sm80.cu gemm/sm80.cu)
 add_kernels(sm75 attention/sm75.cu gemm/sm75.cu common/clear.cu embedding/embedding.cu
-            layer_norm/layer_norm.cu)
+            layer_norm/layer_norm.cu unpack/unpack.cu)

@@ -13,6 +13,7 @@
 #include "kernels/attention/attention.h"
 #include "kernels/embedding/embedding.h"
 #include "kernels/layer_norm/layer_norm.h"
+#include "kernels/unpack/unpack.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace fb {
@@ -45,6 +46,7 @@ nb::list Kernels() {
   add("embedding", EmbeddingKernels());
   add("gemm", GemmKernels());
   add("layer_norm", LayerNormKernels());
+  add("unpack", UnpackKernels());
   return rows;
 }
 

@@ -1,5 +1,6 @@
 """Loads the compiled module, checks its FFI version and registers its handlers with XLA."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -80,9 +81,16 @@ def _gpu() -> tuple[int, int]:
 
 
 def plan(
-    op: str, buffers: Sequence[Buffer], options: Mapping[str, Option], forced: Sequence[str]
+    op: str,
+    buffers: Sequence[Buffer],
+    options: Mapping[str, Option],
+    forced: Sequence[str],
+    portable: bool,
 ) -> Plan:
-    """Runs an op's handler without launching anything, so that support is stated only once."""
+    """Runs an op's handler without launching anything, so that support is stated only once.
+
+    A `portable` plan has enough scratch for the kernels that other GPUs would choose, too.
+    """
     if native is None:
         raise NoKernelError("jax_fused_bert was installed without nvcc, so it has no kernels")
     if not all(isinstance(size, int) for _, _, shape in buffers for size in shape):
@@ -91,4 +99,8 @@ def plan(
         kernels, scratch_bytes = native.plan(op, buffers, options, forced, *_gpu())
     except native.NoKernel as error:
         raise NoKernelError(str(error)) from None
+    for sm in (80, 90) if portable and not forced else ():
+        with contextlib.suppress(native.NoKernel):
+            other = native.plan(op, buffers, options, forced, sm, _gpu()[1])
+            scratch_bytes = max(scratch_bytes, other[1])
     return Plan(tuple(kernels), scratch_bytes)

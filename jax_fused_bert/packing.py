@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.unpack import unpack_rows
 
 
 class Packing:
@@ -41,6 +42,10 @@ class Packing:
     def unpack(self, packed: jax.Array) -> jax.Array:
         """`[size, ...]` as `[batch, length, ...]`."""
         return _take(packed, self._rows, self._real).reshape(self.mask.shape + packed.shape[1:])
+
+    def unpack_states(self, states: jax.Array) -> jax.Array:
+        """`unpack` in a kernel, for floating-point `[size, width]` that holds every token."""
+        return unpack_rows(states, self._rows).reshape(self.mask.shape + states.shape[1:])
 
 
 def _take(x: jax.Array, index: jax.Array, keep: jax.Array) -> jax.Array:

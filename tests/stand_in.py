@@ -19,7 +19,7 @@ import jax
 import numpy as np
 import oracles
 from jax.interpreters import mlir
-from subjects import encoder_layer_formula
+from subjects import encoder_layer_formula, unpack_formula
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.op import OPS
@@ -160,4 +160,5 @@ _FORMULAS = {
     "packed_attention": _packed_attention,
     "padded_attention": _padded_attention,
     "encoder_layer": _encoder_layer,
+    "unpack": lambda **arrays: {"out": unpack_formula(**arrays)},
 }

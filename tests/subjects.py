@@ -10,6 +10,7 @@ import oracles
 
 import jax_fused_bert as fb
 from jax_fused_bert.ops.encoder_layer import Layers, encoder_layer
+from jax_fused_bert.ops.unpack import unpack_rows
 
 
 class Sizes(NamedTuple):
@@ -110,6 +111,13 @@ def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, ep
     return np.where((np.arange(x.shape[-2]) < cu_seqlens[..., -1:])[..., None], x, 0)
 
 
+def unpack_formula(packed, rows):
+    """Rows that are out of range pick the zeros that are appended."""
+    padded = np.concatenate([packed, np.zeros_like(packed[..., :1, :])], -2)
+    index = np.where((rows >= 0) & (rows < packed.shape[-2]), rows, -1)
+    return np.take_along_axis(padded, index[..., None], -2)
+
+
 def _layers(d):
     depth, width, inner = 2, d.width, 2 * d.width
     shapes = {"qkv": (width, 3 * width), "out": (width, width)}
@@ -205,5 +213,11 @@ SUBJECTS = {
         lambda d: ({"x": d.rows(d.width), "cu_seqlens": d.offsets()}, _layers(d)),
         _apply_layer,
         encoder_layer_formula,
+    ),
+    "unpack": Subject(
+        unpack_rows,
+        "unpack",
+        lambda d: ({"packed": d.rows(d.width), "rows": d.ids(d.tokens + 2, 9) - 1}, {}),
+        formula=unpack_formula,
     ),
 }

@@ -314,7 +314,8 @@ def test_the_cuda_program_has_one_call_a_layer_and_reads_weights_in_place(call):
     }[call]()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = re.findall(r"stablehlo\.custom_call @(\S+?)\(", text)
-    assert ["encoder_layer" in target for target in targets] == [False, True, True, True]
+    ops = ["embedding_layer_norm", *["encoder_layer"] * 3, *["unpack"] * (call == "padded")]
+    assert targets == [f"jax_fused_bert_{op}" for op in ops]
     assert not re.search(r"stablehlo\.(sort|while|dot_general)", text)
     # Anything but a change of rank would make XLA copy a table or a weight.
     on_parameters = r"stablehlo\.(\w+).*tensor<(?:1x)*(?:3x(?:1x)*(?:768|2304|3072)|30522|512)x"

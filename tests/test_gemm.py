@@ -1,5 +1,9 @@
+import functools
 import itertools
+import math
+import re
 
+import jax
 import numpy as np
 import oracles
 import pytest
@@ -69,8 +73,15 @@ def test_activation_comes_between_bias_and_residual(backend, dtype, activation):
 def test_activations_far_from_zero(backend, dtype, activation):
     x = np.geomspace(4, 60000, 64).reshape(8, 8).astype(dtype)
     # Each side is judged alone, or the large results would excuse any error in the small ones.
-    for sign in (-1, 1):
-        backend.check(fb.linear, sign * x, np.eye(8, dtype=dtype), activation=activation)
+    identity = np.eye(8, dtype=dtype)
+    backend.check(fb.linear, x, identity, activation=activation)
+    if (activation, dtype) != ("gelu", F16):
+        backend.check(fb.linear, -x, identity, activation=activation)
+        return
+    # A 16-bit GELU is specified to within 3e-5, which is more than a rounding step in this tail.
+    call = support.Call(fb.linear, -x, identity, activation=activation)
+    for name, result in backend.results(call):
+        np.testing.assert_allclose(result.astype(F32), call.oracle(), 0, 3e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)
@@ -215,6 +226,25 @@ def test_gemm_transposes(backend, dtype, transposes, m, k, n):
 def test_gemm_batches_broadcast(backend, a, b, c, transposed):
     args, options = product(40, 72, 24, F16, (transposed, transposed), (a, b))
     backend.check(fb.gemm, *args, normal(2, (*c, 40, 24), F16), beta=0.5, **options)
+
+
+@support.needs_extension
+@pytest.mark.parametrize("mapped", ["a", "b", "c", "ab", "ac", "bc"])
+@pytest.mark.parametrize("by", ["broadcasting", "vmap"])
+def test_gemm_does_not_copy_a_shared_operand(mapped, by):
+    args = [np.zeros((5,) * (name in mapped) + (64, 64), F16) for name in "abc"]
+    function = functools.partial(fb.gemm, beta=1.0)
+    if by == "vmap":
+        function = jax.vmap(function, [0 if name in mapped else None for name in "abc"])
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    types = re.search(r"custom_call .* : \((.*)\) ->", text)[1]
+    sizes = [math.prod(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xf16>", types)]
+    assert sizes == [x.size for x in args]
+
+
+def test_linear_with_a_residual_that_the_batch_shares(backend):
+    x, weight, bias = layer(3 * 70, 72, 384, F16)
+    backend.check(fb.linear, x.reshape(3, 70, 72), weight, bias, **post_norm(70, 384, F16))
 
 
 def test_gemm_batch_beyond_the_grid_limit(backend):

@@ -51,7 +51,7 @@ OPTIONS = {
     "scale": ({}, {"scale": 0.3}),
     "negative scale": ({}, {"scale": -0.2, "is_causal": True}),
     "zero scale": ({}, {"scale": 0.0, "key_value_seq_lengths": int32([S, 1, 65])}),
-    "traced scale": ({}, {"scale": np.array(0.25, F32)}),
+    "traced scale": ({}, {"scale": np.array(0.3, F32)}),
     "causal": ({}, {"is_causal": True}),
     "causal with more queries": ({"tokens": 200, "key_tokens": 65}, {"is_causal": True}),
     "window": ({"tokens": 300, "key_tokens": 300}, {"local_window_size": 17}),

@@ -53,7 +53,7 @@ def names_in(table):
 @support.needs_extension
 def test_the_list_describes_every_table():
     kernels = fb.list_kernels()
-    assert sorted({kernel.op for kernel in kernels}) == TABLES
+    assert sorted({kernel.op for kernel in kernels}) == [*TABLES, "unpack"]
     assert len({kernel.name for kernel in kernels}) == len(kernels)
     for kernel in kernels:
         assert isinstance(kernel, fb.Kernel)

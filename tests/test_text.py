@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import jax_fused_bert as fb
 from jax_fused_bert.text import batching
 from jax_fused_bert.text import encoder as encoder_module
+from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
 
 MODEL = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=1))
@@ -149,6 +150,13 @@ def test_pooling_in_both_formats(load, pooling, modes):
     encoder = load(SENTENCE_MODEL | {"1_Pooling/config.json": pooling})
     assert encoder.dimension == 64 * len(modes)
     assert_embeddings(encoder.encode(TEXTS), oracle(TEXTS, modes))
+
+
+def test_one_text_s_nan_stays_out_of_the_others_means():
+    states = np.arange(6, dtype=np.float16)[:, None]
+    states[2] = np.inf
+    means = pooling_module.pool(states, np.array([0, 2, 4, 6]), ["mean"], normalize=False)
+    assert_array_equal(means[:, 0], [0.5, np.nan, 4.5])
 
 
 def test_the_newer_files_with_normalisation(load):

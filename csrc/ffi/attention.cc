@@ -126,6 +126,7 @@ void PaddedAttentionOp(const Call& call, Context& context) {
   if (out_layout.find('B') != std::string::npos) return RunSequenceMajor(call, b, context);
   AttentionParams p = ReadCommon(call, b, context);
   p.lse = call.Optional("lse", {p.tokens, p.heads}, {DType::kFloat32});
+  p.traced_scale = call.Optional("traced_scale", {}, {DType::kFloat32});
   p.query_length = call.Optional("query_seq_lengths", {}, {DType::kInt32});
   p.key_length = call.Optional("key_value_seq_lengths", {}, {DType::kInt32});
   p.key_mask = call.Optional("key_mask", {CeilDiv(p.key_tokens, 32)}, {DType::kUInt32});

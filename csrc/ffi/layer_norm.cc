@@ -14,7 +14,8 @@ RowNormParams ReadRowNorm(const Call& call) {
           .beta = call.Get("beta", {shape[1]}),
           .epsilon = call.Float("epsilon"),
           .out = call.Get("out", shape),
-          .sum = call.Optional("sum", shape)};
+          .sum = call.Optional("sum", shape),
+ .bias = call.Optional("bias", {shape[1]})};
 }
 
 void LayerNormOp(const Call& call, Context& context) {
@@ -22,7 +23,6 @@ void LayerNormOp(const Call& call, Context& context) {
   const Array x = call.Get("x", {norm.rows, norm.width});
   LayerNorm({.x = x,
              .residual = call.Optional("residual", {norm.rows, norm.width}, {x.dtype}),
-             .bias = call.Optional("bias", {norm.width}),
              .norm = norm},
             context);
 }

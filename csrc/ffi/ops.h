@@ -15,6 +15,7 @@ void LinearOp(const Call& call, Context& context);
 void GemmOp(const Call& call, Context& context);
 void PackedAttentionOp(const Call& call, Context& context);
 void PaddedAttentionOp(const Call& call, Context& context);
+void UnpackOp(const Call& call, Context& context);
 void EncoderLayerOp(const Call& call, Context& context);
 
 struct Op {
@@ -29,6 +30,7 @@ inline constexpr Op kOps[] = {
     {"gemm", GemmOp},
     {"packed_attention", PackedAttentionOp},
     {"padded_attention", PaddedAttentionOp},
+    {"unpack", UnpackOp},
     {"encoder_layer", EncoderLayerOp},
 };
 

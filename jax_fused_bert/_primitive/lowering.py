@@ -82,12 +82,16 @@ class Pieces:
         array = array.reshape(self.cuts + self.inner + self.shapes[name][rank:])
         return jnp.moveaxis(array, range(rank), range(0, 2 * rank, 2)).reshape(self.shapes[name])
 
-    def plan(self, op: str, operands: Mapping[str, ShapedArray]) -> _extension.Plan:
+    def plan(
+        self, op: str, operands: Mapping[str, ShapedArray], portable: bool = False
+    ) -> _extension.Plan:
         """Asks the handler how it would run one piece."""
         dtypes = {name: aval.dtype for name, aval in operands.items()}
         dtypes |= self.signature.result_dtypes
         buffers = [(name, dtype.name, self.piece_shape(name)) for name, dtype in dtypes.items()]
-        return _extension.plan(op, buffers, self.signature.options, self.signature.forced_kernels)
+        return _extension.plan(
+            op, buffers, self.signature.options, self.signature.forced_kernels, portable
+        )
 
 
 def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
@@ -124,7 +128,8 @@ def lower_custom_call(
     """Lowers to the op's handler. Raises NoKernelError if that could not run it."""
     operands = dict(zip(signature.operands, _operand_types(ctx), strict=True))
     pieces = Pieces(signature, operands, _choose_cuts(ctx, signature.leading_shape(operands)))
-    scratch_bytes = pieces.plan(op, operands).scratch_bytes
+    exporting = ctx.module_context.lowering_parameters.for_export
+    scratch_bytes = pieces.plan(op, operands, portable=exporting).scratch_bytes
     results = [
         ShapedArray((pieces.count, *pieces.piece_shape(name)), dtype)
         for name, dtype in signature.result_dtypes.items()

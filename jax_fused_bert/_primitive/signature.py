@@ -10,6 +10,7 @@ sharded; `"heads?"` may also have size 1, and `"3"` is a fixed size. In front ma
 Leading axes broadcast against each other as in NumPy.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +20,9 @@ import numpy as np
 from jax_fused_bert._extension import Option
 
 Shape = tuple[int, ...]
+
+# Smaller groups would leave most of a GEMM tile empty, which costs more than the copy.
+_MIN_GROUP_ROWS = 64
 
 
 class Shaped(Protocol):
@@ -95,17 +99,31 @@ class Signature(NamedTuple):
 
     def group_rank(self, operands: Mapping[str, Shaped]) -> int:
         """How many leading axes are groups. Along the others, only rows vary."""
-        rank = len(self.leading_shape(operands))
+        leading = self.leading_shape(operands)
+        rank = len(leading)
         if not any(axes.has_rows for axes in self.operands.values()):
             return rank
-        varying = (
+        shapes = {
+            name: self.padded_shape(name, x.shape, rank)[:rank] for name, x in operands.items()
+        }
+        varying = [
             axis + 1
             for name, axes in self.operand_items
-            if not axes.has_rows
-            for axis, size in enumerate(self.padded_shape(name, operands[name].shape, rank)[:rank])
-            if size != 1
-        )
-        return max(varying, default=0)
+            for axis, size in enumerate(shapes[name])
+            if not axes.has_rows and size != 1
+        ]
+        # Rows that repeat along the axes in front are shared by groups, and so not copied.
+        repeating = [
+            axis
+            for name, axes in self.operand_items
+            for axis in range(1, rank)
+            if axes.has_rows
+            and set(shapes[name][:axis]) == {1} != set(leading[:axis])
+            and shapes[name][axis:] == leading[axis:]
+            and isinstance(rows := math.prod(leading[axis:]), int)
+            and rows >= _MIN_GROUP_ROWS
+        ]
+        return max(varying or repeating, default=0)
 
     def result_shapes(self, operands: Mapping[str, Shaped]) -> dict[str, Shape]:
         sizes = {

@@ -160,7 +160,7 @@ def gemm(
         return jnp.asarray(value, wide_dtype(a.dtype))
 
     # With one b for all, the rows of a make a single tall matrix and can be sharded.
-    tall = not transpose_a and b.ndim == 2
+    tall = not transpose_a and b.ndim == 2 and (c is None or c.shape[:-2] == a.shape[:-2])
     rows = "..." if tall else "* m"
     return _gemm(
         {

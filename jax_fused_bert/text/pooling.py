@@ -17,8 +17,12 @@ def _membership(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
 def _sum(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
     # A segment sum would add with atomics on a GPU, in an order that varies. Zeros and ones are
     # exact in every dtype, so this product loses nothing and runs on tensor cores.
-    members = _membership(states, cu_seqlens).astype(states.dtype)
-    return contract("st,tw->sw", members, states, tf32=False)
+    members = _membership(states, cu_seqlens)
+    # Zero times NaN would carry one text's overflow into all the others.
+    finite = jnp.isfinite(states).all(-1)
+    states = jnp.where(finite[:, None], states, 0)
+    sums = contract("st,tw->sw", members.astype(states.dtype), states, tf32=False)
+    return jnp.where((members & ~finite).any(-1, keepdims=True), jnp.nan, sums)
 
 
 def _lengths(cu_seqlens: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ inline constexpr int kUnlimited = 1 << 30;
 struct Heads : Array {
   int64_t token_stride = 0, head_stride = 0;
 
-  FB_HOST_DEVICE bool IsAligned() const { return Array::IsAligned(token_stride | head_stride); }
+  bool IsAligned() const { return Array::IsAligned(token_stride | head_stride); }
 
   template <class T>
   FB_HOST_DEVICE T* At(int group, int token, int head) const {
@@ -33,11 +33,19 @@ struct PerScore : Array {
   int key_stride = 0;
 };
 
+// What a kernel is compiled for. Each includes the one before.
+enum class Features {
+  kPlain,  // Lengths and a positive scale.
+  kMasks,  // The key mask and the window.
+  kAll,    // Biases, a mask for each score, and any scale.
+};
+
 struct AttentionParams {
   int groups = 1, tokens = 0, key_tokens = 0, heads = 0, key_heads = 0, head_size = 0;
   Heads query, key, value, out;
   Array lse;  // Optional, dense float32 [tokens, heads].
   float scale = 1;
+  Array traced_scale;  // Optional float32 scalar, which takes the place of `scale`.
   bool tf32 = false;  // Whether float32 operands may be rounded to TF32.
 
   // Packed input. No kernel of this call writes the offsets.
@@ -64,10 +72,10 @@ struct AttentionParams {
 
   DType dtype() const { return query.dtype; }
 
-  // Whether scores need no more than a positive scale and the sequences' lengths.
-  bool IsPlain() const {
-    return scale > 0 && !key_mask && !bias && !mask && !relative_bias &&
-           window_left >= tokens && window_right >= key_tokens;
+  Features features() const {
+    if (scale <= 0 || traced_scale || bias || mask || relative_bias) return Features::kAll;
+    const bool windowed = window_left < tokens || window_right < key_tokens;
+    return key_mask || windowed ? Features::kMasks : Features::kPlain;
   }
 
   // An upper bound on the (query tile, head) pairs of well-formed input.

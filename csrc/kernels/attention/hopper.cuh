@@ -13,62 +13,28 @@
 #pragma once
 
 #include "kernels/attention/masking.cuh"
+#include "kernels/attention/ragged_map.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/hopper.cuh"
 
 namespace fb::hopper_attention {
 
-// Moves tiles that end with their sequence, so that no neighbour's row is read or written.
-//
-// TMA clips a box only at the end of an axis. So tokens get two axes of the same stride: one that
-// is a box long, and one that says where the rows end. A box that starts `rows` before the end of
-// the first covers just those rows, and the array's start is moved back by a box to make up for it.
-template <class Tile>
-struct RaggedMap {
-  CUtensorMap map;
-
-  static RaggedMap Make(const Heads& x, int groups, int tokens, int heads, int head_size) {
-    return {MakeTensorMap(x.Offset(-Tile::kRows * x.token_stride), groups,
-                          {{head_size, 1, Tile::kChunkColumns},
-                           {Tile::kRows, x.token_stride, Tile::kRows},
-                           {tokens + 1, x.token_stride},
-                           {heads, x.head_stride}})};
-  }
-
-  // The rest of the tile is filled with zeros.
-  FB_DEVICE void Load(Tile& tile, uint64_t* barrier, int group, int token, int rows,
-                      int head) const {
-#pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kChunkColumns) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, tile.Box(0, column), column,
-                                   Tile::kRows - rows, token + rows, head, group);
-    }
-  }
-
-  FB_DEVICE void Store(Tile& tile, int group, int token, int rows, int head) const {
-#pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kChunkColumns) {
-      cute::SM90_TMA_STORE_5D::copy(&map, tile.Box(0, column), column, Tile::kRows - rows,
-                                    token + rows, head, group);
-    }
-    cute::tma_store_arrive();
-  }
-};
-
-// A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm and
-// kPlain. Heads are padded with zeros to kColumns.
-template <class Element, class TileShape, int kColumns>
+// A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
+// kFeatures and kColumns, to which heads are padded with zeros.
+template <class Element, class TileShape>
 struct Block {
   using T = Element;
   using Shape = TileShape;
   static constexpr int kConsumers = Shape::kConsumers, kRows = 64 * kConsumers;
-  static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages;
+  static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kColumns = Shape::kColumns;
+  static constexpr int kConsumerWarps = 4 * kConsumers;
+  static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
   // Only whole warpgroups can hand their registers to others.
   static constexpr int kThreads = kConsumers * kWarpgroup + (kConsumers == 1 ? 32 : kWarpgroup);
   using QueryTile = SwizzledTile<kRows, kColumns>;
   using KeyTile = SwizzledTile<kKeys, kColumns>;
   using Strip = SwizzledTile<16, kColumns>;
-  using Mask = Masking<kKeys, Shape::kPlain>;
+  using Mask = Masking<kKeys, Shape::kFeatures>;
 
   struct Arguments {
     RaggedMap<QueryTile> query;
@@ -76,13 +42,14 @@ struct Block {
     RaggedMap<Strip> out;
     AttentionParams p;
     int max_items;
+    uint64_t hint;
     bool balances;  // Whether blocks claim items from the counter, and not in turn.
   };
 
   struct Storage {
     QueryTile query[2];
     KeyTile key[kStages], value[kStages];
-    Strip staging[4 * kConsumers];
+    Strip staging[kConsumerWarps];
     WorkItem items[2];
     Ring<2> queries;
     Ring<kStages> keys, values;
@@ -96,18 +63,34 @@ struct Block {
 
   FB_DEVICE void Produce() {
     WorkFinder<kRows> finder(p, args.max_items);
+    // The finder's first loads are in flight meanwhile.
+    if (Elect()) {
+      shared.queries.Init(kConsumerWarps);
+      shared.keys.Init(kConsumerWarps);
+      shared.values.Init(kConsumerWarps);
+      cutlass::arch::fence_barrier_init();
+    }
+    __syncwarp();
+    Arrive(kStarted, 32 * (kConsumerWarps + 1));
+
     int index = blockIdx.x;
     WorkItem item = finder.Find(index);
     WaitForPreviousKernel();
     while (true) {
+      auto claim = [&] {
+        if (!args.balances) {
+          index += gridDim.x;
+        } else if (Lane() == 0) {
+          index = atomicAdd(p.work_counter, 1);
+        }
+      };
+      // A short item cannot hide the claim's latency behind it, and a long one should not hoard.
+      const bool is_short = item.keys <= kKeys;
+      if (is_short) claim();
       LoadItem(item);
       if (item.rows == 0) return;
-      if (!args.balances) {
-        index += gridDim.x;
-      } else if (Lane() == 0) {
-        index = gridDim.x + atomicAdd(p.work_counter, 1);
-      }
-      item = finder.Find(__shfl_sync(kAllLanes, index, 0));
+      if (!is_short) claim();
+      item = finder.Find(__shfl_sync(kAllLanes, index, 0) + (args.balances ? gridDim.x : 0));
     }
   }
 
@@ -120,28 +103,29 @@ struct Block {
       shared.items[query_at.stage] = item;
       uint64_t* full = shared.queries.Expect(query_at, has_keys ? sizeof(QueryTile) : 0);
       if (has_keys) {
-        args.query.Load(shared.query[query_at.stage], full, GroupCoordinate(p.query, item.group),
-                        item.origin + item.first, item.queries, item.head);
+        args.query.Load(shared.query[query_at.stage], full, item.group,
+                        item.origin + item.first, item.queries, item.head, args.hint);
       }
     }
     query_at.Advance();
 
     const int head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    auto load = [&](Ring<kStages>& ring, KeyTile* tiles, const auto& map, const Heads& from) {
+    auto load = [&](Ring<kStages>& ring, KeyTile* tiles, const auto& map) {
       ring.AwaitEmpty(at);
       if (Elect()) {
-        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), GroupCoordinate(from, item.group),
-                 item.origin + key, min(masking.End() - key, kKeys), head);
+        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group,
+                 item.origin + key, min(masking.End() - key, kKeys), head, args.hint);
       }
     };
 #pragma unroll 1
     for (; key < masking.End(); key = masking.Next(key), at.Advance()) {
-      load(shared.keys, shared.key, args.key, p.key);
-      load(shared.values, shared.value, args.value, p.value);
+      load(shared.keys, shared.key, args.key);
+      load(shared.values, shared.value, args.value);
     }
   }
 
   FB_DEVICE void Consume(int warp) {
+    Sync(kStarted, 32 * (kConsumerWarps + 1));
     for (;; query_at.Advance()) {
       shared.queries.AwaitFull(query_at);
       const WorkItem item = shared.items[query_at.stage];
@@ -202,7 +186,7 @@ struct Block {
     auto prepare_sum = [&](int key) {
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
-      if (!Shape::kPlain && p.key_mask) ZeroHiddenValues(masking, key, warp / 4);
+      if (Shape::kFeatures != Features::kPlain && p.key_mask) ZeroHiddenValues(masking, key, warp / 4);
       Pin(out), Pin(weights);
     };
 
@@ -232,10 +216,7 @@ struct Block {
   // A weight of zero would not remove NaN from the values that the key mask hides. Each consumer
   // writes the same zeros, so that none has to wait for another.
   FB_DEVICE void ZeroHiddenValues(const Mask& masking, int key, int consumer) {
-    uint32_t visible = ~0u;
-#pragma unroll
-    for (int i = 0; i < kKeys; i += 32) visible &= masking.Word(key + i);
-    if (visible == ~0u) return;
+    if (masking.HasAllKeys(key)) return;
     shared.values.AwaitFull(at);
     constexpr int kThreadsPerRow = kWarpgroup / kKeys;
     const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
@@ -281,7 +262,6 @@ struct Block {
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
     Kernel(const __grid_constant__ typename B::Arguments args) {
-  constexpr int kConsumerWarps = 4 * B::kConsumers;
   // What the block starts with, less the producer's, shared among the consumers.
   constexpr int kLaunchRegisters = 65536 / (B::kThreads * B::Shape::kBlocksPerSm) / 8 * 8;
   constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : 32;
@@ -290,23 +270,17 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
   B block{args};
   const int warp = Warp();
   if (threadIdx.x == 0) {
-    block.shared.queries.Init(kConsumerWarps);
-    block.shared.keys.Init(kConsumerWarps);
-    block.shared.values.Init(kConsumerWarps);
-    cutlass::arch::fence_barrier_init();
-  } else if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&args.query.map);
     cute::prefetch_tma_descriptor(&args.key.map);
     cute::prefetch_tma_descriptor(&args.value.map);
     cute::prefetch_tma_descriptor(&args.out.map);
   }
   ReleaseNextKernel();
-  __syncthreads();
 
   // Consumers touch the call's results only for items that the producer sent after its wait.
-  if (warp >= kConsumerWarps) {
+  if (warp >= B::kConsumerWarps) {
     if constexpr (B::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == kConsumerWarps) block.Produce();
+    if (warp == B::kConsumerWarps) block.Produce();
   } else {
     if constexpr (B::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     block.Consume(warp);

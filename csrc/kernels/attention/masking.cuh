@@ -1,6 +1,6 @@
 // Which keys a work item visits, and what happens to their scores before the softmax.
 //
-// kPlain is AttentionParams::IsPlain. It compiles every option out, and leaves the scale to the
+// Options beyond kFeatures are compiled out. Short of all features, the scale is left to the
 // softmax, which applies it for free.
 #pragma once
 
@@ -10,11 +10,12 @@ namespace fb {
 
 inline constexpr float kLog2E = 1.44269504f;
 
-template <int kTileKeys, bool kPlain>
+template <int kTileKeys, Features kFeatures>
 class Masking {
- public:
+  static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
   static constexpr int kWords = kTileKeys / 32;
 
+ public:
   FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item) : p_(p), item_(item) {}
 
   // Key tiles start at First(), then Next(key), and so on, while that is below End().
@@ -38,8 +39,15 @@ class Masking {
   }
   FB_DEVICE bool HasKey(int key) const { return Word(key & ~31) >> key % 32 & 1; }
 
+  FB_DEVICE bool HasAllKeys(int key) const {
+    uint32_t all = ~0u;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) all &= Word(key + 32 * w);
+    return all == ~0u;
+  }
+
   // What turns the scores that Apply leaves into exponents of 2.
-  FB_DEVICE float Log2Scale() const { return kPlain ? p_.scale * kLog2E : kLog2E; }
+  FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E; }
 
   // Finishes a warp's strip of products, for the queries from position `query` and the keys from
   // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further.
@@ -47,9 +55,10 @@ class Masking {
     auto hide_unless = [&](auto visible) {
       ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : -INFINITY; });
     };
-    if constexpr (!kPlain) {
-      ForEach([&](int i) { scores[i] *= p_.scale; });
-      auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
+    auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
+    if constexpr (kAll) {
+      const float scale = p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
+      ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {
           Gather<T>(p_.bias, query, key, [&](int i, T bias) { scores[i] += float(bias); });
@@ -67,11 +76,14 @@ class Masking {
         Gather<uint8_t>(p_.mask, query, key,
                         [&](int i, uint8_t visible) { scores[i] = visible ? scores[i] : -INFINITY; });
       }
+    }
+    if constexpr (!kPlain) {
       if (key - (query + 15) < -p_.window_left || key + kTileKeys - 1 - query > p_.window_right) {
         hide_unless(
             [&](int i) { return -p_.window_left <= distance(i) && distance(i) <= p_.window_right; });
       }
       if (p_.key_mask) {
+        if (HasAllKeys(key)) return;
         uint32_t words[kWords];
 #pragma unroll
         for (int w = 0; w < kWords; ++w) words[w] = Word(key + 32 * w) >> StripColumn(0);

@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(kThreads)
   for (int index = blockIdx.x;; index += gridDim.x) {
     const WorkItem item = finder.Find(index);
     if (item.rows == 0) return;
-    const Masking<kKeys, false> masking(p, item);
+    const Masking<kKeys, Features::kAll> masking(p, item);
     const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
     auto copy_keys = [&](T* tile, const Heads& from, int key) {
+      const uint64_t present = masking.Word(key) | uint64_t{masking.Word(key + 32)} << 32;
       CopyTile<Arch, kThreads, kKeys, kColumns>(
           tile, from.At<const T>(item.group, item.origin + key, key_head), from.token_stride,
-          from.IsAligned(), p.head_size, [&](int i) { return masking.HasKey(key + i); });
+          p.head_size, [&](int i) { return present >> i & 1; });
       CommitCopies<Arch>();
     };
 
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
       __syncthreads();  // The last item's tiles are free.
       CopyTile<Arch, kThreads, kRows, kColumns>(
           shared.query, p.query.At<const T>(item.group, token, item.head), p.query.token_stride,
-          p.query.IsAligned(), p.head_size, [&](int i) { return i < item.queries; });
+          p.head_size, [&](int i) { return i < item.queries; });
       copy_keys(key_tile, p.key, key);
     }
     while (key < masking.End()) {

@@ -8,64 +8,73 @@
 namespace fb::hopper_attention {
 namespace {
 
-// Each shape serves heads padded to one of two sizes, or to one if they are the same.
-struct Short {
+template <int kColumnCount, Features kFeatureSet>
+struct Serves {
+  static constexpr int kColumns = kColumnCount;
+  static constexpr Features kFeatures = kFeatureSet;
+};
+
+// On an H100, small independent blocks beat taller tiles on ragged batches: 72 us against 77 for
+// lengths around 160, and 45 against 66 around 28.
+struct Short : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
-  static constexpr int kMinColumns = 32, kMaxColumns = 64;
-  static constexpr bool kPlain = true;
 };
-struct Long {
+struct Narrow : Serves<32, Features::kPlain> {
+  static constexpr int kConsumers = 1, kKeys = 64, kStages = 4, kBlocksPerSm = 4;
+};
+struct Tall : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 3, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
-  static constexpr int kMinColumns = 32, kMaxColumns = 64;
-  static constexpr bool kPlain = true;
 };
-struct X1 {
+struct Long : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 1, kKeys = 128, kStages = 2, kBlocksPerSm = 2;
-  static constexpr int kMinColumns = 64, kMaxColumns = 64;
-  static constexpr bool kPlain = true;
 };
-struct X2 {
-  static constexpr int kConsumers = 3, kKeys = 64, kStages = 6, kBlocksPerSm = 1;
-  static constexpr int kMinColumns = 64, kMaxColumns = 64;
-  static constexpr bool kPlain = true;
+struct Masked : Serves<64, Features::kMasks> {
+  static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
 };
-struct X3 {
-  static constexpr int kConsumers = 2, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
-  static constexpr int kMinColumns = 64, kMaxColumns = 64;
-  static constexpr bool kPlain = true;
-};
-struct Wide {
-  static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
-  static constexpr int kMinColumns = 128, kMaxColumns = 128;
-  static constexpr bool kPlain = true;
-};
-struct Masked {
+struct General : Serves<64, Features::kAll> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
-  static constexpr int kMinColumns = 64, kMaxColumns = 64;
-  static constexpr bool kPlain = false;
 };
-struct WideMasked {
+struct Wide : Serves<128, Features::kPlain> {
+  static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
+};
+struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
-  static constexpr int kMinColumns = 128, kMaxColumns = 128;
-  static constexpr bool kPlain = false;
 };
 
 template <class Shape>
-bool Accepts(const AttentionParams& p) {
-  return p.head_size % 8 == 0 && p.head_size <= Shape::kMaxColumns && p.key_tokens > 0 &&
-         (p.IsPlain() || !Shape::kPlain) && p.query.IsAligned() && p.key.IsAligned() &&
-         p.value.IsAligned() && p.out.IsAligned();
+bool Accepts(const AttentionParams& p, const Gpu&) {
+  auto covers = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
+  return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns && p.key_tokens > 0 &&
+         p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
 }
 
-// Whether all sequences fill their buffer, as far as the host can tell.
+// The length that a sequence has room for, on average.
+int MeanLength(const AttentionParams& p) {
+  return p.cu_seqlens ? p.tokens / std::max(p.sequences, 1) : p.tokens;
+}
+
+// Whether all sequences fill their room, as far as the host can tell.
 bool IsDense(const AttentionParams& p) {
   if (p.cu_seqlens) return p.sequences == 1 || int64_t{p.sequences} * p.max_seqlen == p.tokens;
   return !p.query_length && !p.key_length;
 }
 
-bool PrefersLong(const AttentionParams& p, const Gpu& gpu) {
-  const int length = p.cu_seqlens ? p.tokens / std::max(p.sequences, 1) : p.tokens;
-  return length >= 320 && int64_t{p.groups} * p.heads * p.tokens >= 192 * gpu.multiprocessors;
+// On an H100, 71 us against 80 at length 384, but 127 against 118 at 1024, which it does not divide.
+bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
+  const int length = MeanLength(p), padded = CeilDiv(length, 192) * 192;
+  return IsDense(p) && 256 < length && length < 2048 && padded <= 1.06 * length &&
+         p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
+}
+
+bool PrefersLong(const AttentionParams& p, const Gpu&) {
+  return (p.cu_seqlens ? MeanLength(p) : p.key_tokens) > 512;
+}
+
+// Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
+bool NeedsBalancing(const AttentionParams& p) {
+  // A layer's sequences may be far shorter than their room, as its spare rows cost nothing.
+  if (p.cu_seqlens && !(IsDense(p) && p.zero_spare_rows)) return true;
+  return p.key_tokens > 128 && !(IsDense(p) && p.features() == Features::kPlain);
 }
 
 template <class B>
@@ -78,22 +87,18 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   map(args.key, p.key, p.key_tokens, p.key_heads);
   map(args.value, p.value, p.key_tokens, p.key_heads);
   map(args.out, p.out, p.tokens, p.heads);
-  const int blocks =
-      std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
-  args.balances = blocks < args.max_items && Tune("FB_BALANCE", !(IsDense(p) && p.IsPlain()));
+  int blocks = std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
+  args.balances = blocks < args.max_items && Tune("FB_BALANCE", NeedsBalancing(p));
+  args.hint = uint64_t(Tune("FB_HQ", 0) ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  // Taken in turn, a sequence's first tiles would all go to the same half of an even grid.
+  if (!args.balances && !IsDense(p) && blocks < args.max_items) blocks -= 1 - blocks % 2;
   if (args.balances) ClearScratch(context);
   Launch(context, Kernel<B>, {blocks, B::kThreads, sizeof(typename B::Storage)}, args);
 }
 
 template <class Shape>
 void LaunchShape(const AttentionParams& p, Context& context) {
-  VisitHalf(p.dtype(), [&]<class T>(T) {
-    if (p.head_size <= Shape::kMinColumns) {
-      LaunchBlocks<Block<T, Shape, Shape::kMinColumns>>(p, context);
-    } else {
-      LaunchBlocks<Block<T, Shape, Shape::kMaxColumns>>(p, context);
-    }
-  });
+  VisitHalf(p.dtype(), [&]<class T>(T) { LaunchBlocks<Block<T, Shape>>(p, context); });
 }
 
 template <class Shape>
@@ -107,8 +112,14 @@ fb::Kernel<AttentionParams> Row(const char* name,
 
 fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
   using namespace hopper_attention;
-  return {Row<Long>("attention_sm90_long", PrefersLong), Row<Short>("attention_sm90_short"),
-          Row<X1>("attention_sm90_x64x128"), Row<X2>("attention_sm90_x192x64"), Row<X3>("attention_sm90_x128x128"),
-          Row<Masked>("attention_sm90_masked"), Row<Wide>("attention_sm90_wide"),
-          Row<WideMasked>("attention_sm90_wide_masked")};
+  return {
+      Row<Narrow>("attention_sm90_narrow"),
+      Row<Tall>("attention_sm90_tall", PrefersTall),
+      Row<Long>("attention_sm90_long", PrefersLong),
+      Row<Short>("attention_sm90_short"),
+      Row<Masked>("attention_sm90_masked"),
+      Row<General>("attention_sm90_general"),
+      Row<Wide>("attention_sm90_wide"),
+      Row<WideGeneral>("attention_sm90_wide_general"),
+  };
 }

@@ -25,7 +25,7 @@ template <int kTileRows>
 class WorkFinder {
  public:
   FB_DEVICE WorkFinder(const AttentionParams& p, int max_items) : p_(p), max_items_(max_items) {
-    Read();
+    Fetch(0);
   }
 
   // `index` must not be less than in the last call.
@@ -55,27 +55,46 @@ class WorkFinder {
   FB_DEVICE int SegmentsPerGroup() const { return p_.cu_seqlens ? p_.sequences + 2 : 1; }
   FB_DEVICE int Segments() const { return p_.groups * SegmentsPerGroup(); }
 
-  // Gives each lane the next segment, and the range of its items.
-  FB_DEVICE void Read() {
-    rows_ = 0;
-    if (int segment = window_ + Lane(); segment < Segments()) {
-      if (p_.descending) segment = Segments() - 1 - segment;
-      group_ = p_.groups == 1 ? 0 : unsigned(segment) / SegmentsPerGroup();
-      if (p_.cu_seqlens) {
-        const int i = segment - group_ * SegmentsPerGroup();
-        const int* offsets = p_.cu_seqlens.Group<const int>(group_);
-        const int begin = i == 0 ? 0 : offsets[i - 1];
-        const int end = i > p_.sequences ? p_.tokens : offsets[i];
-        origin_ = min(max(begin, 0), p_.tokens);
-        const int length = min(max(end, origin_), p_.tokens) - origin_;
-        queries_ = keys_ = 0 < i && i <= p_.sequences ? length : 0;
-        rows_ = p_.zero_spare_rows ? length : queries_;
-      } else {
-        rows_ = p_.tokens;
-        queries_ = RowCount(p_.query_length, group_, p_.tokens);
-        keys_ = RowCount(p_.key_length, group_, p_.key_tokens);
-      }
+  // A lane's segment in a window: its group, and its index in that. The group is -1 past the end.
+  FB_DEVICE int2 Locate(int window) const {
+    int segment = window + Lane();
+    if (segment >= Segments()) return {-1, 0};
+    if (p_.descending) segment = Segments() - 1 - segment;
+    const int group = p_.groups == 1 ? 0 : unsigned(segment) / SegmentsPerGroup();
+    return {group, segment - group * SegmentsPerGroup()};
+  }
+
+  // Starts to load a window's offsets, or its lengths. With short sequences every item is in a new
+  // window, so this runs one ahead.
+  FB_DEVICE void Fetch(int window) {
+    const auto [group, i] = Locate(window);
+    if (group < 0) return;
+    if (p_.cu_seqlens) {
+      const int* offsets = p_.cu_seqlens.Group<const int>(group);
+      fetched_ = {i == 0 ? 0 : offsets[i - 1], i > p_.sequences ? p_.tokens : offsets[i]};
+    } else {
+      fetched_ = {p_.query_length ? *p_.query_length.Group<const int>(group) : p_.tokens,
+                  p_.key_length ? *p_.key_length.Group<const int>(group) : p_.key_tokens};
     }
+  }
+
+  // Gives each lane its segment of the current window, and the range of its items.
+  FB_DEVICE void Read() {
+    const auto [group, i] = Locate(window_);
+    group_ = group;
+    if (p_.cu_seqlens) {
+      origin_ = min(max(fetched_.x, 0), p_.tokens);
+      const int length = min(max(fetched_.y, origin_), p_.tokens) - origin_;
+      queries_ = keys_ = 0 < i && i <= p_.sequences ? length : 0;
+      rows_ = p_.zero_spare_rows ? length : queries_;
+    } else {
+      rows_ = p_.tokens;
+      queries_ = min(max(fetched_.x, 0), p_.tokens);
+      keys_ = min(max(fetched_.y, 0), p_.key_tokens);
+    }
+    if (group < 0) rows_ = 0;
+    Fetch(window_ + 32);
+
     const int before = __shfl_sync(kAllLanes, items_end_, 31);
     const int items = CeilDiv(rows_, kTileRows) * p_.heads;
     int sum = items;
@@ -91,7 +110,8 @@ class WorkFinder {
 
   const AttentionParams& p_;
   const int max_items_;
-  int window_ = 0;
+  int window_ = -32;
+  int2 fetched_ = {};
   int group_ = 0, origin_ = 0, rows_ = 0, queries_ = 0, keys_ = 0;
   int items_begin_ = 0, items_end_ = 0;
 };

@@ -1,5 +1,6 @@
 #include "kernels/common/context.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -44,10 +45,15 @@ Context::Context(Gpu gpu, std::vector<std::string> forced_kernels, cudaStream_t 
       scratch_(static_cast<char*>(scratch)),
       scratch_bytes_(scratch_bytes) {}
 
-void* Context::Scratch(int64_t bytes) {
-  char* start = scratch_ + scratch_used_;
-  scratch_used_ += CeilDiv(bytes, kAlignment) * kAlignment;
+void* Context::TemporaryScratch(int64_t bytes) {
+  scratch_used_ = std::max(scratch_used_, scratch_top_ + CeilDiv(bytes, kAlignment) * kAlignment);
   if (scratch_used_ > scratch_bytes_) throw std::invalid_argument("the scratch is too small");
+  return scratch_ + scratch_top_;
+}
+
+void* Context::Scratch(int64_t bytes) {
+  void* start = TemporaryScratch(bytes);
+  scratch_top_ += CeilDiv(bytes, kAlignment) * kAlignment;
   return start;
 }
 

@@ -51,8 +51,10 @@ class Context {
   std::vector<std::string>& planned_kernels() { return planned_kernels_; }
   int64_t scratch_used() const { return scratch_used_; }
 
-  // Ops ask for the same scratch whichever kernel runs, so an exported program suits any GPU.
   void* Scratch(int64_t bytes);
+
+  // Scratch that the next request may hand out again.
+  void* TemporaryScratch(int64_t bytes);
 
   // Scratch that is zero once someone has cleared it. A kernel that needs it so calls ClearScratch
   // first; an earlier kernel can save that launch by clearing what TakeUncleared returns.
@@ -71,7 +73,7 @@ class Context {
   bool planning_ = false;
   cudaStream_t stream_ = nullptr;
   char* scratch_;
-  int64_t scratch_bytes_, scratch_used_ = 0;
+  int64_t scratch_bytes_, scratch_top_ = 0, scratch_used_ = 0;
   Region uncleared_;
   int launches_ = 0;
 };

@@ -18,6 +18,7 @@ namespace fb {
 
 inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
 // 16-bit values in shared memory, as TMA writes and wgmma reads them: chunks of up to 64 columns
 // one after another, with the 16-byte units of each row swizzled.
@@ -159,6 +160,19 @@ FB_DEVICE Storage& SharedStorage() {
   static_assert(sizeof(Storage) <= kSm90SharedBytes);
   extern __shared__ __align__(1024) uint8_t hopper_shared[];
   return *reinterpret_cast<Storage*>(hopper_shared);
+}
+
+// Writes four floats to the same place in another block of the cluster, and counts their bytes on
+// that block's `barrier`.
+FB_DEVICE void SendToBlock(int rank, float4& to, const float* values, Barrier& barrier) {
+  auto there = [&](void* here) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(here), rank);
+  };
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(there(&to)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(there(&barrier))
+      : "memory");
 }
 
 // True in one lane of a converged warp, always the same. TMA operands are uniform registers, which

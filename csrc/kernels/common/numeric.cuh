@@ -86,13 +86,6 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   }
 };
 
-// One element of an array whose floating-point dtype is known only at run time.
-FB_DEVICE float LoadFloat(const Array& array, int group, int64_t index) {
-  float value;
-  VisitFloat(array.dtype, [&]<class T>(T) { value = float(array.Group<const T>(group)[index]); });
-  return value;
-}
-
 FB_DEVICE float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -21,7 +21,7 @@ template <class Params>
 struct Kernel : KernelInfo {
   void (*launch)(const Params&, Context&);
   // Whether it can run a call. Null: any call.
-  bool (*accepts)(const Params&) = nullptr;
+  bool (*accepts)(const Params&, const Gpu&) = nullptr;
   // Whether it should, rather than a later row. Null: always. Forcing ignores this.
   bool (*prefers)(const Params&, const Gpu&) = nullptr;
 };
@@ -47,7 +47,7 @@ const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
   };
   auto can_run = [&](const Kernel<Params>& row) {
     return row.dtypes.contains(params.dtype()) && row.min_sm <= gpu.sm && gpu.sm <= row.max_sm &&
-           (!row.accepts || row.accepts(params));
+           (!row.accepts || row.accepts(params, gpu));
   };
   if (!gpu.HasCode()) throw NoKernel("this build has no code for sm_" + std::to_string(gpu.sm));
   for (const auto& row : table) {

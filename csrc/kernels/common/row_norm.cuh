@@ -1,183 +1,188 @@
 // One kernel that normalises rows, whatever they are made from.
 //
-// A warp or a block takes a row and holds it in registers as floats, so memory is read once and
-// the variance comes from centred values. A row too wide for that is read three times instead.
+// A warp or a block takes one row after another and holds it in registers as floats, so memory is
+// read once and the variance comes from centred values. The next row loads meanwhile. A block reads
+// a row that is too wide for its registers three times instead.
 //
-// A Source supplies the rows. It has Params with `norm`, `dtype()` and `InputsAreAligned()`, and
-//   template <class T, class Shape> static void Add(params, group, row, Segment<Shape>& z);
-// which adds the row's values, from inputs of type T, to a segment of zeros.
+// Params has `norm`, `dtype()` and `InputsAreAligned()`. A Source<T, Shape> supplies rows from
+// inputs of type T: `Fetch(row, columns)` starts its loads, and `AddTo(z, columns)` uses them.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
 #include "kernels/common/registry.h"
 #include "kernels/common/row_norm.h"
+#include "kernels/common/row_segment.cuh"
+#include "kernels/common/tune.h"
 
 namespace fb {
 
-inline constexpr int kRowNormThreads = 128;
+inline constexpr int kRowNormThreads = 128, kRowNormWarps = kRowNormThreads / 32;
 
-template <int kThreadsPerRow, int kVectorSize, int kVectorsPerThread, bool kAnyWidth>
-struct RowShape {
-  static constexpr int kThreads = kThreadsPerRow, kSize = kVectorSize, kCount = kVectorsPerThread;
-  static constexpr int kColumns = kThreads * kSize * kCount;
-  static constexpr bool kLoops = kAnyWidth;
-};
-
-// One thread's share of Shape::kColumns consecutive columns of a row.
 template <class Shape>
-struct Segment {
-  int first, width;
-  float values[Shape::kCount][Shape::kSize];
+struct RowNormStorage {
+  enum Parameter { kGamma, kBeta, kBias };
+  static constexpr int kRun = Shape::kSize < 4 ? Shape::kSize : 4;
 
-  FB_DEVICE int Column(int i) const {
-    return first + (i * Shape::kThreads + threadIdx.x % Shape::kThreads) * Shape::kSize;
-  }
+  // As floats, and thread by thread, so that reading them has no bank conflicts.
+  Vector<float, kRun> parameters[3][Shape::kValues / kRun][Shape::kThreads];
+  float partial[2][kRowNormWarps];
 
-  template <class F>
-  FB_DEVICE void ForEach(F f) {
-#pragma unroll
-    for (int i = 0; i < Shape::kCount; ++i) {
-#pragma unroll
-      for (int j = 0; j < Shape::kSize; ++j) f(values[i][j], i, j);
-    }
-  }
-
-  template <class T>
-  struct Loaded {
-    Vector<T, Shape::kSize> vectors[Shape::kCount];
-  };
-
-  // Zeros past the width, or for a null row. Separate from its use, so that loads can overlap.
-  template <class T>
-  FB_DEVICE Loaded<T> Load(const T* row) const {
-    Loaded<T> loaded = {};
-#pragma unroll
-    for (int i = 0; i < Shape::kCount; ++i) {
-      if (row && Column(i) < width) {
-        loaded.vectors[i] = *reinterpret_cast<const Vector<T, Shape::kSize>*>(row + Column(i));
-      }
-    }
-    return loaded;
-  }
-
-  template <class T>
-  FB_DEVICE void Add(const Loaded<T>& loaded) {
-    ForEach([&](float& z, int i, int j) { z += loaded.vectors[i][j]; });
-  }
-
-  // Calls `f(z, parameter)` for each column.
-  template <class F>
-  FB_DEVICE void Combine(const Array& parameters, int group, F f) {
-    VisitFloat(parameters.dtype, [&]<class T>(T) {
-      const Loaded<T> loaded = Load(parameters.Group<const T>(group));
-      ForEach([&](float& z, int i, int j) { f(z, loaded.vectors[i][j]); });
-    });
-  }
-
-  FB_DEVICE void Store(const Array& array, int group, int row) const {
+  // Warps that have the same columns take a parameter each.
+  FB_DEVICE void Keep(Parameter which, const Array& array, int group, const Columns<Shape>& columns) {
+    if (Shape::kThreads == 32 && threadIdx.x / 32 != which) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
-      using V = Vector<T, Shape::kSize>;
-      T* out = array.Group<T>(group) + int64_t{row} * width;
-#pragma unroll
-      for (int i = 0; i < Shape::kCount; ++i) {
-        if (Column(i) < width) *reinterpret_cast<V*>(out + Column(i)) = V::From(values[i]);
-      }
+      const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
+      ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = values[i]; });
     });
+  }
+
+  FB_DEVICE Vector<float, kRun>& Run(Parameter which, int i) {
+    return parameters[which][i / kRun][threadIdx.x % Shape::kThreads];
+  }
+  FB_DEVICE float Get(Parameter which, int i) { return Run(which, i)[i % kRun]; }
+
+  // The sum of `term(i)` over the columns that exist.
+  template <class Term>
+  FB_DEVICE static float OwnSum(const Columns<Shape>& columns, Term term) {
+    float sum = 0, vector_sum;
+    ForEachValue<Shape>([&](int i) {
+      vector_sum = i % Shape::kSize == 0 ? term(i) : vector_sum + term(i);
+      if ((i + 1) % Shape::kSize == 0 && columns.HasValue(i)) sum += vector_sum;
+    });
+    return sum;
+  }
+
+  // The sum over a row's threads. Successive sums must alternate `turn`.
+  FB_DEVICE float RowSum(float x, int turn) {
+    x = LaneSum<32>(x);
+    if constexpr (Shape::kThreads > 32) {
+      if (Lane() == 0) partial[turn][threadIdx.x / 32] = x;
+      __syncthreads();
+      x = LaneSum<kRowNormWarps>(partial[turn][Lane() % kRowNormWarps]);
+    }
+    return x;
   }
 };
 
-// The sum over a row's threads. `partial` is shared memory that no other sum uses.
-template <class Shape>
-FB_DEVICE float RowSum(float x, float (&partial)[kRowNormThreads / 32]) {
-  x = LaneSum<32>(x);
-  if constexpr (Shape::kThreads > 32) {
-    if (Lane() == 0) partial[threadIdx.x / 32] = x;
-    __syncthreads();
-    x = LaneSum<kRowNormThreads / 32>(partial[Lane() % (kRowNormThreads / 32)]);
-  }
-  return x;
-}
-
-template <class Source, class T, class Shape>
+// kResident says that the row fits in one segment.
+template <class Params, class Source, class Shape, bool kResident>
 __global__ void __launch_bounds__(kRowNormThreads)
-    RowNormKernel(const __grid_constant__ typename Source::Params params) {
-  __shared__ float partial[2][kRowNormThreads / 32];
-  constexpr int kRowsPerBlock = kRowNormThreads / Shape::kThreads;
+    RowNormKernel(const __grid_constant__ Params params, int group_blocks, int block_rows, int mode) {
+  using Storage = RowNormStorage<Shape>;
+  static_assert(sizeof(Storage) <= kSm75SharedBytes && (kResident || Shape::kThreads > 32));
+  extern __shared__ uint4 row_norm_shared[];
+  Storage& shared = *reinterpret_cast<Storage*>(row_norm_shared);
+  constexpr int kRowsAtOnce = kRowNormThreads / Shape::kThreads;
   const RowNormParams& p = params.norm;
-  const int group_blocks = CeilDiv(p.rows, kRowsPerBlock);
   const int group = p.groups == 1 ? 0 : blockIdx.x / group_blocks;
-  const int row =
-      (blockIdx.x - group * group_blocks) * kRowsPerBlock + threadIdx.x / Shape::kThreads;
+  const int first = (blockIdx.x - group * group_blocks) * (mode ? block_rows : kRowsAtOnce), step = mode ? kRowsAtOnce : group_blocks * kRowsAtOnce;
+  const int rows = min(RowCount(p.row_count, group, p.rows), mode ? first + block_rows : 1 << 30);
+  int row = first + threadIdx.x / Shape::kThreads;
   ReleaseNextKernel();
   WaitForPreviousKernel();
-  if (row >= RowCount(p.row_count, group, p.rows)) return;
+  if (first >= rows) return;
 
-  Segment<Shape> z{0, p.width};
-  auto load = [&] {
-    z.ForEach([](float& value, int, int) { value = 0; });
-    Source::template Add<T>(params, group, row, z);
+  Source source(params, group);
+  Columns<Shape> columns{0, p.width};
+  Segment<float, Shape> z;
+  auto keep_affine = [&] {
+    shared.Keep(Storage::kGamma, p.gamma, group, columns);
+    shared.Keep(Storage::kBeta, p.beta, group, columns);
   };
-  const bool resident = !Shape::kLoops || p.width <= Shape::kColumns;
-  if (resident) load();
+  auto assemble = [&] {
+    ForEachValue<Shape>([&](int i) { z.Set(i, shared.Get(Storage::kBias, i)); });
+    source.AddTo(z, columns);
+  };
   auto for_each_segment = [&](auto f) {
-    for (z.first = 0; z.first < (Shape::kLoops ? p.width : 1); z.first += Shape::kColumns) {
-      if (!resident) load();
+    if constexpr (kResident) {
       f();
+    } else {
+      for (columns.first = 0; columns.first < p.width; columns.first += Shape::kColumns) {
+        source.Fetch(row, columns);
+        shared.Keep(Storage::kBias, p.bias, group, columns);
+        assemble();
+        f();
+      }
     }
   };
+  if constexpr (kResident) {
+    if (row < rows) source.Fetch(row, columns);
+    shared.Keep(Storage::kBias, p.bias, group, columns);
+    keep_affine();
+    __syncthreads();
+  }
 
-  float sum = 0, squares = 0;
-  for_each_segment([&] { z.ForEach([&](float value, int, int) { sum += value; }); });
-  const float mean = RowSum<Shape>(sum, partial[0]) / p.width;
-  for_each_segment([&] {
-    z.ForEach([&](float value, int i, int) {
-      if (z.Column(i) < p.width) squares += (value - mean) * (value - mean);
+  for (; row < rows; row += step) {
+    if constexpr (kResident) {
+      assemble();
+      if (row + step < rows) source.Fetch(row + step, columns);
+    }
+    float sum = 0, squares = 0;
+    for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
+    const float mean = shared.RowSum(sum, 0) / p.width;
+    for_each_segment([&] {
+      if (p.sum) columns.Store(z, p.sum, group, row);
+      squares += Storage::OwnSum(columns, [&](int i) { return (z[i] - mean) * (z[i] - mean); });
     });
-  });
-  const float scale = rsqrtf(RowSum<Shape>(squares, partial[1]) / p.width + p.epsilon);
-  for_each_segment([&] {
-    if (p.sum) z.Store(p.sum, group, row);
-    z.Combine(p.gamma, group, [&](float& x, float gamma) { x = (x - mean) * scale * gamma; });
-    z.Combine(p.beta, group, [](float& x, float beta) { x += beta; });
-    z.Store(p.out, group, row);
-  });
+    const float scale = rsqrtf(__fdividef(shared.RowSum(squares, 1), p.width) + p.epsilon);
+    for_each_segment([&] {
+      if constexpr (!kResident) keep_affine();
+      ForEachValue<Shape>([&](int i) {
+        z.Set(i, (z[i] - mean) * scale * shared.Get(Storage::kGamma, i) + shared.Get(Storage::kBeta, i));
+      });
+      columns.Store(z, p.out, group, row);
+    });
+  }
 }
 
-template <class Source, class Shape>
-void LaunchRowNorm(const typename Source::Params& p, Context& context) {
-  const int64_t blocks =
-      int64_t{p.norm.groups} * CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
-  VisitFloat(p.dtype(), [&]<class T>(T) {
-    Launch(context, RowNormKernel<Source, T, Shape>, {blocks, kRowNormThreads}, p);
-  });
-}
+template <class Params, template <class, class> class Source>
+class RowNormTable {
+ public:
+  // The registry rows of an op: a warp for each row, a block for each row, and any alignment.
+  static Table<Params> Make(const char* warp, const char* block, const char* scalar) {
+    return {{{warp, kFloatDTypes, 75, kAnyLaterSm}, LaunchWarps, FitsWarp},
+            {{block, kFloatDTypes, 75, kAnyLaterSm}, LaunchBlocks<8, 4>, Vectorizes},
+            {{scalar, kFloatDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>}};
+  }
 
-// The registry rows of an op: a warp for each row, a block for each row, and any alignment.
-template <class Source>
-Table<typename Source::Params> RowNormTable(const char* warp, const char* block,
-                                            const char* scalar) {
-  using Params = typename Source::Params;
-  constexpr auto vectorizes = [](const Params& p) {
+ private:
+  static bool Vectorizes(const Params& p, const Gpu&) {
     const RowNormParams& n = p.norm;
     return n.width % 8 == 0 && p.InputsAreAligned() && n.gamma.IsAligned() && n.beta.IsAligned() &&
-           n.out.IsAligned() && n.sum.IsAligned();
-  };
-  constexpr auto launch_warp = [](const Params& p, Context& context) {
-    if (p.norm.width <= 512) return LaunchRowNorm<Source, RowShape<32, 8, 2, false>>(p, context);
-    if (p.norm.width <= 768) return LaunchRowNorm<Source, RowShape<32, 8, 3, false>>(p, context);
-    LaunchRowNorm<Source, RowShape<32, 8, 4, false>>(p, context);
-  };
-  return {
-      {{warp, kFloatDTypes, 75, kAnyLaterSm},
-       launch_warp,
-       [](const Params& p) { return p.norm.width <= 1024 && decltype(vectorizes){}(p); }},
-      {{block, kFloatDTypes, 75, kAnyLaterSm},
-       LaunchRowNorm<Source, RowShape<kRowNormThreads, 8, 4, true>>,
-       vectorizes},
-      {{scalar, kFloatDTypes, 75, kAnyLaterSm},
-       LaunchRowNorm<Source, RowShape<kRowNormThreads, 1, 8, true>>},
-  };
-}
+           n.bias.IsAligned() && n.out.IsAligned() && n.sum.IsAligned();
+  }
+
+  static bool FitsWarp(const Params& p, const Gpu& gpu) {
+    return p.norm.width <= 1024 && Vectorizes(p, gpu);
+  }
+
+  static void LaunchWarps(const Params& p, Context& context) {
+    if (p.norm.width <= 512) return LaunchShape<RowShape<32, 8, 2>, true>(p, context);
+    if (p.norm.width <= 768) return LaunchShape<RowShape<32, 8, 3>, true>(p, context);
+    LaunchShape<RowShape<32, 8, 4>, true>(p, context);
+  }
+
+  template <int kSize, int kCount>
+  static void LaunchBlocks(const Params& p, Context& context) {
+    using Shape = RowShape<kRowNormThreads, kSize, kCount>;
+    if (p.norm.width <= Shape::kColumns) return LaunchShape<Shape, true>(p, context);
+    LaunchShape<Shape, false>(p, context);
+  }
+
+  template <class Shape, bool kResident>
+  static void LaunchShape(const Params& p, Context& context) {
+    constexpr int kSharedBytes = sizeof(RowNormStorage<Shape>);
+    const int most = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
+    VisitFloat(p.dtype(), [&]<class T>(T) {
+      const auto kernel = RowNormKernel<Params, Source<T, Shape>, Shape, kResident>;
+      const int blocks = Tune("FB_LN", 8) * context.gpu().multiprocessors;
+      const int group_blocks = Tune("FB_LNR", 0) ? CeilDiv(most, Tune("FB_LNR", 0)) : std::min(most, CeilDiv(blocks, p.norm.groups));
+      Launch(context, kernel, {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, kSharedBytes}, p,
+             group_blocks, CeilDiv(most, group_blocks) * (kRowNormThreads / Shape::kThreads), Tune("FB_LNM", 0));
+    });
+  }
+};
 
 }  // namespace fb

@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 
 #include "kernels/common/context.h"
+#include "kernels/common/tune.h"
 
 namespace fb {
 namespace {
@@ -19,24 +20,22 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
 
 }  // namespace
 
-CUtensorMap MakeTensorMap(const Array& array, int groups, std::initializer_list<TensorAxis> axes) {
+CUtensorMap MakeTensorMap(void* data, std::initializer_list<TensorAxis> axes) {
   static const auto encode = FindEncoder();
   cuuint64_t sizes[5], byte_strides[5];
   cuuint32_t boxes[5], steps[5] = {1, 1, 1, 1, 1}, rank = 0;
-  auto add = [&](const TensorAxis& axis) {
+  for (const TensorAxis& axis : axes) {
     sizes[rank] = axis.size;
-    byte_strides[rank] = axis.size == 1 ? 16 : axis.stride * SizeOf(array.dtype);
+    byte_strides[rank] = axis.size == 1 ? 16 : axis.stride * sizeof(uint16_t);
     boxes[rank++] = axis.box;
-  };
-  for (const TensorAxis& axis : axes) add(axis);
-  add({array.group_stride == 0 ? 1 : groups, array.group_stride});
+  }
 
   CUtensorMap map;
   const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, array.data, sizes, byte_strides + 1, boxes, steps,
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data, sizes, byte_strides + 1, boxes, steps,
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       boxes[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CUtensorMapL2promotion(Tune(rank == 3 ? "FB_PROMO" : "FB_APROMO", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }

@@ -65,7 +65,7 @@ struct Array {
   }
 
   // Whether each group, and each multiple of `stride` within it, starts on 16 bytes.
-  FB_HOST_DEVICE bool IsAligned(int64_t stride = 0) const {
+  bool IsAligned(int64_t stride = 0) const {
     return (reinterpret_cast<uintptr_t>(data) | (group_stride | stride) * SizeOf(dtype)) % 16 == 0;
   }
 };

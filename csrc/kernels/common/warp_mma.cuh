@@ -187,30 +187,44 @@ void VisitMma(DType dtype, bool tf32, F f) {
   f(HalfMma<Half, Arch>{});
 }
 
+// The widest of 16, 4 and sizeof(T) bytes that divides a tile's address, stride and width.
+template <class T>
+FB_DEVICE int UnitBytes(const T* source, int64_t stride, int columns) {
+  const unsigned bits = reinterpret_cast<uintptr_t>(source) | (stride | columns) * sizeof(T);
+  return bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : 2;
+}
+
 // Starts to copy a tile to shared memory, as one of kThreads threads. Rows for which `has_row` is
 // false, and columns from `columns` on, become zeros and are not read.
 template <class Arch, int kThreads, int kRows, int kColumns, class T, class HasRow>
-FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, bool aligned, int columns,
-                        HasRow has_row) {
-  constexpr int kSize = 16 / sizeof(T), kUnits = kColumns / kSize;
-#pragma unroll 1
-  for (int unit = threadIdx.x; unit < kRows * kUnits; unit += kThreads) {
-    const int row = unit / kUnits, column = unit % kUnits * kSize;
-    const int count = has_row(row) ? columns - column : 0;
-    const T* from = source + row * stride + column;
-    uint4& to = reinterpret_cast<uint4&>(tile[row * Pitch<T>(kColumns) + column]);
-    if (aligned && count >= kSize) {
-      if constexpr (Arch::kAmpere) {
-        cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*reinterpret_cast<const uint4*>(from), to);
+FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, HasRow has_row) {
+  auto copy = [&]<class Unit>(Unit) {
+    constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
+    static_assert(kThreads % kUnits == 0 && kRows * kUnits % kThreads == 0);
+    const int first_row = threadIdx.x / kUnits, column = threadIdx.x % kUnits * kSize;
+    const T* from = source + first_row * stride + column;
+#pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
+    for (int row = first_row, i = 0; i < kRows * kUnits / kThreads; ++i) {
+      const bool present = column < columns && has_row(row);
+      Unit& to = reinterpret_cast<Unit&>(tile[row * Pitch<T>(kColumns) + column]);
+      const Unit& unit = *reinterpret_cast<const Unit*>(from);
+      if constexpr (Arch::kAmpere && sizeof(Unit) == 16) {
+        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(unit, to, present);
+      } else if constexpr (Arch::kAmpere && sizeof(Unit) == 4) {
+        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(unit, to, present);
       } else {
-        to = *reinterpret_cast<const uint4*>(from);
+        to = present ? unit : Unit{};
       }
-    } else {
-      alignas(16) T values[kSize];
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) values[i] = i < count ? from[i] : T(0.f);
-      to = *reinterpret_cast<const uint4*>(values);
+      row += kThreads / kUnits, from += kThreads / kUnits * stride;
     }
+  };
+  const int unit_bytes = UnitBytes(source, stride, min(columns, kColumns));
+  if (unit_bytes == 16) {
+    copy(uint4{});
+  } else if (sizeof(T) == 4 || unit_bytes == 4) {
+    copy(uint32_t{});
+  } else if constexpr (sizeof(T) == 2) {
+    copy(uint16_t{});
   }
 }
 

@@ -5,38 +5,56 @@
 namespace fb {
 namespace {
 
-struct TableSum {
-  using Params = EmbeddingParams;
+// Each lane looks after one table, so that all ids of a row arrive in a single round trip.
+template <class T, class Shape>
+class TableSum {
+ public:
+  FB_DEVICE TableSum(const EmbeddingParams& p, int group) : tables_(p.tables) {
+    if (Lane() >= tables_) return;
+    const EmbeddingParams::Lookup& lookup = p.lookups[Lane()];
+    table_ = lookup.table.Group<const T>(group);
+    ids_ = lookup.ids.Group<const int>(group);
+    height_ = lookup.height;
+  }
 
-  template <class T, class Shape>
-  FB_DEVICE static void Add(const Params& p, int group, int row, Segment<Shape>& z) {
-    // Each lane finds one table's row, so that all ids arrive in a single round trip.
-    const T* found = nullptr;
-    if (Lane() < p.tables) {
-      const Params::Lookup& lookup = p.lookups[Lane()];
-      const int id = lookup.ids.Group<const int>(group)[row];
-      if (0 <= id && id < lookup.height) {
-        found = lookup.table.Group<const T>(group) + int64_t{id} * z.width;
+  FB_DEVICE void Fetch(int row, const Columns<Shape>&) {
+    if (ids_) id_ = ids_[row];
+  }
+
+  FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>& columns) const {
+    if (__any_sync(kAllLanes, id_ >= height_)) {
+      z.Set(0, NAN);
+      return;
+    }
+    const auto own = reinterpret_cast<uintptr_t>(table_ + int64_t{id_} * columns.width);
+    // BERT's three tables load together.
+    constexpr int kAtOnce = sizeof(T) == 2 ? 3 : 1;
+    for (int first = 0; first < tables_; first += kAtOnce) {
+      Segment<T, Shape> rows[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const auto row = __shfl_sync(kAllLanes, own, min(first + i, tables_ - 1));
+        rows[i] = columns.Load(reinterpret_cast<const T*>(row));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i < tables_) Add(z, rows[i]);
       }
     }
-    auto load = [&](int table) {
-      const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found), table);
-      return z.Load(reinterpret_cast<const T*>(address));
-    };
-    for (int table = 0; table < p.tables; table += 2) {
-      const auto first = load(table), second = load(table + 1);
-      z.Add(first);
-      z.Add(second);
-    }
-    if (__any_sync(kAllLanes, Lane() < p.tables && !found)) z.values[0][0] = NAN;
   }
+
+ private:
+  const int tables_;
+  const T* table_ = nullptr;
+  const int* ids_ = nullptr;
+  unsigned height_ = 1, id_ = 0;  // Unsigned, so that negative ids are too large.
 };
 
 }  // namespace
 
 const Table<EmbeddingParams>& EmbeddingKernels() {
   static const auto table =
-      RowNormTable<TableSum>("embedding_warp", "embedding_block", "embedding_scalar");
+      RowNormTable<EmbeddingParams, TableSum>::Make("embedding_warp", "embedding_block", "embedding_scalar");
   return table;
 }
 

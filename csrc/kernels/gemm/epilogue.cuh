@@ -53,10 +53,14 @@ struct Accumulator {
     }
   }
 
-  // activation(alpha * value + bias), where `bias(i)` is that of the i-th value's column.
-  template <bool kFast, class Bias>
-  FB_DEVICE void Activate(float alpha, Bias bias, Activation activation) {
+  // alpha * value + bias, where `bias(i)` is that of the i-th value's column.
+  template <class Bias>
+  FB_DEVICE void Scale(float alpha, Bias bias) {
     ForEach([&](float& x, int, int i) { x = fmaf(alpha, x, bias(i)); });
+  }
+
+  template <bool kFast>
+  FB_DEVICE void Activate(Activation activation) {
     using F = Activations<kFast>;
     switch (activation) {
       case Activation::kNone:
@@ -84,9 +88,16 @@ FB_DEVICE float Beta(const GemmParams& p, int group) {
   return !p.c ? 0.f : p.beta ? *p.beta.Group<const float>(group) : 1.f;
 }
 
-// A per-column parameter, which is 0 if absent and past the last column.
-FB_DEVICE float ColumnParameter(const GemmParams& p, const Array& array, int group, int column) {
-  return array && column < p.n ? LoadFloat(array, group, column) : 0.f;
+// A per-column parameter at each `column(j)`. It is 0 if absent, and past the last column.
+template <int N, class Column>
+FB_DEVICE void LoadColumns(float (&values)[N], const Array& array, int group, int columns,
+                           Column column) {
+  VisitFloat(array.dtype, [&]<class T>(T) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      values[j] = float(array && column(j) < columns ? array.Group<const T>(group)[column(j)] : T(0.f));
+    }
+  });
 }
 
 }  // namespace fb

@@ -17,14 +17,17 @@ void FoldGroupsIntoRows(GemmParams& p) {
   }
 }
 
+// The norm's input stays in float32, as it does in a fused kernel: it may have a large mean.
 void GemmThenNorm(const Kernel<GemmParams>& kernel, const GemmParams& p, Context& context) {
   GemmParams product = p;
-  product.c = {};
   product.norm_gamma = product.norm_beta = {};
-  if (p.unnormalized) product.out = {{p.unnormalized, p.dtype(), int64_t{p.m} * p.n}, p.n};
+  if (p.out.dtype != DType::kFloat32) {
+    const int64_t size = int64_t{p.m} * p.n;
+    void* sums = context.TemporaryScratch(p.groups * size * sizeof(float));
+    product.out = {{sums, DType::kFloat32, size}, p.n};
+  }
   Run(kernel, product, context);
   LayerNorm({.x = product.out,
-             .residual = p.c,
              .norm = {p.groups, p.m, p.n, p.row_count, p.norm_gamma, p.norm_beta, p.epsilon, p.out}},
             context);
 }
@@ -46,19 +49,16 @@ const Table<GemmParams>& GemmKernels() {
 
 void ReserveScratch(GemmParams& p, Context& context) {
   if (!p.norm_gamma) return;
-  // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
-  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
+  // Enough for the narrowest tiles, and for rows rounded up to the tallest.
+  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 128) * 128 * CeilDiv(p.n, 64);
   p.statistics = context.ZeroedScratch(std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128) *
                                        kStatisticsBytesPerRow);
-  if (p.out.dtype != p.dtype()) {
-    p.unnormalized = context.Scratch(int64_t{p.groups} * p.m * p.n * SizeOf(p.dtype()));
-  }
 }
 
 void Gemm(GemmParams p, Context& context) {
   FoldGroupsIntoRows(p);
   const Kernel<GemmParams>& kernel = Select(GemmKernels(), p, context);
-  if (p.norm_gamma && (kernel.min_sm < 90 || p.n > kMaxFusedNormWidth)) {
+  if (p.norm_gamma && kernel.min_sm < 90) {
     GemmThenNorm(kernel, p, context);
   } else {
     Run(kernel, p, context);

@@ -11,13 +11,13 @@ enum class Activation : uint8_t { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh }
 struct Matrix : Array {
   int64_t stride = 0;
 
-  FB_HOST_DEVICE bool IsAligned() const { return Array::IsAligned(stride); }
+  bool IsAligned() const { return Array::IsAligned(stride); }
 };
 
 struct GemmParams {
   int groups = 1, m = 0, n = 0, k = 0;
   Matrix a;    // [m, k], or [k, m] if transposed.
-  Matrix b;    // [k, n], or [n, k] if transposed, in the dtype of a.
+  Matrix b;    // [k, n], or [n, k] if transposed, in the dtype of a. No kernel of this call writes it.
   Matrix c;    // Optional [m, n], in the dtype of a. It is not read where beta is 0.
   Matrix out;  // [m, n], in any floating-point dtype.
   bool transpose_a = false, transpose_b = false;
@@ -26,7 +26,7 @@ struct GemmParams {
   Array bias;         // Optional [n], in any floating-point dtype.
   Activation activation = Activation::kNone;
 
-  // Optional [n], in any floating-point dtype. With a norm, c and out are dense and beta is absent.
+  // Optional [n], in any floating-point dtype. With a norm, out is dense.
   Array norm_gamma, norm_beta;
   float epsilon = 0;
 
@@ -36,9 +36,8 @@ struct GemmParams {
   // Start from the last rows, which are still in L2 if the previous kernel ended there.
   bool descending = false;
 
-  // Set by ReserveScratch.
-  void* statistics = nullptr;    // Zeroed; blocks that share rows exchange their moments here.
-  void* unnormalized = nullptr;  // [groups, m, n], where out cannot hold the input of the norm.
+  // Set by ReserveScratch, and zeroed: blocks that share rows exchange their moments here.
+  void* statistics = nullptr;
 
   DType dtype() const { return a.dtype; }
 };
@@ -46,9 +45,6 @@ struct GemmParams {
 // The most blocks, of 128 rows each, that exchange row statistics, and the bytes they need a row.
 inline constexpr int kMaxExchangingBlocks = 160;
 inline constexpr int kStatisticsBytesPerRow = 32;
-
-// The widest rows that the Hopper kernels normalise. All blocks of a row must run at once.
-inline constexpr int kMaxFusedNormWidth = 2048;
 
 Table<GemmParams> GemmKernelsSm90();
 Table<GemmParams> GemmKernelsSm80();

@@ -58,22 +58,27 @@ struct RowExchange {
 
     // The four lanes of a row share the reading. Moments are taken about this part's mean, whose
     // distance from the row's is itself part of the variance, so little cancels.
-    for (int other = Lane() % 4; other * kColumns < width; other += 4) {
-      uint64_t messages[kOwn];
+    constexpr int kAtOnce = kColumns == 64 ? 4 : kStrips == 1 ? 2 : 1;
+    const int last = CeilDiv(width, kColumns) - 1;
+    for (int first = Lane() % 4; first <= last; first += 4 * kAtOnce) {
+      uint64_t messages[kAtOnce][kOwn];
       for (bool arrived = false; !arrived;) {
         arrived = true;
 #pragma unroll
-        for (int r = 0; r < kOwn; ++r) {
-          messages[r] = Slot(other, r).load(cuda::memory_order_relaxed);
-          arrived &= messages[r] % 4 == Tag();
+        for (int j = 0; j < kAtOnce * kOwn; ++j) {
+          uint64_t& message = messages[j / kOwn][j % kOwn];
+          message = Slot(min(first + j / kOwn * 4, last), j % kOwn).load(cuda::memory_order_relaxed);
+          arrived &= message % 4 == Tag();
         }
       }
-      const float count = Columns(other);
 #pragma unroll
-      for (int r = 0; r < kOwn; ++r) {
-        const float distance = __uint_as_float(messages[r] >> 32) - mean[r];
+      for (int j = 0; j < kAtOnce * kOwn; ++j) {
+        const int other = first + j / kOwn * 4, r = j % kOwn;
+        if (other > last) break;
+        const uint64_t message = messages[j / kOwn][r];
+        const float count = Columns(other), distance = __uint_as_float(message >> 32) - mean[r];
         shift[r] += count * distance;
-        squares[r] += __uint_as_float(messages[r] & ~3u) + count * distance * distance;
+        squares[r] += __uint_as_float(message & ~3u) + count * distance * distance;
       }
     }
     __syncwarp();

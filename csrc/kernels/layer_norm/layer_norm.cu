@@ -5,25 +5,33 @@
 namespace fb {
 namespace {
 
-struct ResidualSum {
-  using Params = LayerNormParams;
+template <class T, class Shape>
+class ResidualSum {
+ public:
+  FB_DEVICE ResidualSum(const LayerNormParams& p, int group)
+      : x_(p.x.Group<const T>(group)), residual_(p.residual.Group<const T>(group)) {}
 
-  template <class T, class Shape>
-  FB_DEVICE static void Add(const Params& p, int group, int row, Segment<Shape>& z) {
-    const int64_t start = int64_t{row} * z.width;
-    const auto x = z.Load(p.x.Group<const T>(group) + start);
-    const auto residual = z.Load(p.residual ? p.residual.Group<const T>(group) + start : nullptr);
-    if (p.bias) z.Combine(p.bias, group, [](float& value, float bias) { value = bias; });
-    z.Add(x);
-    z.Add(residual);
+  FB_DEVICE void Fetch(int row, const Columns<Shape>& columns) {
+    const int64_t start = int64_t{row} * columns.width;
+    fetched_x_ = columns.Load(x_ + start);
+    if (residual_) fetched_residual_ = columns.Load(residual_ + start);
   }
+
+  FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>&) const {
+    Add(z, fetched_x_);
+    Add(z, fetched_residual_);
+  }
+
+ private:
+  const T *x_, *residual_;
+  Segment<T, Shape> fetched_x_, fetched_residual_ = {};
 };
 
 }  // namespace
 
 const Table<LayerNormParams>& LayerNormKernels() {
   static const auto table =
-      RowNormTable<ResidualSum>("layer_norm_warp", "layer_norm_block", "layer_norm_scalar");
+      RowNormTable<LayerNormParams, ResidualSum>::Make("layer_norm_warp", "layer_norm_block", "layer_norm_scalar");
   return table;
 }
 

@@ -9,12 +9,11 @@ namespace fb {
 struct LayerNormParams {
   Array x;         // Dense [rows, width]. It may be the memory of norm.out.
   Array residual;  // Optional, like x.
-  Array bias;      // Optional [width], in any floating-point dtype.
   RowNormParams norm;
 
   DType dtype() const { return x.dtype; }
   bool InputsAreAligned() const {
-    return x.IsAligned() && residual.IsAligned() && bias.IsAligned();
+    return x.IsAligned() && residual.IsAligned();
   }
 };
 

@@ -10,7 +10,7 @@ from jax_fused_bert._primitive import Op
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.attention import options, padded_reference
 from jax_fused_bert.ops.attention.key_mask import mask_words, pack_key_mask
-from jax_fused_bert.ops.numerics import wide_dtype, widen
+from jax_fused_bert.ops.numerics import wide_dtype
 
 _attention = Op("padded_attention", padded_reference.reference)
 
@@ -62,15 +62,15 @@ def dot_product_attention(
     operands = options.separate_operands(op, (query, key, value), "key_tokens")
     query, key = operands["query"][0], operands["key"][0]
     if isinstance(scale, jax.core.Tracer):
-        operands["query"] = (widen(query) * scale).astype(query.dtype), operands["query"][1]
-        scale = 1.0
+        operands["traced_scale"] = scale.astype(wide_dtype(query.dtype)), ""
+        scale = None
 
     def per_score(array: jax.Array) -> tuple[jax.Array, str]:
         return jnp.expand_dims(array, range(3 - array.ndim)), "* heads? tokens? key_tokens?"
 
     if bias is not None:
         bias = checks.array(op, "bias", bias)
-        if jnp.issubdtype(bias.dtype, jnp.integer):
+        if not jnp.issubdtype(bias.dtype, jnp.inexact):
             bias = bias.astype(jnp.float32)
         operands["bias"] = per_score(checks.floating(op, "bias", bias))
     if mask is not None:

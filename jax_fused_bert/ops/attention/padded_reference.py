@@ -37,6 +37,7 @@ def _attend(
     tf32: bool,
 ) -> Arrays:
     (tokens, heads, head_size), (key_tokens, key_heads, _) = query.shape, key.shape
+    scale = extras.get("traced_scale", scale)
     keys = jnp.arange(key_tokens)
     real_keys = keys < extras.get("key_value_seq_lengths", key_tokens)
     if "key_mask" in extras:

@@ -1,0 +1,42 @@
+// Copies rows at any alignment, a warp to a row. XLA's gather moves one element a thread, and took
+// 250 us on an H100 for the 65,536 rows of a padded BERT-base batch.
+#include "kernels/common/launch.cuh"
+#include "kernels/unpack/unpack.h"
+
+namespace fb {
+namespace {
+
+constexpr int kWarps = 8;
+
+template <class Unit>
+__global__ void __launch_bounds__(32 * kWarps) UnpackKernel(UnpackParams p, int group_blocks) {
+  const int group = blockIdx.x / group_blocks;
+  const int row = blockIdx.x % group_blocks * kWarps + threadIdx.x / 32;
+  WaitForPreviousKernel();
+  if (row >= p.out_rows) return;
+  const int source = p.rows.Group<const int>(group)[row];
+  const bool real = 0 <= source && source < p.packed_rows;
+  const int64_t row_bytes = int64_t{p.width} * SizeOf(p.packed.dtype);
+  const int64_t packed_row = (p.packed.group_stride ? int64_t{group} * p.packed_rows : 0) + source;
+  const int64_t units = row_bytes / sizeof(Unit);
+  const Unit* __restrict__ from = static_cast<const Unit*>(p.packed.data) + packed_row * units;
+  Unit* __restrict__ to = static_cast<Unit*>(p.out.data) + (int64_t{group} * p.out_rows + row) * units;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x % 32; i < units; i += 32) to[i] = real ? from[i] : Unit{};
+}
+
+void LaunchUnpack(const UnpackParams& p, Context& context) {
+  const int group_blocks = CeilDiv(p.out_rows, kWarps);
+  const bool aligned = p.packed.IsAligned(p.width) && p.out.IsAligned();
+  Launch(context, aligned ? UnpackKernel<uint4> : UnpackKernel<uint16_t>,
+         {int64_t{p.groups} * group_blocks, 32 * kWarps}, p, group_blocks);
+}
+
+}  // namespace
+
+const Table<UnpackParams>& UnpackKernels() {
+  static const Table<UnpackParams> table{{{"unpack_rows", kFloatDTypes, 75, kAnyLaterSm}, LaunchUnpack}};
+  return table;
+}
+
+}  // namespace fb

@@ -1,0 +1,29 @@
+"""Puts packed rows of hidden states in their places in a padded batch."""
+
+import jax
+
+from jax_fused_bert._primitive import Arrays, Op
+
+
+def _reference(operands: Arrays) -> Arrays:
+    rows = operands["packed"].at[operands["rows"]]
+    return {"out": rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)}
+
+
+_unpack = Op("unpack", _reference)
+
+
+def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
+    """Computes `packed[rows]`, with zeros wherever `rows` is not a row of `packed`.
+
+    Args:
+      packed: `[..., tokens, width]`, in a floating-point dtype.
+      rows: int32 `[..., cells]`.
+
+    Returns:
+      `[..., cells, width]`.
+    """
+    return _unpack(
+        {"packed": (packed, "* tokens width"), "rows": (rows, "* cells")},
+        {"out": (packed.dtype, "* cells width")},
+    )["out"]

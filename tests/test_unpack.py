@@ -1,0 +1,20 @@
+"""The kernel that puts the model's packed states back in a padded batch."""
+
+import numpy as np
+import pytest
+import support
+from subjects import unpack_formula
+
+from jax_fused_bert.ops.unpack import unpack_rows
+
+
+@pytest.mark.sanitize
+@support.every_dtype
+@pytest.mark.parametrize("width", [7, 768])
+def test_rows_are_copied_exactly_and_all_others_are_zero(backend, dtype, width):
+    packed = support.normal(0, (2, 6, width), dtype)
+    packed[:, 5] = np.nan
+    rows = support.int32([[4, 0, 6, -1, 2, 2, support.INT32_MAX, 1, 3], [6] * 8 + [0]])
+    call = support.Call(unpack_rows, packed, rows)
+    result = call.on_gpu() if backend.is_gpu else call.on_cpu()
+    np.testing.assert_array_equal(result.astype(float), unpack_formula(packed, rows).astype(float))
