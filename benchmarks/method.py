@@ -15,6 +15,8 @@ PROFILED_RUNS = 3
 
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.04
+# A GPU at its power limit slows as it heats, so every contender starts from rest.
+_REST_SECONDS = 0.5
 
 
 @dataclass
@@ -55,6 +57,7 @@ def wall_microseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> fl
         wait(call())
         return (time.perf_counter() - start) / calls
 
+    time.sleep(_REST_SECONDS)
     seconds_each(2)
     calls = min(max(round(_SAMPLE_SECONDS / seconds_each(2)), 3), 100)
     return 1e6 * statistics.median(seconds_each(calls) for _ in range(_SAMPLES))

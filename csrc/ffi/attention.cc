@@ -32,7 +32,9 @@ struct Lettered {
   }
 
   // Queries, keys or values, for `part` 0, 1 or 2.
-  Heads Part(int part) const { return {array.Offset(part * Stride('3')), Stride('T'), Stride('N')}; }
+  Heads Part(int part) const {
+    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N')};
+  }
 };
 
 struct Buffers {

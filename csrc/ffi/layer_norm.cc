@@ -15,7 +15,7 @@ RowNormParams ReadRowNorm(const Call& call) {
           .epsilon = call.Float("epsilon"),
           .out = call.Get("out", shape),
           .sum = call.Optional("sum", shape),
- .bias = call.Optional("bias", {shape[1]})};
+          .bias = call.Optional("bias", {shape[1]})};
 }
 
 void LayerNormOp(const Call& call, Context& context) {

@@ -241,7 +241,8 @@ def _encode_padded(model: Bert, ids: Ids, mask: jax.Array | None) -> jax.Array:
             return states.reshape(rows, length, width)
         plan = packing.Packing(mask.astype(bool), rows * length)
         ids = jax.tree.map(plan.pack, ids)
-        states = _encode(model, ids, plan.cu_seqlens, length, zero_spare_rows=False)
+        # No hint: a length that fills the buffer would tell the kernels that the batch is full.
+        states = _encode(model, ids, plan.cu_seqlens, None, zero_spare_rows=False)
         return plan.unpack_states(states)
 
     return jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask))).reshape(batch, length, width)

@@ -21,8 +21,8 @@ void ReserveScratch(AttentionParams& p, Context& context) {
 
 void Attention(const AttentionParams& p, Context& context) {
   if (p.head_size > kMaxHeadSize) {
-    throw NoKernel("the head size is " + std::to_string(p.head_size) + ", and kernels take at most " +
-                   std::to_string(kMaxHeadSize));
+    throw NoKernel("the head size is " + std::to_string(p.head_size) +
+                   ", and kernels take at most " + std::to_string(kMaxHeadSize));
   }
   if (p.MaxWorkItems(64) > kMaxExtent) throw NoKernel("there are over 2^30 sequences times heads");
   Run(Select(AttentionKernels(), p, context), p, context);

@@ -46,7 +46,7 @@ struct AttentionParams {
   Array lse;  // Optional, dense float32 [tokens, heads].
   float scale = 1;
   Array traced_scale;  // Optional float32 scalar, which takes the place of `scale`.
-  bool tf32 = false;  // Whether float32 operands may be rounded to TF32.
+  bool tf32 = false;   // Whether float32 operands may be rounded to TF32.
 
   // Packed input. No kernel of this call writes the offsets.
   Array cu_seqlens;  // int32 [sequences + 1].
@@ -80,7 +80,8 @@ struct AttentionParams {
 
   // An upper bound on the (query tile, head) pairs of well-formed input.
   int64_t MaxWorkItems(int tile_rows) const {
-    return int64_t{groups} * heads * (CeilDiv(tokens, tile_rows) + (cu_seqlens ? sequences + 1 : 0));
+    return int64_t{groups} * heads *
+           (CeilDiv(tokens, tile_rows) + (cu_seqlens ? sequences + 1 : 0));
   }
 };
 

@@ -42,7 +42,6 @@ struct Block {
     RaggedMap<Strip> out;
     AttentionParams p;
     int max_items;
-    uint64_t hint;
     bool balances;  // Whether blocks claim items from the counter, and not in turn.
   };
 
@@ -65,9 +64,9 @@ struct Block {
     WorkFinder<kRows> finder(p, args.max_items);
     // The finder's first loads are in flight meanwhile.
     if (Elect()) {
-      shared.queries.Init(kConsumerWarps);
-      shared.keys.Init(kConsumerWarps);
-      shared.values.Init(kConsumerWarps);
+      shared.queries.Init(1, 32 * kConsumerWarps);
+      shared.keys.Init(1, kConsumerWarps);
+      shared.values.Init(1, kConsumerWarps);
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -103,8 +102,8 @@ struct Block {
       shared.items[query_at.stage] = item;
       uint64_t* full = shared.queries.Expect(query_at, has_keys ? sizeof(QueryTile) : 0);
       if (has_keys) {
-        args.query.Load(shared.query[query_at.stage], full, item.group,
-                        item.origin + item.first, item.queries, item.head, args.hint);
+        args.query.Load(shared.query[query_at.stage], full, item.group, item.origin + item.first,
+                        item.queries, item.head);
       }
     }
     query_at.Advance();
@@ -113,8 +112,8 @@ struct Block {
     auto load = [&](Ring<kStages>& ring, KeyTile* tiles, const auto& map) {
       ring.AwaitEmpty(at);
       if (Elect()) {
-        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group,
-                 item.origin + key, min(masking.End() - key, kKeys), head, args.hint);
+        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group, item.origin + key,
+                 min(masking.End() - key, kKeys), head);
       }
     };
 #pragma unroll 1
@@ -130,7 +129,6 @@ struct Block {
       shared.queries.AwaitFull(query_at);
       const WorkItem item = shared.items[query_at.stage];
       if (item.rows == 0) break;
-      __syncwarp();  // Every lane has the item before one of them releases it.
       const Mask masking(p, item);
       Softmax<false> softmax(masking.Log2Scale());
       float out[kColumns / 2] = {};
@@ -186,7 +184,8 @@ struct Block {
     auto prepare_sum = [&](int key) {
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
-      if (Shape::kFeatures != Features::kPlain && p.key_mask) ZeroHiddenValues(masking, key, warp / 4);
+      if (Shape::kFeatures != Features::kPlain && p.key_mask)
+        ZeroHiddenValues(masking, key, warp / 4);
       Pin(out), Pin(weights);
     };
 
@@ -207,7 +206,7 @@ struct Block {
       softmax.Rescale(out);
       prepare_sum(key);
     }
-    shared.queries.Release(query_at);
+    shared.queries.ReleaseByLane(query_at);
     start_sum(at);
     finish_sum(at);
     at.Advance();
@@ -221,7 +220,8 @@ struct Block {
     constexpr int kThreadsPerRow = kWarpgroup / kKeys;
     const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
     if (!masking.HasKey(key + row)) {
-      for (int column = thread % kThreadsPerRow * 8; column < kColumns; column += 8 * kThreadsPerRow) {
+      for (int column = thread % kThreadsPerRow * 8; column < kColumns;
+           column += 8 * kThreadsPerRow) {
         shared.value[at.stage].Unit(row, column) = {};
       }
     }
@@ -231,7 +231,7 @@ struct Block {
 
   // A consumer with no real query still keeps step with the rings.
   FB_DEVICE void SkipItem(const Mask& masking) {
-    shared.queries.Release(query_at);
+    shared.queries.ReleaseByLane(query_at);
 #pragma unroll 1
     for (int key = masking.First(); key < masking.End(); key = masking.Next(key), at.Advance()) {
       shared.keys.AwaitFull(at);

@@ -57,7 +57,8 @@ class Masking {
     };
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
     if constexpr (kAll) {
-      const float scale = p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
+      const float scale =
+          p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
       ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {
@@ -73,14 +74,16 @@ class Masking {
         });
       }
       if (p_.mask) {
-        Gather<uint8_t>(p_.mask, query, key,
-                        [&](int i, uint8_t visible) { scores[i] = visible ? scores[i] : -INFINITY; });
+        Gather<uint8_t>(p_.mask, query, key, [&](int i, uint8_t visible) {
+          scores[i] = visible ? scores[i] : -INFINITY;
+        });
       }
     }
     if constexpr (!kPlain) {
       if (key - (query + 15) < -p_.window_left || key + kTileKeys - 1 - query > p_.window_right) {
-        hide_unless(
-            [&](int i) { return -p_.window_left <= distance(i) && distance(i) <= p_.window_right; });
+        hide_unless([&](int i) {
+          return -p_.window_left <= distance(i) && distance(i) <= p_.window_right;
+        });
       }
       if (p_.key_mask) {
         if (HasAllKeys(key)) return;

@@ -3,7 +3,6 @@
 
 #include "kernels/attention/hopper.cuh"
 #include "kernels/common/clear.h"
-#include "kernels/common/tune.h"
 
 namespace fb::hopper_attention {
 namespace {
@@ -59,7 +58,8 @@ bool IsDense(const AttentionParams& p) {
   return !p.query_length && !p.key_length;
 }
 
-// On an H100, 71 us against 80 at length 384, but 127 against 118 at 1024, which it does not divide.
+// On an H100, 71 us against 80 at length 384, but 127 against 118 at 1024, which it does not
+// divide.
 bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
   const int length = MeanLength(p), padded = CeilDiv(length, 192) * 192;
   return IsDense(p) && 256 < length && length < 2048 && padded <= 1.06 * length &&
@@ -72,8 +72,7 @@ bool PrefersLong(const AttentionParams& p, const Gpu&) {
 
 // Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
 bool NeedsBalancing(const AttentionParams& p) {
-  // A layer's sequences may be far shorter than their room, as its spare rows cost nothing.
-  if (p.cu_seqlens && !(IsDense(p) && p.zero_spare_rows)) return true;
+  if (p.cu_seqlens && !IsDense(p)) return true;
   return p.key_tokens > 128 && !(IsDense(p) && p.features() == Features::kPlain);
 }
 
@@ -88,8 +87,7 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   map(args.value, p.value, p.key_tokens, p.key_heads);
   map(args.out, p.out, p.tokens, p.heads);
   int blocks = std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
-  args.balances = blocks < args.max_items && Tune("FB_BALANCE", NeedsBalancing(p));
-  args.hint = uint64_t(Tune("FB_HQ", 0) ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  args.balances = blocks < args.max_items && NeedsBalancing(p);
   // Taken in turn, a sequence's first tiles would all go to the same half of an even grid.
   if (!args.balances && !IsDense(p) && blocks < args.max_items) blocks -= 1 - blocks % 2;
   if (args.balances) ClearScratch(context);

@@ -46,8 +46,13 @@ class WorkFinder {
     const int head = local / tiles, first = (tiles - 1 - (local - head * tiles)) * kTileRows;
     const int queries = min(max(from_lane(queries_) - first, 0), kTileRows);
     const int keys = from_lane(keys_);
-    return {from_lane(group_), head,    from_lane(origin_),    first, min(rows - first, kTileRows),
-            queries,           queries > 0 ? keys : 0};
+    return {from_lane(group_),
+            head,
+            from_lane(origin_),
+            first,
+            min(rows - first, kTileRows),
+            queries,
+            queries > 0 ? keys : 0};
   }
 
  private:

@@ -66,9 +66,9 @@ void* Context::ZeroedScratch(int64_t bytes) {
 
 Region Context::TakeUncleared() { return std::exchange(uncleared_, {}); }
 
-bool Context::NextLaunchOverlaps() {
+bool Context::NextLaunchOverlaps() const {
   // Other GPUs may run code compiled for sm_80, which cannot wait for its predecessor.
-  return launches_++ > 0 && FB_HOPPER && gpu_.sm == 90;
+  return launches_ > 0 && FB_HOPPER && gpu_.sm == 90;
 }
 
 }  // namespace fb

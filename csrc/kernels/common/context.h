@@ -61,9 +61,10 @@ class Context {
   void* ZeroedScratch(int64_t bytes);
   Region TakeUncleared();
 
-  // Counts a launch, and says whether it may start before the last one ends. The first of a call
-  // may not, so a kernel can read the call's inputs before it waits for its predecessor.
-  bool NextLaunchOverlaps();
+  // Whether the next launch may start before the last one ends. The first of a call may not, so a
+  // kernel can read the call's inputs before it waits for its predecessor.
+  bool NextLaunchOverlaps() const;
+  void CountLaunch() { ++launches_; }
 
  private:
   static constexpr int64_t kAlignment = 256;

@@ -128,15 +128,16 @@ struct RingPosition {
   }
 };
 
-// The barriers of such a ring, between one producer thread and some consumer warps. `full` says
-// that a buffer's bytes have landed, and `empty` that every consumer warp is done with them.
+// The barriers of such a ring. `full` says that a buffer is written, and `empty` that it is read.
+// One lane arrives for a warp where only TMA and wgmma touch the buffer, and every lane where lanes
+// do so themselves.
 template <int kStages>
 struct Ring {
   using Position = RingPosition<kStages>;
   Barrier full[kStages], empty[kStages];
 
-  FB_DEVICE void Init(int consumer_warps) {
-    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(consumer_warps);
+  FB_DEVICE void Init(int full_arrivals, int empty_arrivals) {
+    for (int i = 0; i < kStages; ++i) full[i].init(full_arrivals), empty[i].init(empty_arrivals);
   }
 
   FB_DEVICE void AwaitEmpty(Position at) { empty[at.stage].wait(at.phase ^ 1); }
@@ -149,8 +150,10 @@ struct Ring {
 
   FB_DEVICE void AwaitFull(Position at) { full[at.stage].wait(at.phase); }
 
+  FB_DEVICE void ReleaseByLane(Position at) { empty[at.stage].arrive(); }
+
   FB_DEVICE void Release(Position at) {
-    if (Lane() == 0) empty[at.stage].arrive();
+    if (Lane() == 0) ReleaseByLane(at);
   }
 };
 

@@ -46,6 +46,7 @@ void Launch(Context& context, void (*kernel)(Args...), const Grid& grid,
     attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
   Check(cudaLaunchKernelEx(&config, kernel, args...), "A kernel launch");
+  context.CountLaunch();
 }
 
 // Lets the call's next kernel start its set-up, once every block of this one has got here.

@@ -14,7 +14,6 @@
 #include "kernels/common/registry.h"
 #include "kernels/common/row_norm.h"
 #include "kernels/common/row_segment.cuh"
-#include "kernels/common/tune.h"
 
 namespace fb {
 
@@ -30,7 +29,8 @@ struct RowNormStorage {
   float partial[2][kRowNormWarps];
 
   // Warps that have the same columns take a parameter each.
-  FB_DEVICE void Keep(Parameter which, const Array& array, int group, const Columns<Shape>& columns) {
+  FB_DEVICE void Keep(Parameter which, const Array& array, int group,
+                      const Columns<Shape>& columns) {
     if (Shape::kThreads == 32 && threadIdx.x / 32 != which) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
       const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
@@ -67,9 +67,9 @@ struct RowNormStorage {
 };
 
 // kResident says that the row fits in one segment.
-template <class Params, class Source, class Shape, bool kResident>
-__global__ void __launch_bounds__(kRowNormThreads)
-    RowNormKernel(const __grid_constant__ Params params, int group_blocks, int block_rows, int mode) {
+template <class Params, class Source, class Shape, bool kResident, int kMinBlocks>
+__global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
+    RowNormKernel(const __grid_constant__ Params params, int group_blocks) {
   using Storage = RowNormStorage<Shape>;
   static_assert(sizeof(Storage) <= kSm75SharedBytes && (kResident || Shape::kThreads > 32));
   extern __shared__ uint4 row_norm_shared[];
@@ -77,8 +77,9 @@ __global__ void __launch_bounds__(kRowNormThreads)
   constexpr int kRowsAtOnce = kRowNormThreads / Shape::kThreads;
   const RowNormParams& p = params.norm;
   const int group = p.groups == 1 ? 0 : blockIdx.x / group_blocks;
-  const int first = (blockIdx.x - group * group_blocks) * (mode ? block_rows : kRowsAtOnce), step = mode ? kRowsAtOnce : group_blocks * kRowsAtOnce;
-  const int rows = min(RowCount(p.row_count, group, p.rows), mode ? first + block_rows : 1 << 30);
+  const int first = (blockIdx.x - group * group_blocks) * kRowsAtOnce,
+            step = group_blocks * kRowsAtOnce;
+  const int rows = RowCount(p.row_count, group, p.rows);
   int row = first + threadIdx.x / Shape::kThreads;
   ReleaseNextKernel();
   WaitForPreviousKernel();
@@ -130,7 +131,8 @@ __global__ void __launch_bounds__(kRowNormThreads)
     for_each_segment([&] {
       if constexpr (!kResident) keep_affine();
       ForEachValue<Shape>([&](int i) {
-        z.Set(i, (z[i] - mean) * scale * shared.Get(Storage::kGamma, i) + shared.Get(Storage::kBeta, i));
+        z.Set(i, (z[i] - mean) * scale * shared.Get(Storage::kGamma, i) +
+                     shared.Get(Storage::kBeta, i));
       });
       columns.Store(z, p.out, group, row);
     });
@@ -159,6 +161,7 @@ class RowNormTable {
   }
 
   static void LaunchWarps(const Params& p, Context& context) {
+    if (p.norm.width <= 256) return LaunchShape<RowShape<32, 8, 1>, true>(p, context);
     if (p.norm.width <= 512) return LaunchShape<RowShape<32, 8, 2>, true>(p, context);
     if (p.norm.width <= 768) return LaunchShape<RowShape<32, 8, 3>, true>(p, context);
     LaunchShape<RowShape<32, 8, 4>, true>(p, context);
@@ -167,6 +170,9 @@ class RowNormTable {
   template <int kSize, int kCount>
   static void LaunchBlocks(const Params& p, Context& context) {
     using Shape = RowShape<kRowNormThreads, kSize, kCount>;
+    if (2 * p.norm.width <= Shape::kColumns) {
+      return LaunchShape<RowShape<kRowNormThreads, kSize, kCount / 2>, true>(p, context);
+    }
     if (p.norm.width <= Shape::kColumns) return LaunchShape<Shape, true>(p, context);
     LaunchShape<Shape, false>(p, context);
   }
@@ -174,13 +180,19 @@ class RowNormTable {
   template <class Shape, bool kResident>
   static void LaunchShape(const Params& p, Context& context) {
     constexpr int kSharedBytes = sizeof(RowNormStorage<Shape>);
-    const int most = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
+    // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
+    // 27.3 us at 16,384 x 768, against 28.0 with four.
+    int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
+    if (int64_t{p.norm.groups} * group_blocks > 8 * context.gpu().multiprocessors) {
+      group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
+    }
     VisitFloat(p.dtype(), [&]<class T>(T) {
-      const auto kernel = RowNormKernel<Params, Source<T, Shape>, Shape, kResident>;
-      const int blocks = Tune("FB_LN", 8) * context.gpu().multiprocessors;
-      const int group_blocks = Tune("FB_LNR", 0) ? CeilDiv(most, Tune("FB_LNR", 0)) : std::min(most, CeilDiv(blocks, p.norm.groups));
-      Launch(context, kernel, {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, kSharedBytes}, p,
-             group_blocks, CeilDiv(most, group_blocks) * (kRowNormThreads / Shape::kThreads), Tune("FB_LNM", 0));
+      // 16-bit rows of 768 fit in the registers of six blocks, if the compiler is told to try.
+      constexpr int kMinBlocks = sizeof(T) == 2 && Shape::kValues == 24 ? 6 : 1;
+      const auto kernel = RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMinBlocks>;
+      Launch(context, kernel,
+             {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, kSharedBytes}, p,
+             group_blocks);
     });
   }
 };

@@ -11,8 +11,8 @@ struct RowNormParams {
   Array row_count;    // Optional int32 scalar: later rows are left unwritten.
   Array gamma, beta;  // [width], in any floating-point dtype. No kernel of this call writes them.
   float epsilon = 0;
-  Array out;  // Dense [rows, width], in any floating-point dtype.
-  Array sum;  // Optional, dense [rows, width]: receives z.
+  Array out;   // Dense [rows, width], in any floating-point dtype.
+  Array sum;   // Optional, dense [rows, width]: receives z.
   Array bias;  // Optional, like gamma: a term of every z.
 };
 

@@ -53,13 +53,15 @@ struct Columns {
     return segment;
   }
 
-  FB_DEVICE void Store(const Segment<float, Shape>& z, const Array& array, int group, int row) const {
+  FB_DEVICE void Store(const Segment<float, Shape>& z, const Array& array, int group,
+                       int row) const {
     VisitFloat(array.dtype, [&]<class T>(T) {
       using V = Vector<T, Shape::kSize>;
       T* out = array.Group<T>(group) + int64_t{row} * width;
 #pragma unroll
       for (int v = 0; v < Shape::kCount; ++v) {
-        if (OfVector(v) < width) *reinterpret_cast<V*>(out + OfVector(v)) = V::From(z.vectors[v].items);
+        if (OfVector(v) < width)
+          *reinterpret_cast<V*>(out + OfVector(v)) = V::From(z.vectors[v].items);
       }
     });
   }

@@ -3,7 +3,6 @@
 #include <cudaTypedefs.h>
 
 #include "kernels/common/context.h"
-#include "kernels/common/tune.h"
 
 namespace fb {
 namespace {
@@ -20,7 +19,8 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
 
 }  // namespace
 
-CUtensorMap MakeTensorMap(void* data, std::initializer_list<TensorAxis> axes) {
+CUtensorMap MakeTensorMap(void* data, CUtensorMapL2promotion fetch,
+                          std::initializer_list<TensorAxis> axes) {
   static const auto encode = FindEncoder();
   cuuint64_t sizes[5], byte_strides[5];
   cuuint32_t boxes[5], steps[5] = {1, 1, 1, 1, 1}, rank = 0;
@@ -31,11 +31,11 @@ CUtensorMap MakeTensorMap(void* data, std::initializer_list<TensorAxis> axes) {
   }
 
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data, sizes, byte_strides + 1, boxes, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      boxes[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-      CUtensorMapL2promotion(Tune(rank == 3 ? "FB_PROMO" : "FB_APROMO", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data, sizes, byte_strides + 1, boxes,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             boxes[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, fetch,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }

@@ -17,7 +17,8 @@ struct TensorAxis {
 
 // Maps a 16-bit array, with `axes` from the contiguous one outward. The first box, of 32 or 64
 // elements, sets the swizzle. Loads read zeros outside the sizes, and stores write nothing there.
-// `data` must be mapped memory, even if no copy covers it.
-CUtensorMap MakeTensorMap(void* data, std::initializer_list<TensorAxis> axes);
+// `data` must be mapped memory, even if no copy covers it. `fetch` is how much L2 reads at once.
+CUtensorMap MakeTensorMap(void* data, CUtensorMapL2promotion fetch,
+                          std::initializer_list<TensorAxis> axes);
 
 }  // namespace fb

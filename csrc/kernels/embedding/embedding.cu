@@ -53,8 +53,8 @@ class TableSum {
 }  // namespace
 
 const Table<EmbeddingParams>& EmbeddingKernels() {
-  static const auto table =
-      RowNormTable<EmbeddingParams, TableSum>::Make("embedding_warp", "embedding_block", "embedding_scalar");
+  static const auto table = RowNormTable<EmbeddingParams, TableSum>::Make(
+      "embedding_warp", "embedding_block", "embedding_scalar");
   return table;
 }
 

@@ -4,7 +4,6 @@
 
 #include "kernels/attention/attention.h"
 #include "kernels/common/clear.h"
-#include "kernels/common/tune.h"
 
 namespace fb {
 
@@ -25,7 +24,6 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
   const Matrix normed = rows_at(allocate(p.width), p.width);
 
   // Each kernel runs the other way from the last, so it starts on rows that are still in L2.
-  const int turn = Tune("FB_SERPENTINE", 1);
   auto project = [&](const Matrix& from, const EncoderLayerParams::Projection& by, const Matrix& to,
                      const Matrix& residual, Activation activation, bool descending) {
     GemmParams gemm{.groups = p.groups,
@@ -43,7 +41,7 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
                     .norm_beta = by.beta,
                     .epsilon = p.epsilon,
                     .row_count = p.groups == 1 ? token_count : Array{},
-                    .descending = turn && descending};
+                    .descending = descending};
     ReserveScratch(gemm, context);
     return gemm;
   };
@@ -67,9 +65,10 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
                             .sequences = p.sequences,
                             .max_seqlen = p.max_seqlen,
                             .zero_spare_rows = false,
-                            .descending = turn && !p.descending};
+                            .descending = !p.descending};
   ReserveScratch(attention, context);
-  const auto to_normed = project(attended, p.attention_out, normed, x, Activation::kNone, p.descending);
+  const auto to_normed =
+      project(attended, p.attention_out, normed, x, Activation::kNone, p.descending);
   const auto to_inner = project(normed, p.up, inner, {}, p.activation, !p.descending);
   const auto to_out = project(inner, p.down, out, normed, Activation::kNone, p.descending);
 

@@ -95,7 +95,8 @@ FB_DEVICE void LoadColumns(float (&values)[N], const Array& array, int group, in
   VisitFloat(array.dtype, [&]<class T>(T) {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      values[j] = float(array && column(j) < columns ? array.Group<const T>(group)[column(j)] : T(0.f));
+      values[j] =
+          float(array && column(j) < columns ? array.Group<const T>(group)[column(j)] : T(0.f));
     }
   });
 }

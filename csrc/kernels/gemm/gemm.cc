@@ -27,9 +27,10 @@ void GemmThenNorm(const Kernel<GemmParams>& kernel, const GemmParams& p, Context
     product.out = {{sums, DType::kFloat32, size}, p.n};
   }
   Run(kernel, product, context);
-  LayerNorm({.x = product.out,
-             .norm = {p.groups, p.m, p.n, p.row_count, p.norm_gamma, p.norm_beta, p.epsilon, p.out}},
-            context);
+  LayerNorm(
+      {.x = product.out,
+       .norm = {p.groups, p.m, p.n, p.row_count, p.norm_gamma, p.norm_beta, p.epsilon, p.out}},
+      context);
 }
 
 }  // namespace
@@ -49,8 +50,8 @@ const Table<GemmParams>& GemmKernels() {
 
 void ReserveScratch(GemmParams& p, Context& context) {
   if (!p.norm_gamma) return;
-  // Enough for the narrowest tiles, and for rows rounded up to the tallest.
-  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 128) * 128 * CeilDiv(p.n, 64);
+  // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
+  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
   p.statistics = context.ZeroedScratch(std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128) *
                                        kStatisticsBytesPerRow);
 }

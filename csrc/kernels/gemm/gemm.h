@@ -16,8 +16,9 @@ struct Matrix : Array {
 
 struct GemmParams {
   int groups = 1, m = 0, n = 0, k = 0;
-  Matrix a;    // [m, k], or [k, m] if transposed.
-  Matrix b;    // [k, n], or [n, k] if transposed, in the dtype of a. No kernel of this call writes it.
+  Matrix a;  // [m, k], or [k, m] if transposed.
+  Matrix
+      b;  // [k, n], or [n, k] if transposed, in the dtype of a. No kernel of this call writes it.
   Matrix c;    // Optional [m, n], in the dtype of a. It is not read where beta is 0.
   Matrix out;  // [m, n], in any floating-point dtype.
   bool transpose_a = false, transpose_b = false;

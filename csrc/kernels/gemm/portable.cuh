@@ -24,7 +24,7 @@ struct Block {
   static constexpr int kStages = Arch::kAmpere ? 4 : 2;
   // Both tiles have stages of the same size.
   static constexpr int kDepth = 8192 / kTile / sizeof(T);
-  static constexpr int kBlocksPerSm = sizeof(T) == 2 ? 2 : 1;
+  static constexpr int kBlocksPerSm = sizeof(T) == 2 && Arch::kAmpere ? 2 : 1;
   using Results = Accumulator<kWarpRows / 16, kWarpColumns>;
 
   struct Storage {
@@ -121,7 +121,8 @@ struct Block {
       // Clamped, not skipped, so that no branch keeps the loads from overlapping.
       const T* c = p.c.Group<const T>(group);
       acc.ForEach([&](float& x, int strip, int i) {
-        x += beta * float(c[min(row_of(strip, i), rows - 1) * p.c.stride + min(column_of(i), p.n - 1)]);
+        x += beta *
+             float(c[min(row_of(strip, i), rows - 1) * p.c.stride + min(column_of(i), p.n - 1)]);
       });
     }
     VisitFloat(p.out.dtype, [&]<class Out>(Out) {
@@ -151,9 +152,11 @@ __global__ void __launch_bounds__(kThreads, B::kBlocksPerSm)
 
   typename B::Results acc = {};
   if (p.transpose_a) {
-    p.transpose_b ? block.template Multiply<true, true>(acc) : block.template Multiply<true, false>(acc);
+    p.transpose_b ? block.template Multiply<true, true>(acc)
+                  : block.template Multiply<true, false>(acc);
   } else {
-    p.transpose_b ? block.template Multiply<false, true>(acc) : block.template Multiply<false, false>(acc);
+    p.transpose_b ? block.template Multiply<false, true>(acc)
+                  : block.template Multiply<false, false>(acc);
   }
   block.Finish(acc);
 }
@@ -171,7 +174,8 @@ template <class Arch, int kTile>
 void Launch(const GemmParams& p, Context& context) {
   VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
     using B = Block<Mma, Arch, kTile>;
-    fb::Launch(context, Kernel<B, kTile>, {Tiles<kTile>(p), kThreads, sizeof(typename B::Storage)}, p);
+    fb::Launch(context, Kernel<B, kTile>, {Tiles<kTile>(p), kThreads, sizeof(typename B::Storage)},
+               p);
   });
 }
 

@@ -19,24 +19,24 @@
 
 namespace fb {
 
-// kRows and kColumns are those of one block's tile.
-template <int kRows, int kColumns>
+// Shape is that of one block's tile.
+template <class Shape>
 struct RowExchange {
-  static constexpr int kStrips = kRows / 64;
-  using Slots = uint64_t[2][kRows];
+  static constexpr int kStrips = Shape::kStrips, kColumns = Shape::kColumns;
+  using Slots = uint64_t[2][Shape::kRows];
   using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
   Slots* parts;  // One for each column tile of the row.
-  int part, width, round;
+  int part, width, round, warp;
 
   FB_DEVICE int Columns(int of_part) const { return min(kColumns, width - of_part * kColumns); }
   FB_DEVICE unsigned Tag() const { return round % 3 + 1; }
   FB_DEVICE Word Slot(int of_part, int r) const {
-    const int row = r / 2 * 64 + threadIdx.x / 32 % 4 * 16 + StripRow(r % 2);
+    const int row = Shape::StripStart(warp, r / 2) + StripRow(r % 2);
     return Word(parts[of_part][round % 2][row]);
   }
 
-  // Turns a warpgroup's values into (value - mean) / deviation. Those past the width must be 0.
+  // Turns a warp's values into (value - mean) / deviation. Those past the width must be 0.
   FB_DEVICE void Standardize(Accumulator<kStrips, kColumns>& acc, float epsilon) const {
     constexpr int kOwn = 2 * kStrips;
     const int columns = Columns(part);
@@ -67,7 +67,8 @@ struct RowExchange {
 #pragma unroll
         for (int j = 0; j < kAtOnce * kOwn; ++j) {
           uint64_t& message = messages[j / kOwn][j % kOwn];
-          message = Slot(min(first + j / kOwn * 4, last), j % kOwn).load(cuda::memory_order_relaxed);
+          message =
+              Slot(min(first + j / kOwn * 4, last), j % kOwn).load(cuda::memory_order_relaxed);
           arrived &= message % 4 == Tag();
         }
       }

@@ -7,21 +7,35 @@
 namespace fb::hopper_gemm {
 namespace {
 
-// The cycles that a multiprocessor spends on each slice, and on the epilogue that nothing hides,
-// fitted on an H100 to BERT's projections at widths 384 to 1024 and 32 to 16,384 rows.
-struct Large : TileShape<128, 192, 4, 2> {
-  static constexpr int kStepCycles = 768, kTailCycles = 3600;
-};
-struct Square : TileShape<128, 128, 5, 2> {
-  static constexpr int kStepCycles = 550, kTailCycles = 3000;
-};
-struct Flat : TileShape<64, 128, 8, 2> {
-  static constexpr int kStepCycles = 340, kTailCycles = 1800;
-};
-struct Small : TileShape<64, 64, 6, 1> {
-  static constexpr int kStepCycles = 280, kTailCycles = 1000;
+// The cycles that a multiprocessor spends on each slice, alone and when sharing b, and on an
+// epilogue that nothing hides. Fitted on an H100 to BERT's projections, at widths 384 to 1024 and
+// 32 to 24,576 rows.
+struct Cycles {
+  int step, sharing_step, epilogue;
 };
 constexpr int kSplitCycles = 1200;
+
+// For many waves of tiles, consumers take turns. Sharing tiles of 128 x 256 measured no faster.
+struct Large : TileShape<128, 192, 4, 2> {
+  static constexpr Cycles kCycles{768, 768, 3600};
+};
+struct Square : TileShape<128, 128, 5, 2> {
+  static constexpr Cycles kCycles{550, 522, 3000};
+};
+// For one wave, they share a tile and so halve its epilogue.
+struct LargeTogether : TileShape<128, 192, 4, 1, 2> {
+  static constexpr Cycles kCycles{768, 768, 2300};
+};
+struct SquareTogether : TileShape<128, 128, 5, 1, 2> {
+  static constexpr Cycles kCycles{550, 550, 1700};
+};
+struct NarrowTogether : TileShape<128, 64, 8, 1, 2> {
+  static constexpr Cycles kCycles{340, 340, 1100};
+};
+// For few rows. The next kernel's block fits beside it, and loads its weights meanwhile.
+struct Small : TileShape<64, 64, 6, 1> {
+  static constexpr Cycles kCycles{280, 280, 1000};
+};
 
 // On an H100, splitting BERT's depth of 768 gains nothing for one sequence, and sharing b gains
 // 1% at that depth but loses 3% at 384.
@@ -31,8 +45,8 @@ constexpr int kMinSplitSteps = 8, kMinSharingSteps = 8;
 constexpr int kBandColumns = 4096;
 
 struct Plan {
-  Cluster cluster;
-  int clusters, band;
+  Division division;
+  bool is_one_wave;
   int64_t cycles;
 };
 
@@ -50,7 +64,8 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
            steps >= 2 * cluster.splits * kMinSplitSteps) {
       cluster.splits *= 2;
     }
-  } else if (!norm && steps >= kMinSharingSteps && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32)) {
+  } else if (steps >= kMinSharingSteps && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+             (!norm || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;
   }
 
@@ -62,10 +77,14 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   const int band = norm ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
 
   // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
-  const double waves = Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5
-                                                              : CeilDiv(units, clusters);
-  return {cluster, clusters, band,
-          int64_t(waves * CeilDiv(steps, cluster.splits) * Shape::kStepCycles) + Shape::kTailCycles +
+  const double waves =
+      Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5 : CeilDiv(units, clusters);
+  constexpr Cycles kCycles = Shape::kCycles;
+  const int step = cluster.rows == 2 ? kCycles.sharing_step : kCycles.step;
+  const double epilogues = Shape::kTeamSize == 1 ? 1 : norm ? 1.5 * waves : waves;
+  return {{cluster, clusters, band},
+          units == clusters,
+          int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * kCycles.epilogue) +
               (cluster.splits > 1) * kSplitCycles};
 }
 
@@ -76,7 +95,9 @@ constexpr bool kTransposes = std::is_same_v<Shape, Square> || std::is_same_v<Sha
 template <class Shape>
 bool Accepts(const GemmParams& p, const Gpu& gpu) {
   // All blocks of a normalised row must run at once.
-  if (p.norm_gamma && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) return false;
+  if (p.norm_gamma && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
+    return false;
+  }
   const int64_t tiles =
       int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
   return p.k > 0 && p.n % 8 == 0 && p.out.dtype == p.dtype() && tiles <= kMaxExtent / 2 &&
@@ -86,39 +107,48 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
 
 template <class Shape>
 bool Prefers(const GemmParams& p, const Gpu& gpu) {
-  auto cycles = [&]<class S>(S) { return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX; };
+  auto cycles = [&]<class S>(S) {
+    return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
+  };
   return cycles(Shape{}) ==
-         std::min({cycles(Large{}), cycles(Square{}), cycles(Flat{}), cycles(Small{})});
+         std::min({cycles(Large{}), cycles(Square{}), cycles(LargeTogether{}),
+                   cycles(SquareTogether{}), cycles(NarrowTogether{}), cycles(Small{})});
 }
 
 template <class B>
 void LaunchBlocks(const GemmParams& p, Context& context) {
   using Shape = typename B::Shape;
   static_assert((sizeof(typename B::Storage) + 1024) * Shape::kBlocksPerSm <= 228 << 10);
-  static_assert(Shape::kConsumers * 2 * sizeof(uint64_t) <= kStatisticsBytesPerRow);
+  static_assert(Shape::kTeams * 2 * sizeof(uint64_t) <= kStatisticsBytesPerRow);
   const Plan plan = MakePlan<Shape>(p, context.gpu());
-  auto strips = [&](const Matrix& matrix) {
-    return MapMatrix(matrix, p.groups, p.m, p.n, 16);
-  };
+  auto strips = [&](const Matrix& matrix) { return MapMatrix(p, matrix, p.m, p.n, 16); };
   if (p.norm_gamma) ClearScratch(context);
-  const Arguments args{B::SliceA::Map(p.a, p.groups, p.m, p.k, 1),
-                       B::SliceB::Map(p.b, p.groups, p.n, p.k, plan.cluster.rows),
-                       p.c ? strips(p.c) : CUtensorMap{},
-                       strips(p.out),
-                       p,
-                       plan.cluster,
-                       plan.band, 
-                       context.TakeUncleared()};
-  const int size = plan.cluster.size();
-  Launch(context, Kernel<B>,
-         {plan.clusters * size, Shape::kThreads, sizeof(typename B::Storage), size}, args);
+  const Cluster& cluster = plan.division.cluster;
+  // Early slices of b are queued ahead of the first of a. That pays only where loads are the limit.
+  const int early_steps = !context.NextLaunchOverlaps() ? 0
+                          : Shape::kColumns == 64       ? Shape::kStages
+                                                        : 2;
+  Arguments args{B::SliceA::Map(p, p.a, p.m, 1),
+                 B::SliceB::Map(p, p.b, p.n, cluster.rows),
+                 p.c ? strips(p.c) : CUtensorMap{},
+                 strips(p.out),
+                 p,
+                 plan.division,
+                 early_steps,
+                 context.TakeUncleared()};
+  // Tiles that all run at once end no sooner for being fewer, and reading the count delays them.
+  if (plan.is_one_wave) args.p.row_count = {};
+  const int blocks = plan.division.clusters.divisor * cluster.size();
+  Launch(context, Kernel<B>, {blocks, Shape::kThreads, sizeof(typename B::Storage), cluster.size()},
+         args);
 }
 
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
   VisitHalf(p.dtype(), [&]<class T>(T) {
     if constexpr (kTransposes<Shape>) {
-      if (p.transpose_a && p.transpose_b) return LaunchBlocks<Block<T, Shape, true, true>>(p, context);
+      if (p.transpose_a && p.transpose_b)
+        return LaunchBlocks<Block<T, Shape, true, true>>(p, context);
       if (p.transpose_a) return LaunchBlocks<Block<T, Shape, true, false>>(p, context);
       if (p.transpose_b) return LaunchBlocks<Block<T, Shape, false, true>>(p, context);
     }
@@ -136,6 +166,12 @@ fb::Kernel<GemmParams> Row(const char* name) {
 
 fb::Table<fb::GemmParams> fb::GemmKernelsSm90() {
   using namespace hopper_gemm;
-  return {Row<Large>("gemm_sm90_128x192"), Row<Square>("gemm_sm90_128x128"),
-          Row<Flat>("gemm_sm90_64x128"), Row<Small>("gemm_sm90_64x64")};
+  return {
+      Row<Large>("gemm_sm90_128x192"),
+      Row<Square>("gemm_sm90_128x128"),
+      Row<LargeTogether>("gemm_sm90_128x192_together"),
+      Row<SquareTogether>("gemm_sm90_128x128_together"),
+      Row<NarrowTogether>("gemm_sm90_128x64_together"),
+      Row<Small>("gemm_sm90_64x64"),
+  };
 }

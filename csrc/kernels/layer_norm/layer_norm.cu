@@ -30,8 +30,8 @@ class ResidualSum {
 }  // namespace
 
 const Table<LayerNormParams>& LayerNormKernels() {
-  static const auto table =
-      RowNormTable<LayerNormParams, ResidualSum>::Make("layer_norm_warp", "layer_norm_block", "layer_norm_scalar");
+  static const auto table = RowNormTable<LayerNormParams, ResidualSum>::Make(
+      "layer_norm_warp", "layer_norm_block", "layer_norm_scalar");
   return table;
 }
 

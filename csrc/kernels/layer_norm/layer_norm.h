@@ -12,9 +12,7 @@ struct LayerNormParams {
   RowNormParams norm;
 
   DType dtype() const { return x.dtype; }
-  bool InputsAreAligned() const {
-    return x.IsAligned() && residual.IsAligned();
-  }
+  bool InputsAreAligned() const { return x.IsAligned() && residual.IsAligned(); }
 };
 
 const Table<LayerNormParams>& LayerNormKernels();

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(32 * kWarps) UnpackKernel(UnpackParams p, int 
   const int64_t packed_row = (p.packed.group_stride ? int64_t{group} * p.packed_rows : 0) + source;
   const int64_t units = row_bytes / sizeof(Unit);
   const Unit* __restrict__ from = static_cast<const Unit*>(p.packed.data) + packed_row * units;
-  Unit* __restrict__ to = static_cast<Unit*>(p.out.data) + (int64_t{group} * p.out_rows + row) * units;
+  Unit* __restrict__ to =
+      static_cast<Unit*>(p.out.data) + (int64_t{group} * p.out_rows + row) * units;
 #pragma unroll 4
   for (int64_t i = threadIdx.x % 32; i < units; i += 32) to[i] = real ? from[i] : Unit{};
 }
@@ -35,7 +36,8 @@ void LaunchUnpack(const UnpackParams& p, Context& context) {
 }  // namespace
 
 const Table<UnpackParams>& UnpackKernels() {
-  static const Table<UnpackParams> table{{{"unpack_rows", kFloatDTypes, 75, kAnyLaterSm}, LaunchUnpack}};
+  static const Table<UnpackParams> table{
+      {{"unpack_rows", kFloatDTypes, 75, kAnyLaterSm}, LaunchUnpack}};
   return table;
 }
 
