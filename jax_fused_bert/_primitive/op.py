@@ -97,7 +97,11 @@ class Op:
           use_kernels: If false, the reference runs on CUDA too.
           **options: Static bools, ints, floats and strings, for both the reference and the handler.
         """
-        arrays = {name: jnp.asarray(x) for name, (x, _) in operands.items() if x is not None}
+        arrays = {
+            name: x if isinstance(x, jax.Array) else jnp.asarray(x)
+            for name, (x, _) in operands.items()
+            if x is not None
+        }
         signature = Signature(
             tuple((name, Axes.parse(operands[name][1])) for name in arrays),
             tuple(

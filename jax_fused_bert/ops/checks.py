@@ -1,7 +1,7 @@
 """Checks of dtypes and values that several ops share. The primitive factory checks shapes."""
 
 import math
-import numbers
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +16,8 @@ _INT32_MAX = np.iinfo(np.int32).max
 
 def array(op: str, name: str, value: Any) -> jax.Array:
     """`value` as a JAX array."""
+    if isinstance(value, jax.Array):
+        return value  # Converting it anyway would be half the cost of an eager call.
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
@@ -118,11 +120,13 @@ def number(op: str, name: str, value: Any, minimum: float = -math.inf) -> float:
 
 def count(op: str, name: str, value: Any) -> int:
     """`value` as a static int that is not negative."""
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{op}: {name} must be an int that is not traced, got {value!r}.")
-    if int(value) < 0:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be an int that is not traced, got {value!r}.") from None
+    if result < 0:
         raise ValueError(f"{op}: {name} must not be negative, got {value}.")
-    return int(value)
+    return result
 
 
 def choice(op: str, name: str, value: Any, choices: Collection[str | None]) -> None:

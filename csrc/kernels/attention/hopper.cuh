@@ -72,13 +72,17 @@ struct Block {
     __syncwarp();
     Arrive(kStarted, 32 * (kConsumerWarps + 1));
 
-    int index = blockIdx.x;
+    int index = blockIdx.x, place = blockIdx.x;
     WorkItem item = finder.Find(index);
     WaitForPreviousKernel();
     while (true) {
       auto claim = [&] {
         if (!args.balances) {
-          index += gridDim.x;
+          // Blocks move one place on in each round. Otherwise the first tiles of padded sequences,
+          // which hold the real tokens, would all go to the same blocks.
+          const bool wraps = ++place == gridDim.x;
+          index += wraps ? 1 : gridDim.x + 1;
+          if (wraps) place = 0;
         } else if (Lane() == 0) {
           index = atomicAdd(p.work_counter, 1);
         }

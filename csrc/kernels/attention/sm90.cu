@@ -86,10 +86,9 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   map(args.key, p.key, p.key_tokens, p.key_heads);
   map(args.value, p.value, p.key_tokens, p.key_heads);
   map(args.out, p.out, p.tokens, p.heads);
-  int blocks = std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
+  const int blocks =
+      std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
   args.balances = blocks < args.max_items && NeedsBalancing(p);
-  // Taken in turn, a sequence's first tiles would all go to the same half of an even grid.
-  if (!args.balances && !IsDense(p) && blocks < args.max_items) blocks -= 1 - blocks % 2;
   if (args.balances) ClearScratch(context);
   Launch(context, Kernel<B>, {blocks, B::kThreads, sizeof(typename B::Storage)}, args);
 }

@@ -7,34 +7,31 @@
 namespace fb::hopper_gemm {
 namespace {
 
-// The cycles that a multiprocessor spends on each slice, alone and when sharing b, and on an
-// epilogue that nothing hides. Fitted on an H100 to BERT's projections, at widths 384 to 1024 and
-// 32 to 24,576 rows.
-struct Cycles {
-  int step, sharing_step, epilogue;
-};
+// Each shape states the cycles that a multiprocessor spends on a slice, and on an epilogue that
+// nothing hides. They are fitted on an H100 to BERT's projections, at widths 384 to 1024 and 32 to
+// 24,576 rows.
 constexpr int kSplitCycles = 1200;
 
 // For many waves of tiles, consumers take turns. Sharing tiles of 128 x 256 measured no faster.
 struct Large : TileShape<128, 192, 4, 2> {
-  static constexpr Cycles kCycles{768, 768, 3600};
+  static constexpr int kStepCycles = 768, kEpilogueCycles = 3600;
 };
 struct Square : TileShape<128, 128, 5, 2> {
-  static constexpr Cycles kCycles{550, 522, 3000};
+  static constexpr int kStepCycles = 550, kEpilogueCycles = 3000;
 };
 // For one wave, they share a tile and so halve its epilogue.
 struct LargeTogether : TileShape<128, 192, 4, 1, 2> {
-  static constexpr Cycles kCycles{768, 768, 2300};
+  static constexpr int kStepCycles = 768, kEpilogueCycles = 2300;
 };
 struct SquareTogether : TileShape<128, 128, 5, 1, 2> {
-  static constexpr Cycles kCycles{550, 550, 1700};
+  static constexpr int kStepCycles = 550, kEpilogueCycles = 1700;
 };
 struct NarrowTogether : TileShape<128, 64, 8, 1, 2> {
-  static constexpr Cycles kCycles{340, 340, 1100};
+  static constexpr int kStepCycles = 340, kEpilogueCycles = 1100;
 };
 // For few rows. The next kernel's block fits beside it, and loads its weights meanwhile.
 struct Small : TileShape<64, 64, 6, 1> {
-  static constexpr Cycles kCycles{280, 280, 1000};
+  static constexpr int kStepCycles = 280, kEpilogueCycles = 1000;
 };
 
 // On an H100, splitting BERT's depth of 768 gains nothing for one sequence, and sharing b gains
@@ -79,13 +76,15 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
   const double waves =
       Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5 : CeilDiv(units, clusters);
-  constexpr Cycles kCycles = Shape::kCycles;
-  const int step = cluster.rows == 2 ? kCycles.sharing_step : kCycles.step;
+  // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
+  // on an H100 if its other products use them too.
+  const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
   const double epilogues = Shape::kTeamSize == 1 ? 1 : norm ? 1.5 * waves : waves;
-  return {{cluster, clusters, band},
-          units == clusters,
-          int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * kCycles.epilogue) +
-              (cluster.splits > 1) * kSplitCycles};
+  return {
+      {cluster, clusters, band},
+      units == clusters,
+      int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * Shape::kEpilogueCycles) +
+          (cluster.splits > 1) * kSplitCycles};
 }
 
 // Transposed operands are rare in an encoder, so only two shapes are compiled for them.
