@@ -2,6 +2,7 @@
 
 from jax_fused_bert._extension import FallbackWarning
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
+from jax_fused_bert.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.attention import (
     dot_product_attention,
     key_mask_from_cu_seqlens,
@@ -13,6 +14,7 @@ from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.gemm import gemm, linear
 from jax_fused_bert.ops.layer_norm import layer_norm
 from jax_fused_bert.packing import pack, unpack
+from jax_fused_bert.quantization import Quantized, dequantize, quantize
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 
@@ -22,11 +24,15 @@ __all__ = [
     "BertOutput",
     "FallbackWarning",
     "Kernel",
+    "Quantized",
     "TextEncoder",
+    "deinterleave",
+    "dequantize",
     "dot_product_attention",
     "embedding_layer_norm",
     "force_kernel",
     "gemm",
+    "interleave",
     "kernels_used",
     "key_mask_from_cu_seqlens",
     "layer_norm",
@@ -36,5 +42,6 @@ __all__ = [
     "pack_key_mask",
     "packed_attention",
     "padded_attention",
+    "quantize",
     "unpack",
 ]

@@ -12,7 +12,7 @@ So every order and mixture of modes needs only forward mode of the reference and
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,13 @@ forced_kernels = jax.make_user_context(())
 
 # Every op, by its forward primitive.
 OPS: dict[Primitive, "Op"] = {}
+
+
+def refuse_derivative(op: str) -> NoReturn:
+    raise TypeError(
+        f"{op} has no gradient in 8 bits, which are for inference. Train in 16 or 32 bits and "
+        "quantize afterwards, or put its inputs behind jax.lax.stop_gradient."
+    )
 
 
 class Derivative(NamedTuple):
@@ -204,6 +211,9 @@ class Op:
         outputs = list(self._bind(signature, args, of.wrt).values())
         if not terms:
             return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+        dtypes = (jax.typeof(x).dtype for x in (*primals, *outputs))
+        if any(dtype.itemsize == 1 and dtype != jnp.bool_ for dtype in dtypes):
+            refuse_derivative(self.name)
         parts = zip(*(self._bind(signature, term, of.wrt).values() for term in terms), strict=True)
         return outputs, [functools.reduce(jnp.add, part) for part in parts]
 

@@ -96,4 +96,4 @@ def _check_ranges(op: str, config: BertConfig, given: Ids, real: np.ndarray) -> 
     limits = config.vocab_size, config.max_position_embeddings, config.type_vocab_size
     for name, value, limit in zip(Ids._fields, given, limits, strict=True):
         if value is not None and (known := checks.concrete(value)) is not None:
-            checks.indices(op, name, np.where(real, known, 0), limit)
+            checks.in_range(op, name, np.where(real, known, 0), limit)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert import packing
+from jax_fused_bert import packing, quantization
 from jax_fused_bert.bert import checkpoint, inputs, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
@@ -19,7 +19,8 @@ from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.parameters import Embeddings
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.embedding import embed
-from jax_fused_bert.ops.encoder_layer import Layers, encoder_layer
+from jax_fused_bert.ops.encoder_layer import WEIGHTS, Layers, Stream, encoder_layer, stream_form
+from jax_fused_bert.quantization import Quantized
 
 
 class BertOutput(NamedTuple):
@@ -97,6 +98,28 @@ class Bert:
         files = ModelFiles(name_or_folder)
         config = checkpoint.read_config(files)
         return cls(*checkpoint.read_parameters(files, config, param_dtype), config, dtype)
+
+    def quantize(self, mode: DTypeLike) -> "Bert":
+        """A model whose layers multiply in 8 bits, for inference. It needs no calibration data.
+
+        The residual stream and attention stay in `dtype`, which should have 16 bits for speed.
+
+        Args:
+          mode: "int8", which is the accurate one, or "fp8".
+
+        Example:
+          >>> fast = fb.Bert.from_pretrained(name, dtype=jnp.float16).quantize("int8")
+        """
+        op = "Bert.quantize"
+        if (dtype := quantization.as_eight_bits(mode)) is None:
+            raise ValueError(f"{op}: mode must be 'int8' or 'fp8', got {mode!r}.")
+        if isinstance(weight := self.layers.qkv_weight, Quantized):
+            if weight.dtype == dtype:
+                return self
+            raise ValueError(
+                f"{op}: the model is already in {weight.dtype}. Quantize the original instead."
+            )
+        return dataclasses.replace(self, layers=self.layers.quantize(dtype))
 
     def __call__(
         self,
@@ -179,22 +202,23 @@ def _encode(
         # Zeros that come from the positions share their fusion. A constant needs its own kernel.
         types = jnp.minimum(positions, 0)
     *tables, gamma, beta = model.embeddings
-    x = embed(
-        tables,
-        [words, positions, types],
-        gamma,
-        beta,
-        config.layer_norm_eps,
-        model.dtype,
-        token_count=cu_seqlens[..., -1],
+    stream = Stream.of(
+        embed(
+            tables,
+            [words, positions, types],
+            gamma,
+            beta,
+            config.layer_norm_eps,
+            stream_form(model.layers.qkv_weight, model.dtype),
+            token_count=cu_seqlens[..., -1],
+        )
     )
-    layers = Layers._make(
-        array.astype(model.dtype) if name.endswith("weight") else array
-        for name, array in model.layers._asdict().items()
-    )
+    layers = model.layers
+    if stream.operand is None:
+        layers = layers._replace(**{x: getattr(layers, x).astype(model.dtype) for x in WEIGHTS})
     for index in range(config.num_hidden_layers):
-        x = encoder_layer(
-            x,
+        stream = encoder_layer(
+            stream,
             cu_seqlens,
             layers,
             index,
@@ -204,7 +228,7 @@ def _encode(
             max_seqlen=max_seqlen,
             zero_spare_rows=zero_spare_rows and index == config.num_hidden_layers - 1,
         )
-    return x
+    return stream.x
 
 
 @functools.partial(jax.jit, static_argnames="max_seqlen")

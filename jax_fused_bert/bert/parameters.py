@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.ops.encoder_layer import Layers
+from jax_fused_bert.ops.encoder_layer import AXES, Layers
 
 
 class Embeddings(NamedTuple):
@@ -22,20 +22,15 @@ class Embeddings(NamedTuple):
 
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
     """The shape of each field of `Embeddings` and `Layers`."""
-    depth, width, inner = config.num_hidden_layers, config.hidden_size, config.intermediate_size
+    depth, width = config.num_hidden_layers, config.hidden_size
+    sizes = {"width": width, "qkv_width": 3 * width, "inner": config.intermediate_size}
     return {
         "word_table": (config.vocab_size, width),
         "position_table": (config.max_position_embeddings, width),
         "type_table": (config.type_vocab_size, width),
         "gamma": (width,),
         "beta": (width,),
-        **dict.fromkeys(Layers._fields, (depth, width)),
-        "qkv_weight": (depth, width, 3 * width),
-        "qkv_bias": (depth, 3 * width),
-        "out_weight": (depth, width, width),
-        "up_weight": (depth, width, inner),
-        "up_bias": (depth, inner),
-        "down_weight": (depth, inner, width),
+        **{name: (depth, *(sizes[axis] for axis in axes)) for name, axes in AXES.items()},
     }
 
 

@@ -24,10 +24,11 @@ def array(op: str, name: str, value: Any) -> jax.Array:
         raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}.") from error
 
 
-def float_dtype(op: str, name: str, dtype: DTypeLike) -> np.dtype:
+def float_dtype(op: str, name: str, dtype: DTypeLike, or_else: str = "") -> np.dtype:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     if dtype not in _FLOATS:
-        raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {dtype}.")
+        choices = "float16, bfloat16, float32 or float64" + (or_else and f", or {or_else}")
+        raise TypeError(f"{op}: {name} must be {choices}, got {dtype}.")
     return dtype
 
 
@@ -40,20 +41,6 @@ def floating(op: str, name: str, value: Any) -> jax.Array:
 
 def optional_floating(op: str, name: str, value: Any) -> jax.Array | None:
     return None if value is None else floating(op, name, value)
-
-
-def matching(op: str, name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
-    """`value` as an array, which must have the dtype of `other`."""
-    value = array(op, name, value)
-    if value.dtype != other.dtype:
-        raise TypeError(
-            f"{op}: {name} must have the dtype of {other_name}, {other.dtype}, got {value.dtype}."
-        )
-    return value
-
-
-def out_dtype(op: str, dtype: DTypeLike | None, default: jax.Array) -> np.dtype:
-    return default.dtype if dtype is None else float_dtype(op, "out_dtype", dtype)
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -82,12 +69,13 @@ def indices(op: str, name: str, value: Any, limit: int) -> jax.Array:
     """`value` as int32. If it is concrete, every entry must lie in `range(limit)`."""
     result = integers(op, name, value)
     if (known := concrete(value)) is not None:
-        outside = known[(known < 0) | (known >= limit)]
-        if outside.size:
-            raise ValueError(
-                f"{op}: {name} must be between 0 and {limit - 1}, got {outside.flat[0]}."
-            )
+        in_range(op, name, known, limit)
     return result
+
+
+def in_range(op: str, name: str, values: np.ndarray, limit: int) -> None:
+    if (outside := values[(values < 0) | (values >= limit)]).size:
+        raise ValueError(f"{op}: {name} must be between 0 and {limit - 1}, got {outside.flat[0]}.")
 
 
 def offsets(op: str, cu_seqlens: Any, tokens: int | None) -> jax.Array:

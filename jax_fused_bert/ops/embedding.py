@@ -1,15 +1,17 @@
 """Embedding look-ups in any number of tables, summed and normalised in one pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.layer_norm import normalize
 from jax_fused_bert.ops.numerics import wide_dtype, widen
+from jax_fused_bert.ops.output import Output, finish
 
 
 @jax.custom_jvp
@@ -30,11 +32,11 @@ def _rows(table: jax.Array, ids: jax.Array, outside: float) -> jax.Array:
     return table.at[ids].get(mode="fill", fill_value=outside, wrap_negative_indices=False)
 
 
-def _reference(operands: Arrays, *, tables: int, epsilon: float) -> Arrays:
+def _reference(operands: Arrays, *, tables: int, epsilon: float, **output: Any) -> Arrays:
     z = jnp.zeros((), wide_dtype(operands["tables[0]"].dtype))
     for i in range(tables):
         z += _look_up(operands[f"tables[{i}]"], operands[f"ids[{i}]"])
-    return {"out": normalize(z, operands["gamma"], operands["beta"], epsilon)}
+    return finish(normalize(z, operands["gamma"], operands["beta"], epsilon), operands, **output)
 
 
 _embedding = Op("embedding_layer_norm", _reference)
@@ -46,46 +48,38 @@ def embed(
     gamma: ArrayLike,
     beta: ArrayLike,
     epsilon: float,
-    out_dtype: DTypeLike | None,
+    output: Output,
     token_count: jax.Array | None = None,
-) -> jax.Array:
+) -> Any:
     """`embedding_layer_norm`, which may stop after `token_count` tokens.
 
     `token_count` is int32, `[...]` for ids of `[..., tokens]`. Later rows of the result are
     unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does.
     """
     op = _embedding.name
-    for name, value in (("tables", tables), ("ids", ids)):
-        if not isinstance(value, list | tuple):
-            raise TypeError(
-                f"{op}: {name} must be a list or tuple of arrays, got {type(value).__name__}."
-            )
-    if not tables or len(tables) != len(ids):
-        raise ValueError(
-            f"{op}: tables and ids must have the same length, at least 1, got {len(tables)} "
-            f"and {len(ids)}."
-        )
     first = checks.floating(op, "tables[0]", tables[0])
     tokens = "..." if token_count is None else "* tokens"
-    operands: dict[str, tuple[ArrayLike | None, str]] = {}
-    for i, (table, index) in enumerate(zip(tables, ids, strict=True)):
-        table = checks.matching(op, f"tables[{i}]", table, "tables[0]", first)
+    operands: inputs.Operands = {}
+    for i, (given, index) in enumerate(zip(tables, ids, strict=True)):
+        table = inputs.matching(op, f"tables[{i}]", given, "tables[0]", first)
         if table.ndim != 2 or table.shape[0] == 0:
             raise ValueError(
                 f"{op}: tables[{i}] must have shape [rows, width] with at least one row, got "
                 f"{table.shape}."
             )
         operands[f"tables[{i}]"] = table, f"rows{i} width"
-        operands[f"ids[{i}]"] = checks.indices(op, f"ids[{i}]", index, len(table)), tokens
+        operands[f"ids[{i}]"] = checks.indices(op, f"ids[{i}]", index, table.shape[0]), tokens
     operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
     operands["beta"] = checks.floating(op, "beta", beta), "width"
     operands["token_count"] = token_count, "*"
-    return _embedding(
-        operands,
-        {"out": (checks.out_dtype(op, out_dtype, first), f"{tokens} width")},
+    results = _embedding(
+        operands | output.operands,
+        output.results(f"{tokens} width"),
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
-    )["out"]
+        **output.options,
+    )
+    return output.wrap(results)
 
 
 def embedding_layer_norm(
@@ -97,7 +91,10 @@ def embedding_layer_norm(
     epsilon: float = 1e-12,
     combine: str = "add",
     out_dtype: DTypeLike | None = None,
-) -> jax.Array:
+    out_scale: ArrayLike | None = None,
+    rotate: bool = False,
+    return_unquantized: bool = False,
+) -> Any:
     """Computes `norm(tables[0][ids[0]] + tables[1][ids[1]] + ...)`, in float32.
 
     Args:
@@ -108,7 +105,9 @@ def embedding_layer_norm(
       beta: The shift, `[width]`.
       epsilon: Added to the variance.
       combine: How the tables' rows combine: "add".
-      out_dtype: The result's dtype; that of the tables by default.
+      out_dtype: The result's dtype; that of the tables by default. With int8 or float8_e4m3fn the
+        result is `Quantized`.
+      out_scale: As in `layer_norm`, as are `rotate` and `return_unquantized`.
 
     Returns:
       `[..., width]`.
@@ -116,5 +115,18 @@ def embedding_layer_norm(
     Example:
       >>> x = fb.embedding_layer_norm([words, places], [input_ids, jnp.arange(128)], gamma, beta)
     """
-    checks.choice(_embedding.name, "combine", combine, ["add"])
-    return embed(tables, ids, gamma, beta, epsilon, out_dtype)
+    op = _embedding.name
+    checks.choice(op, "combine", combine, ["add"])
+    for name, value in (("tables", tables), ("ids", ids)):
+        if not isinstance(value, list | tuple):
+            raise TypeError(
+                f"{op}: {name} must be a list or tuple of arrays, got {type(value).__name__}."
+            )
+    if not tables or len(tables) != len(ids):
+        raise ValueError(
+            f"{op}: tables and ids must have the same length, at least 1, got {len(tables)} "
+            f"and {len(ids)}."
+        )
+    first = checks.floating(op, "tables[0]", tables[0])
+    output = Output.parse(op, first, out_dtype, out_scale, rotate, return_unquantized)
+    return embed(tables, ids, gamma, beta, epsilon, output)

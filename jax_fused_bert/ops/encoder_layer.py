@@ -2,17 +2,24 @@
 
 It launches the kernels of the public ops, which define it. Being one call lets each kernel start
 while the last one drains, and lets all of them stop at the token count that is on the device.
+
+With 8-bit weights, each kernel emits the operand that the next weight takes: fp8 as it is, and
+int8 rotated and with a scale for each token. The residual stream and attention stay in floats.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_fused_bert._primitive import Arrays, Op
+from jax_fused_bert.ops import inputs
 from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
 from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.numerics import allows_tf32
+from jax_fused_bert.ops.output import Output
+from jax_fused_bert.quantization import FP8, INT8, Quantized, quantize
 
 
 class Layers(NamedTuple):
@@ -22,28 +29,60 @@ class Layers(NamedTuple):
     in the order `[3, heads, head_size]`.
     """
 
-    qkv_weight: jax.Array
+    qkv_weight: jax.Array | Quantized
     qkv_bias: jax.Array
-    out_weight: jax.Array
+    out_weight: jax.Array | Quantized
     out_bias: jax.Array
     attention_gamma: jax.Array
     attention_beta: jax.Array
-    up_weight: jax.Array
+    up_weight: jax.Array | Quantized
     up_bias: jax.Array
-    down_weight: jax.Array
+    down_weight: jax.Array | Quantized
     down_bias: jax.Array
     output_gamma: jax.Array
     output_beta: jax.Array
 
+    def quantize(self, dtype: np.dtype) -> "Layers":
+        """With weights in 8 bits, and a scale for each of their columns."""
+        # Attention never sees a whole token, so it cannot find the scale that int8 needs.
+        dtypes = dict.fromkeys(WEIGHTS, dtype) | {"out_weight": FP8}
+        return Layers._make(
+            quantize(x, dtypes[name], axis=-2, rotate=dtypes[name] == INT8) if name in dtypes else x
+            for name, x in self._asdict().items()
+        )
 
-_AXES = dict.fromkeys(Layers._fields, "layers width") | {
-    "qkv_weight": "layers width qkv_width",
-    "qkv_bias": "layers qkv_width",
-    "out_weight": "layers width width",
-    "up_weight": "layers width inner",
-    "up_bias": "layers inner",
-    "down_weight": "layers inner width",
+
+WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))
+
+# The axes of each parameter, after that of the layers.
+AXES = dict.fromkeys(Layers._fields, ("width",)) | {
+    "qkv_weight": ("width", "qkv_width"),
+    "qkv_bias": ("qkv_width",),
+    "out_weight": ("width", "width"),
+    "up_weight": ("width", "inner"),
+    "up_bias": ("inner",),
+    "down_weight": ("inner", "width"),
 }
+
+
+class Stream(NamedTuple):
+    """What passes from layer to layer: `[..., tokens, width]`, also in 8 bits if weights are."""
+
+    operand: Quantized | None
+    x: jax.Array
+
+    @classmethod
+    def of(cls, result: Any) -> "Stream":
+        """From what an op returns for `stream_form`."""
+        return cls(*result) if isinstance(result, tuple) else cls(None, result)
+
+
+def stream_form(weight: jax.Array | Quantized | None, dtype: np.dtype) -> Output:
+    """The result of an op that ends in the stream, given the weight that comes next."""
+    if not isinstance(weight, Quantized):
+        return Output(dtype)
+    scale = jnp.float32(1) if weight.dtype == FP8 else None
+    return Output(dtype, weight.dtype, scale, weight.rotated, keep_floats=True)
 
 
 def _reference(
@@ -58,27 +97,62 @@ def _reference(
     tf32: bool,
 ) -> Arrays:
     del zero_spare_rows  # The reference always does.
-    p = Layers(*(operands[name][index] for name in Layers._fields))
     x, cu_seqlens = operands["x"], operands["cu_seqlens"]
     tokens, width = x.shape
-    real = (jnp.arange(tokens) < cu_seqlens[-1])[:, None]
-    x = jnp.where(real, x, 0)
+    real = jnp.arange(tokens) < cu_seqlens[-1]
+
+    def real_rows(array: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(real, range(1, array.ndim)), array, 0)
+
+    def quantized(values: jax.Array, scale: Any, axis: int = -1) -> Quantized:
+        return Quantized(values, scale, x.dtype, axis, rotated=values.dtype == INT8)
+
+    def parameter(name: str) -> Any:
+        if (scale := operands.get(f"{name}_scale")) is None:
+            return operands[name][index]
+        return quantized(operands[name][index], scale[index], axis=-2)
+
+    def feeding(weight: Any) -> dict[str, Any]:
+        form = stream_form(weight, x.dtype)
+        return {"out_dtype": form.eight_bits, "out_scale": form.scale, "rotate": form.rotate}
+
+    def project(a: Any, weight: Any, bias: Any, residual: Any, norm: Any, to: Any) -> Stream:
+        options = feeding(to)
+        options["return_unquantized"] = isinstance(to, Quantized)
+        return Stream.of(
+            linear(a, weight, bias, residual=residual, norm=norm, epsilon=epsilon, **options)
+        )
+
+    p = Layers._make(map(parameter, Layers._fields))
+    s = Stream(None, real_rows(x))
+    if "operand" in operands:
+        scale = real_rows(operands["operand_scale"]) if "operand_scale" in operands else 1.0
+        s = s._replace(operand=quantized(real_rows(operands["operand"]), scale))
     with jax.default_matmul_precision("default" if tf32 else "highest"):
-        qkv = linear(x, p.qkv_weight, p.qkv_bias).reshape(tokens, 3, heads, width // heads)
-        context = packed_attention(qkv, cu_seqlens, max_seqlen=max_seqlen).reshape(tokens, width)
+        qkv = linear(s.operand or s.x, p.qkv_weight, p.qkv_bias)
+        context = packed_attention(
+            qkv.reshape(tokens, 3, heads, width // heads),
+            cu_seqlens,
+            max_seqlen=max_seqlen,
+            out_dtype=p.out_weight.dtype,
+        ).reshape(tokens, width)
         norm = p.attention_gamma, p.attention_beta
-        x = linear(context, p.out_weight, p.out_bias, residual=x, norm=norm, epsilon=epsilon)
-        inner = linear(x, p.up_weight, p.up_bias, activation=activation)
+        s = project(context, p.out_weight, p.out_bias, s.x, norm, to=p.up_weight)
+        options = feeding(p.down_weight) | {"activation": activation}
+        inner = linear(s.operand or s.x, p.up_weight, p.up_bias, **options)
         norm = p.output_gamma, p.output_beta
-        x = linear(inner, p.down_weight, p.down_bias, residual=x, norm=norm, epsilon=epsilon)
-    return {"out": jnp.where(real, x, 0)}
+        s = project(inner, p.down_weight, p.down_bias, s.x, norm, to=p.qkv_weight)
+    results = {"out": real_rows(s.x)}
+    if s.operand is not None:
+        results |= {"next_operand": s.operand.values, "next_operand_scale": s.operand.scale}
+    return results
 
 
 _encoder_layer = Op("encoder_layer", _reference)
 
 
 def encoder_layer(
-    x: jax.Array,
+    stream: Stream,
     cu_seqlens: jax.Array,
     layers: Layers,
     index: int,
@@ -88,27 +162,41 @@ def encoder_layer(
     epsilon: float,
     max_seqlen: int | None = None,
     zero_spare_rows: bool = True,
-) -> jax.Array:
+) -> Stream:
     """Runs layer `index` of a post-norm encoder on packed tokens.
 
     Args:
-      x: `[..., tokens, width]`. Its spare rows, after the last sequence, may hold anything.
+      stream: The input. Its spare rows, after the last sequence, may hold anything.
       cu_seqlens: int32 `[..., sequences + 1]`.
-      layers: The weights in the dtype of `x`, and the vectors in any floating-point dtype.
+      layers: The weights in the dtype of the stream or from `Layers.quantize`, and the vectors in
+        any floating-point dtype.
       index: Which layer of `layers`. Its parameters are read in place.
       heads: The number of attention heads.
       activation: As in `linear`.
       epsilon: Added to the norms' variances.
       max_seqlen: As in `packed_attention`.
-      zero_spare_rows: If false, the result's spare rows are unspecified and cost nothing.
+      zero_spare_rows: If false, the result's spare rows are unspecified and cost nothing. Those of
+        an 8-bit operand always are.
 
     Returns:
-      `[..., tokens, width]`.
+      The next layer's input. After the last layer it has no 8-bit operand.
     """
-    return _encoder_layer(
-        {"x": (x, "* tokens width"), "cu_seqlens": (cu_seqlens, "* offsets")}
-        | {name: (array, _AXES[name]) for name, array in layers._asdict().items()},
-        {"out": (x.dtype, "* tokens width")},
+    operand, rows = stream.operand, "* tokens width"
+    operands: inputs.Operands = {"x": (stream.x, rows), "cu_seqlens": (cu_seqlens, "* offsets")}
+    for name, array in layers._asdict().items():
+        axes = AXES[name][:: -1 if isinstance(array, Quantized) else 1]
+        operands |= inputs.by_row(name, array, " ".join(["layers", *axes]))
+    results: dict[str, tuple[Any, str]] = {"out": (stream.x.dtype, rows)}
+    if operand is not None:
+        scaled = operand.dtype == INT8
+        operands["operand"] = operand.values, rows
+        operands["operand_scale"] = operand.scale if scaled else None, "* tokens"
+        if index + 1 < len(layers.qkv_bias):
+            results["next_operand"] = operand.dtype, rows
+            results["next_operand_scale"] = jnp.float32 if scaled else None, "* tokens"
+    found = _encoder_layer(
+        operands,
+        results,
         index=index,
         heads=heads,
         activation=activation,
@@ -116,4 +204,9 @@ def encoder_layer(
         max_seqlen=length_hint(_encoder_layer.name, max_seqlen),
         zero_spare_rows=zero_spare_rows,
         tf32=allows_tf32(),
-    )["out"]
+    )
+    if operand is None or "next_operand" not in found:
+        return Stream(None, found["out"])
+    scale = found.get("next_operand_scale", operand.scale)
+    following = Quantized(found["next_operand"], scale, stream.x.dtype, rotated=operand.rotated)
+    return Stream(following, found["out"])

@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fused_bert import quantization
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.layer_norm import normalize, per_row
 from jax_fused_bert.ops.numerics import allows_tf32, contract, wide_dtype, widen
+from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.quantization import Quantized
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -21,8 +25,20 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def _linear_reference(operands: Arrays, *, activation: str, epsilon: float, tf32: bool) -> Arrays:
-    y = contract("...k,kn->...n", operands["x"], operands["weight"], tf32)
+def _product(operands: Arrays, a: str, b: str, subscripts: str, tf32: bool) -> jax.Array:
+    """The wide product of two operands. 8-bit ones both have the summed axis last."""
+    if f"{a}_scale" not in operands:
+        return contract(subscripts, operands[a], operands[b], tf32)
+    # Any precision of a float32 product holds 8-bit values exactly.
+    rows, columns = (operands[name].astype(jnp.float32) for name in (a, b))
+    y = quantization.decode(contract("...k,nk->...n", rows, columns, True), operands[f"{a}_scale"])
+    return y * jnp.broadcast_to(operands[f"{b}_scale"], y.shape)
+
+
+def _linear_reference(
+    operands: Arrays, *, activation: str, epsilon: float, tf32: bool, **output: Any
+) -> Arrays:
+    y = _product(operands, "x", "weight", "...k,kn->...n", tf32)
     if "bias" in operands:
         y += per_row(operands["bias"], y)
     if activation != "none":
@@ -31,30 +47,49 @@ def _linear_reference(operands: Arrays, *, activation: str, epsilon: float, tf32
         y += widen(operands["residual"])
     if "gamma" in operands:
         y = normalize(y, operands["gamma"], operands["beta"], epsilon)
-    return {"out": y}
+    return finish(y, operands, **output)
 
 
 def _gemm_reference(
-    operands: Arrays, *, transpose_a: bool, transpose_b: bool, tf32: bool
+    operands: Arrays, *, transpose_a: bool, transpose_b: bool, tf32: bool, **output: Any
 ) -> Arrays:
     a, out = ("km", "mn") if transpose_a else ("...k", "...n")
-    y = contract(f"{a},{'nk' if transpose_b else 'kn'}->{out}", operands["a"], operands["b"], tf32)
+    y = _product(operands, "a", "b", f"{a},{'nk' if transpose_b else 'kn'}->{out}", tf32)
     if "alpha" in operands:
         y *= operands["alpha"]
     if "c" in operands:
         c, beta = widen(operands["c"]), operands["beta"]
         # Finite entries stay, so that beta has its derivative at 0 too.
         y += beta * jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
-    return {"out": y}
+    return finish(y, operands, **output)
 
 
 _linear = Op("linear", _linear_reference)
 _gemm = Op("gemm", _gemm_reference)
 
 
+def _summed_axis_last(
+    op: str, names: tuple[str, str], a: Quantized, b: Quantized, axes: tuple[int, int]
+) -> tuple[Quantized, Quantized]:
+    """Two 8-bit operands as tensor cores take them. `axes` are those that are summed over."""
+    if a.rotated != b.rotated:
+        raise ValueError(f"{op}: {names[0]} and {names[1]} must both be rotated, or neither.")
+    return (
+        inputs.with_axis_last(op, names[0], a, axes[0]),
+        inputs.with_axis_last(op, names[1], b, axes[1]),
+    )
+
+
+def _addend(op: str, name: str, value: Any, input_name: str, x: inputs.Input) -> Any:
+    """What is added to a product: in the dtype of its input, or in any if that has 8 bits."""
+    if value is None or isinstance(x, Quantized):
+        return checks.optional_floating(op, name, value)
+    return inputs.matching(op, name, checks.array(op, name, value), input_name, x)
+
+
 def linear(
-    x: ArrayLike,
-    weight: ArrayLike,
+    x: ArrayLike | Quantized,
+    weight: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     activation: str | None = None,
@@ -62,18 +97,22 @@ def linear(
     norm: tuple[ArrayLike, ArrayLike] | None = None,
     epsilon: float = 1e-12,
     out_dtype: DTypeLike | None = None,
-) -> jax.Array:
+    out_scale: ArrayLike | None = None,
+    rotate: bool = False,
+    return_unquantized: bool = False,
+) -> Any:
     """Computes `norm(activation(x @ weight + bias) + residual)`, accumulating in float32.
 
     Args:
-      x: `[..., in]`. In float32, the product follows `jax.default_matmul_precision`.
-      weight: `[in, out]`, in the dtype of `x`.
+      x: `[..., in]`, which may be `Quantized`. In float32 and fp8, the product follows
+        `jax.default_matmul_precision`.
+      weight: `[in, out]`, in the dtype of `x`. In 8 bits, quantise it with `axis=0`.
       bias: `[out]`, in any floating-point dtype.
       activation: "gelu" (the exact form), "gelu_tanh", "relu", "silu", "tanh" or None.
-      residual: `[..., out]`, in the dtype of `x`.
+      residual: `[..., out]`, in the dtype of `x`, or any floating-point one if that has 8 bits.
       norm: The layer norm's `(gamma, beta)`, each `[out]`, in any floating-point dtype.
       epsilon: Added to the norm's variance.
-      out_dtype: The result's dtype; that of `x` by default.
+      out_dtype: As in `layer_norm`, as are `out_scale`, `rotate` and `return_unquantized`.
 
     Returns:
       `[..., out]`.
@@ -83,34 +122,44 @@ def linear(
       >>> y = fb.linear(h, down, down_bias, residual=x, norm=(gamma, beta))
     """
     op = _linear.name
-    x = checks.floating(op, "x", x)
+    x = inputs.checked(op, "x", x)
+    weight, weight_axes = inputs.matching(op, "weight", weight, "x", x), "in out"
+    if isinstance(x, Quantized) and isinstance(weight, Quantized):
+        if weight.ndim != 2 or weight.shape[0] != x.shape[-1]:
+            raise ValueError(
+                f"{op}: weight must have shape [in={x.shape[-1]}, out], got {weight.shape}."
+            )
+        x, weight = _summed_axis_last(op, ("x", "weight"), x, weight, (-1, -2))
+        weight_axes = "out in"
     checks.choice(op, "activation", activation, [None, *ACTIVATIONS])
-    if residual is not None:
-        residual = checks.matching(op, "residual", residual, "x", x)
+    output = Output.parse(op, x, out_dtype, out_scale, rotate, return_unquantized)
     gamma = beta = None
     if norm is not None:
         if not isinstance(norm, list | tuple) or len(norm) != 2:
             raise TypeError(f"{op}: norm must be a pair (gamma, beta), got {norm!r}.")
         gamma, beta = checks.floating(op, "gamma", norm[0]), checks.floating(op, "beta", norm[1])
-    return _linear(
+    results = _linear(
         {
-            "x": (x, "... in"),
-            "weight": (checks.matching(op, "weight", weight, "x", x), "in out"),
+            **inputs.by_row("x", x, "... in"),
+            **inputs.by_row("weight", weight, weight_axes),
             "bias": (checks.optional_floating(op, "bias", bias), "out"),
-            "residual": (residual, "... out"),
+            "residual": (_addend(op, "residual", residual, "x", x), "... out"),
             "gamma": (gamma, "out"),
             "beta": (beta, "out"),
+            **output.operands,
         },
-        {"out": (checks.out_dtype(op, out_dtype, x), "... out")},
+        output.results("... out"),
         activation=activation or "none",
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),
-    )["out"]
+        **output.options,
+    )
+    return output.wrap(results)
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1.0,
@@ -118,21 +167,23 @@ def gemm(
     transpose_a: bool = False,
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
-) -> jax.Array:
+    out_scale: ArrayLike | None = None,
+) -> Any:
     """Computes `alpha * a @ b + beta * c`, accumulating in float32.
 
     Leading axes broadcast, and an operand that the whole batch shares is not copied.
 
     Args:
-      a: `[..., m, k]`, or `[..., k, m]` with `transpose_a`. In float32, the product follows
-        `jax.default_matmul_precision`.
+      a: `[..., m, k]`, or `[..., k, m]` with `transpose_a`. It may be `Quantized` along `k`. In
+        float32 and fp8, the product follows `jax.default_matmul_precision`.
       b: `[..., k, n]`, or `[..., n, k]` with `transpose_b`, in the dtype of `a`.
-      c: `[..., m, n]`, in the dtype of `a`. It is not read where `beta` is 0.
+      c: `[..., m, n]`, in the dtype of `a`, or any floating-point one if that has 8 bits. It is not
+        read where `beta` is 0.
       alpha: A scalar, which may be traced, as may `beta`.
       beta: A scalar.
       transpose_a: Whether `a` is stored transposed.
       transpose_b: Whether `b` is stored transposed.
-      out_dtype: The result's dtype; that of `a` by default.
+      out_dtype: As in `layer_norm`, as is `out_scale`.
 
     Returns:
       `[..., m, n]`.
@@ -141,10 +192,8 @@ def gemm(
       >>> scores = fb.gemm(queries, keys, alpha=0.125, transpose_b=True)
     """
     op = _gemm.name
-    a = checks.floating(op, "a", a)
-    b = checks.matching(op, "b", b, "a", a)
-    if c is not None:
-        c = checks.matching(op, "c", c, "a", a)
+    a = inputs.checked(op, "a", a)
+    b, c = inputs.matching(op, "b", b, "a", a), _addend(op, "c", c, "a", a)
     for name, matrix in (("a", a), ("b", b), ("c", c)):
         if matrix is not None and matrix.ndim < 2:
             raise ValueError(f"{op}: {name} must have at least two axes, got {matrix.shape}.")
@@ -153,6 +202,11 @@ def gemm(
         raise ValueError(f"{op}: c must have shape [..., m={m}, n], got {c.shape}.")
     if c is None and (known := checks.concrete(beta)) is not None and known.any():
         raise ValueError(f"{op}: beta must be 0 when there is no c, got {beta}.")
+    output = Output.parse(op, a, out_dtype, out_scale)
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
+        summed = -2 if transpose_a else -1, -1 if transpose_b else -2
+        a, b = _summed_axis_last(op, ("a", "b"), a, b, summed)
+        transpose_a, transpose_b = False, True
 
     def scalar(name: str, value: ArrayLike) -> jax.Array:
         if jnp.issubdtype((dtype := checks.array(op, name, value).dtype), jnp.complexfloating):
@@ -162,16 +216,19 @@ def gemm(
     # With one b for all, the rows of a make a single tall matrix and can be sharded.
     tall = not transpose_a and b.ndim == 2 and (c is None or c.shape[:-2] == a.shape[:-2])
     rows = "..." if tall else "* m"
-    return _gemm(
+    results = _gemm(
         {
-            "a": (a, "* k m" if transpose_a else f"{rows} k"),
-            "b": (b, "* n k" if transpose_b else "* k n"),
+            **inputs.by_row("a", a, "* k m" if transpose_a else f"{rows} k"),
+            **inputs.by_row("b", b, "* n k" if transpose_b else "* k n"),
             "c": (c, f"{rows} n"),
             "alpha": (None if type(alpha) is float and alpha == 1 else scalar("alpha", alpha), ""),
             "beta": (None if c is None else scalar("beta", beta), ""),
+            **output.operands,
         },
-        {"out": (checks.out_dtype(op, out_dtype, a), f"{rows} n")},
+        output.results(f"{rows} n"),
         transpose_a=bool(transpose_a),
         transpose_b=bool(transpose_b),
         tf32=allows_tf32(),
-    )["out"]
+        **output.options,
+    )
+    return output.wrap(results)

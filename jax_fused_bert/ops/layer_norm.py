@@ -6,8 +6,10 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.numerics import widen
+from jax_fused_bert.interleaving import SLAB, deinterleave, interleave
+from jax_fused_bert.ops import checks, inputs
+from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.quantization import Quantized
 
 
 def normalize(z: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: float) -> jax.Array:
@@ -22,63 +24,102 @@ def per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast(vector.astype(like.dtype), like.shape[:-1])
 
 
-def _reference(operands: Arrays, *, epsilon: float) -> Arrays:
-    z = widen(operands["x"])
+def _reference(operands: Arrays, *, epsilon: float, interleaved: bool, **output: Any) -> Arrays:
+    def rows(name: str) -> jax.Array:
+        real = inputs.real(operands, name)
+        return deinterleave(real) if interleaved else real
+
+    z = rows("x")
     if "bias" in operands:
         z += per_row(operands["bias"], z)
     if "residual" in operands:
-        z += widen(operands["residual"])
-    return {"out": normalize(z, operands["gamma"], operands["beta"], epsilon), "sum": z}
+        z += rows("residual")
+    y = normalize(z, operands["gamma"], operands["beta"], epsilon)
+    return finish(interleave(y) if interleaved else y, operands, **output) | {"sum": z}
 
 
 _layer_norm = Op("layer_norm", _reference)
 
 
 def layer_norm(
-    x: ArrayLike,
+    x: ArrayLike | Quantized,
     gamma: ArrayLike,
     beta: ArrayLike,
     *,
     bias: ArrayLike | None = None,
-    residual: ArrayLike | None = None,
+    residual: ArrayLike | Quantized | None = None,
     epsilon: float = 1e-12,
     return_sum: bool = False,
+    layout: str = "plain",
     out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    rotate: bool = False,
+    return_unquantized: bool = False,
 ) -> Any:
     """Computes `norm(x + bias + residual)` over the last axis, in float32.
 
     Args:
-      x: `[..., width]`.
+      x: `[..., width]`. It may be `Quantized`, with one scale or one a row.
       gamma: The scale, `[width]`, in any floating-point dtype, as are `beta` and `bias`.
       beta: The shift, `[width]`.
       bias: `[width]`.
       residual: `[..., width]`, in the dtype of `x`.
       epsilon: Added to the variance.
-      return_sum: Whether to return what was normalised too, in the dtype of `x`.
-      out_dtype: The result's dtype; that of `x` by default.
+      return_sum: Whether to return what was normalised too, in the floating-point dtype of `x`.
+      layout: "plain", or "interleaved" for `[..., width / 32, tokens, 32]` in and out. That takes
+        `Quantized` input with one scale, and `out_scale`.
+      out_dtype: The result's dtype. With int8 or float8_e4m3fn the result is `Quantized`. By
+        default it is the floating-point dtype of `x`, or with `out_scale` its 8-bit one.
+      out_scale: The scale of an 8-bit result. Without it, each row gets its own.
+      rotate: As in `quantize`, for an 8-bit result.
+      return_unquantized: Whether an 8-bit result is followed by the floating-point one.
 
     Returns:
-      `[..., width]`, or that and the sum.
+      `[..., width]`, or a tuple of that, its unquantised form and the sum, as far as asked for.
 
     Example:
       >>> y = fb.layer_norm(x, gamma, beta, residual=skip)
+      >>> y8 = fb.layer_norm(x8, gamma, beta, residual=skip8, out_scale=0.05)
     """
     op = _layer_norm.name
-    x = checks.floating(op, "x", x)
+    checks.choice(op, "layout", layout, ["plain", "interleaved"])
+    terms = {"x": inputs.checked(op, "x", x)}
     if residual is not None:
-        residual = checks.matching(op, "residual", residual, "x", x)
+        terms["residual"] = inputs.matching(op, "residual", residual, "x", terms["x"])
+    output = Output.parse(op, terms["x"], out_dtype, out_scale, rotate, return_unquantized)
+    gamma = checks.floating(op, "gamma", gamma)
+    interleaved = layout == "interleaved"
+    if interleaved:
+        _check_interleaved(terms["x"], gamma, output, return_sum)
+    axes = f"* slabs tokens {SLAB}" if interleaved else "... width"
+    operands: inputs.Operands = {}
+    for name, term in terms.items():
+        if interleaved:
+            operands |= inputs.by_group(op, name, term, axes)
+        else:
+            operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
+    sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
     results = _layer_norm(
-        {
-            "x": (x, "... width"),
-            "gamma": (checks.floating(op, "gamma", gamma), "width"),
+        operands
+        | {
+            "gamma": (gamma, "width"),
             "beta": (checks.floating(op, "beta", beta), "width"),
             "bias": (checks.optional_floating(op, "bias", bias), "width"),
-            "residual": (residual, "... width"),
+            **output.operands,
         },
-        {
-            "out": (checks.out_dtype(op, out_dtype, x), "... width"),
-            "sum": (x.dtype if return_sum else None, "... width"),
-        },
+        output.results(axes) | {"sum": (sum_dtype, axes)},
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
+        interleaved=interleaved,
+        **output.options,
     )
-    return (results["out"], results["sum"]) if return_sum else results["out"]
+    return output.wrap(results, *[results["sum"]] if return_sum else [])
+
+
+def _check_interleaved(x: inputs.Input, gamma: jax.Array, output: Output, return_sum: bool) -> None:
+    start = f"{_layer_norm.name}: the interleaved layout"
+    if not isinstance(x, Quantized) or output.scale is None:
+        raise ValueError(f"{start} needs Quantized input and out_scale.")
+    if output.rotate or output.keep_floats or return_sum:
+        raise ValueError(f"{start} does not take rotate, return_unquantized or return_sum.")
+    if x.ndim >= 3 and gamma.shape != ((width := x.shape[-3] * SLAB),):
+        raise ValueError(f"{start} gives x the width {width}, but gamma has shape {gamma.shape}.")

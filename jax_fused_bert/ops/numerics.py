@@ -18,13 +18,13 @@ _TF32_SETTINGS = {
 
 
 def allows_tf32() -> bool:
-    """Whether JAX's matmul precision setting lets float32 products use tensor cores."""
+    """Whether JAX's matmul precision setting lets products be as coarse as TF32."""
     return jax.default_matmul_precision.value in _TF32_SETTINGS
 
 
 def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype that sums of `dtype` are kept in."""
-    return jnp.promote_types(dtype, jnp.float32)
+    return jnp.dtype(jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32)
 
 
 def widen(x: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_fused_bert import registry
 from jax_fused_bert.bert import Bert
 from jax_fused_bert.bert.files import ModelFiles, import_extra
+from jax_fused_bert.ops import checks
 from jax_fused_bert.text import batching, pooling
 from jax_fused_bert.text.settings import Settings, read_settings
 from jax_fused_bert.text.tokenizer import Tokenizer, Tokens
@@ -31,6 +32,7 @@ class TextEncoder:
     Args:
       name_or_folder: A folder, or else the name of a model on the Hugging Face Hub.
       dtype: What the model computes in; by default float16 on a GPU and float32 elsewhere.
+      quantize: "int8" or "fp8" to run the layers in 8 bits, as `Bert.quantize` does.
 
     Attributes:
       model: The `Bert` that it runs.
@@ -41,11 +43,20 @@ class TextEncoder:
       (2, 384)
     """
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], dtype: DTypeLike | None = None):
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        dtype: DTypeLike | None = None,
+        *,
+        quantize: str | None = None,
+    ):
+        checks.choice("TextEncoder", "quantize", quantize, [None, "int8", "fp8"])
         on_gpu = jax.default_backend() == "gpu"
         if dtype is None:
             dtype = jnp.float16 if on_gpu else jnp.float32
         self.model = Bert.from_pretrained(name_or_folder, dtype)
+        if quantize is not None:
+            self.model = self.model.quantize(quantize)
         files = ModelFiles(name_or_folder)
         self._settings = read_settings(files, self.model.config.max_position_embeddings)
         self._tokenizer = Tokenizer(files, self._settings)

@@ -1,4 +1,4 @@
-"""What every form of attention shares: the layout of its input, its scale and its window."""
+"""What every form of attention shares: its layout, its result, its scale and its window."""
 
 import math
 import numbers
@@ -6,45 +6,86 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays
-from jax_fused_bert.ops import checks
+from jax_fused_bert.interleaving import SLAB, deinterleave, interleave
+from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.numerics import allows_tf32
+from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.quantization import FP8, Quantized
 
 # A side of a window that is wider than any sequence, and still safe to add to a position in int32.
 UNLIMITED = 1 << 30
 
-_AXIS_NAMES = {"B": "batch", "T": "tokens", "3": "3", "N": "heads", "H": "head_size"}
+# TensorRT's interleaved layout, in which a head is C slabs of H = 32 channels.
+INTERLEAVED = "3NCTH"
+
+_AXIS_NAMES = {"B": "batch", "T": "tokens", "3": "3", "N": "heads", "C": "slabs", "H": "head_size"}
 
 
 def axes(layout: str) -> str:
     """A layout's letters as a signature's axes."""
-    return " ".join(["*", *(_AXIS_NAMES[letter] for letter in layout)])
+    names = _AXIS_NAMES | ({"H": str(SLAB)} if "C" in layout else {})
+    return " ".join(["*", *(names[letter] for letter in layout)])
 
 
-def check_layout(op: str, layout: Any, letters: str) -> None:
-    if not isinstance(layout, str) or sorted(layout) != sorted(letters) or layout[-1] != "H":
+def check_layout(op: str, layout: Any, letters: str, qkv: Any) -> None:
+    if layout == "interleaved":
+        if not isinstance(qkv, Quantized):
+            raise ValueError(f"{op}: the interleaved layout needs qkv as one Quantized array.")
+    elif not isinstance(layout, str) or sorted(layout) != sorted(letters) or layout[-1] != "H":
         raise ValueError(
-            f"{op}: layout must be an order of the letters {letters!r} that ends in 'H', got "
-            f"{layout!r}."
+            f"{op}: layout must be an order of the letters {letters!r} that ends in 'H', or "
+            f"'interleaved', got {layout!r}."
         )
+
+
+def checked(op: str, name: str, value: Any) -> inputs.Input:
+    value = inputs.checked(op, name, value)
+    if value.dtype == FP8:
+        raise TypeError(f"{op}: {name} must be int8 if it is Quantized, got {value.dtype}.")
+    return value
+
+
+def output(
+    op: str, value: inputs.Input, out_dtype: DTypeLike | None, out_scale: ArrayLike | None
+) -> Output:
+    """The form of the result. Attention never sees a whole row, so it cannot find a scale."""
+    form = Output.parse(op, value, out_dtype, out_scale)
+    if form.eight_bits is None or form.scale is not None:
+        return form
+    if form.eight_bits == FP8:
+        return form._replace(scale=jnp.float32(1))
+    if not isinstance(value, Quantized) or value.scale.ndim:
+        raise ValueError(f"{op}: an int8 result needs out_scale.")
+    return form._replace(scale=value.scale)  # A mean of the values cannot exceed them.
 
 
 def split_qkv(operands: Arrays, layout: str) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Queries, keys and values as `[tokens, heads, head_size]`, behind any batch axis."""
 
     def ordered(name: str) -> jax.Array:
+        if layout == INTERLEAVED:
+            return deinterleave(operands[name], token_axis=1)
         return jnp.transpose(operands[name], [layout.index(x) for x in "3BTNH" if x in layout])
 
     query, key, value = ordered("qkv") if "3" in layout else map(ordered, ("query", "key", "value"))
     return query, key, value
 
 
-def separate_operands(op: str, arrays: Any, key_tokens: str) -> dict[str, tuple[Any, str]]:
-    """The operands for queries, keys and values that are three arrays."""
-    query = checks.floating(op, "query", arrays[0])
-    key = checks.matching(op, "key", arrays[1], "query", query)
-    value = checks.matching(op, "value", arrays[2], "query", query)
+def finish_in_layout(out: jax.Array, operands: Arrays, layout: str, **form: Any) -> Arrays:
+    """In a reference, the results for the wide output `[tokens, heads, head_size]`."""
+    return finish(interleave(out, token_axis=0) if layout == INTERLEAVED else out, operands, **form)
+
+
+def separate_operands(
+    op: str, arrays: Any, key_tokens: str
+) -> tuple[inputs.Operands, list[inputs.Input]]:
+    """The operands for queries, keys and values that are three arrays, and those arrays."""
+    query = checked(op, "query", arrays[0])
+    key = inputs.matching(op, "key", arrays[1], "query", query)
+    value = inputs.matching(op, "value", arrays[2], "query", query)
     if min(query.ndim, key.ndim) >= 3:
         heads, key_heads = query.shape[-2], key.shape[-2]
         if key_heads == 0 or heads % key_heads:
@@ -52,14 +93,14 @@ def separate_operands(op: str, arrays: Any, key_tokens: str) -> dict[str, tuple[
                 f"{op}: the heads of key must divide the {heads} heads of query, got {key_heads}."
             )
     return {
-        "query": (query, "* tokens heads head_size"),
-        "key": (key, f"* {key_tokens} key_heads head_size"),
-        "value": (value, f"* {key_tokens} key_heads head_size"),
-    }
+        **inputs.by_group(op, "query", query, "* tokens heads head_size"),
+        **inputs.by_group(op, "key", key, f"* {key_tokens} key_heads head_size"),
+        **inputs.by_group(op, "value", value, f"* {key_tokens} key_heads head_size"),
+    }, [query, key, value]
 
 
 def static_options(
-    op: str, query: jax.Array, scale: Any, is_causal: bool, local_window_size: Any
+    op: str, query: inputs.Input, layout: str, scale: Any, is_causal: bool, local_window_size: Any
 ) -> dict[str, Any]:
     """The options that both attention primitives take."""
     left = right = UNLIMITED
@@ -71,8 +112,10 @@ def static_options(
             raise TypeError(f"{op}: local_window_size must be an int or a pair, got {sides!r}.")
         left, right = (min(checks.count(op, "local_window_size", x), UNLIMITED) for x in sides)
     if scale is None:
-        scale = 1 / math.sqrt(max(query.shape[-1], 1)) if query.ndim else 1.0
+        sizes = dict(zip(layout[::-1], query.shape[::-1], strict=False))
+        scale = 1 / math.sqrt(max(sizes.get("C", 1) * sizes.get("H", 1), 1))
     return {
+        "layout": layout,
         "scale": checks.number(op, "scale", scale),
         "window_left": left,
         "window_right": 0 if is_causal else right,

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Op
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.attention import options, packed_reference
+from jax_fused_bert.quantization import Quantized
 
 _attention = Op("packed_attention", packed_reference.reference, packed_reference.backward)
 
@@ -20,7 +20,7 @@ def length_hint(op: str, max_seqlen: int | None) -> int:
 
 
 def packed_attention(
-    qkv: ArrayLike | tuple[ArrayLike, ArrayLike, ArrayLike],
+    qkv: ArrayLike | Quantized | tuple[Any, Any, Any],
     cu_seqlens: ArrayLike,
     *,
     max_seqlen: int | None = None,
@@ -29,7 +29,9 @@ def packed_attention(
     layout: str = "T3NH",
     local_window_size: int | tuple[int, int] | None = None,
     relative_bias: ArrayLike | None = None,
-) -> jax.Array:
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+) -> Any:
     """Self-attention within each of the sequences in one buffer of tokens.
 
     One compiled program serves any lengths that fit the buffer.
@@ -37,18 +39,22 @@ def packed_attention(
     Args:
       qkv: By default `[..., tokens, 3, heads, head_size]`, read in place. Or a tuple
         `(query, key, value)`, each `[..., tokens, heads, head_size]`; `key` and `value` may then
-        have fewer heads, a divisor of the query's.
+        have fewer heads, a divisor of the query's. It may be `Quantized`, in int8 with one scale.
       cu_seqlens: Integers, `[..., sequences + 1]`, rising from 0: sequence `i` is the tokens from
         `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. It may be traced.
       max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
       scale: Multiplies the scores; `1 / sqrt(head_size)` by default.
       is_causal: Whether a token sees only itself and earlier ones.
       layout: The order of the axes of `qkv`: `T` tokens, `3`, `N` heads, and last `H` head size.
-        TensorRT's is "TN3H".
+        TensorRT's is "TN3H". For int8, "interleaved" takes `[..., 3, heads, head_size / 32, tokens,
+        32]`, and gives the same without its `3` axis.
       local_window_size: `(left, right)`, or one int for both: token `i` sees only the tokens from
         `i - left` to `i + right`.
       relative_bias: `[heads, 2 * reach + 1]`, in any floating-point dtype. Query `i`'s score for
         key `j` gains `relative_bias[head, clip(j - i, -reach, reach) + reach]`.
+      out_dtype: The result's dtype. With int8 or float8_e4m3fn the result is `Quantized`. By
+        default it is the floating-point dtype of `qkv`, or with `out_scale` int8.
+      out_scale: The scale of an 8-bit result: by default 1 for fp8, and that of int8 values.
 
     Returns:
       `[..., tokens, heads, head_size]`. Rows after the last sequence are zero.
@@ -57,17 +63,17 @@ def packed_attention(
       >>> out = fb.packed_attention(qkv, jnp.array([0, 5, 12]))  # lengths 5 and 7
     """
     op = _attention.name
-    options.check_layout(op, layout, "T3NH")
-    operands: dict[str, tuple[Any, str]]
+    options.check_layout(op, layout, "T3NH", qkv)
     if isinstance(qkv, list | tuple):
         if len(qkv) != 3:
             raise ValueError(f"{op}: qkv must be one array or three, got {len(qkv)}.")
         if layout != "T3NH":
             raise ValueError(f"{op}: layout must be left out for three arrays, got {layout!r}.")
-        operands, layout = options.separate_operands(op, qkv, "tokens"), "TNH"
+        (operands, (first, _, value)), layout = options.separate_operands(op, qkv, "tokens"), "TNH"
     else:
-        operands = {"qkv": (checks.floating(op, "qkv", qkv), options.axes(layout))}
-    first = next(iter(operands.values()))[0]
+        layout = options.INTERLEAVED if layout == "interleaved" else layout
+        first = value = options.checked(op, "qkv", qkv)
+        operands = inputs.by_group(op, "qkv", first, options.axes(layout))
     tokens = first.shape[layout.index("T") - len(layout)] if first.ndim >= len(layout) else None
     operands["cu_seqlens"] = checks.offsets(op, cu_seqlens, tokens), "* offsets"
     if relative_bias is not None:
@@ -78,10 +84,12 @@ def packed_attention(
                 f"{relative_bias.shape}."
             )
         operands["relative_bias"] = relative_bias, "heads distances"
-    return _attention(
-        operands,
-        {"out": (first.dtype, options.axes("TNH"))},
-        layout=layout,
+    output = options.output(op, value, out_dtype, out_scale)
+    results = _attention(
+        operands | output.operands,
+        output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
         max_seqlen=length_hint(op, max_seqlen),
-        **options.static_options(op, first, scale, is_causal, local_window_size),
-    )["out"]
+        **options.static_options(op, first, layout, scale, is_causal, local_window_size),
+        **output.options,
+    )
+    return output.wrap(results)

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused_bert._primitive import Arrays
-from jax_fused_bert.ops.attention.options import in_window, split_qkv
+from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
+from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
 from jax_fused_bert.ops.numerics import contract, wide_dtype, widen
 
 Carry = Any
@@ -24,6 +25,7 @@ class _Tile(NamedTuple):
 
     tokens: jax.Array
     real: jax.Array
+    length: jax.Array | None = None  # That of the sequence.
 
     def of(self, array: jax.Array) -> jax.Array:
         rows = array.at[self.tokens].get(mode="clip")
@@ -43,11 +45,15 @@ class _Problem:
         window_right: int,
         tf32: bool,
         max_seqlen: int,
+        **output: Any,
     ):
         del max_seqlen  # Only a hint to the kernels.
-        self.query, self.key, self.value = split_qkv(operands, layout)
+        self.output, self.scales = output, Scales.of(operands)
+        qkv = split_qkv(operands, layout)
+        self.query, self.key, self.value = qkv if self.scales is None else map(widen, qkv)
         self.relative_bias = operands.get("relative_bias")
-        self.scale, self.left, self.right, self.tf32 = scale, window_left, window_right, tf32
+        self.scale = scale if self.scales is None else scale * self.scales.scores
+        self.left, self.right, self.tf32 = window_left, window_right, tf32
         self.tokens = self.query.shape[0]
         # Malformed offsets become harmless ones, and spare rows one more sequence that is empty.
         offsets = jax.lax.cummax(operands["cu_seqlens"].clip(0, self.tokens))
@@ -97,7 +103,7 @@ class _Problem:
             start = begin + (slot - self.first_slots[sequence]) * self.size
             low = jnp.maximum(begin, start - before)
             high = jnp.where(start < end, jnp.minimum(end - start, self.size + after) + start, low)
-            tile = self.tile(start, end)
+            tile = self.tile(start, end)._replace(length=end - begin)
             return jax.lax.fori_loop(
                 jnp.int32(0),
                 (high - low + self.size - 1) // self.size,
@@ -123,29 +129,45 @@ class _Problem:
         """The wide output and the log-sum-exp, by online softmax."""
         _, heads, head_size = self.query.shape
 
-        def meet(queries: _Tile, keys: _Tile, carry: Carry) -> Carry:
-            old_top, total, out = carry
-            value = keys.of(self.value)
+        def visible_scores(queries: _Tile, keys: _Tile) -> jax.Array:
             scores, visible = self.scores(
                 queries, keys, queries.of(self.query), keys.of(self.key), self.relative_bias
             )
-            scores = jnp.where(visible, scores, -jnp.inf)
-            top = jax.lax.stop_gradient(jnp.maximum(old_top, scores.max(-1, keepdims=True)))
+            return jnp.where(visible, scores, -jnp.inf)
+
+        def survey(queries: _Tile, keys: _Tile, top: jax.Array) -> jax.Array:
+            return jnp.maximum(top, visible_scores(queries, keys).max(-1, keepdims=True))
+
+        lowest = self.zeros(heads, 1) - jnp.inf
+        if self.scales is not None:
+            # Weights that are rounded cannot be rescaled later, so the largest score comes first.
+            tops = self.by_token(self.sweep(survey, lowest, self.left, self.right))
+
+        def meet(queries: _Tile, keys: _Tile, carry: Carry) -> Carry:
+            old_top, total, out = carry
+            value, scores = keys.of(self.value), visible_scores(queries, keys)
+            top = scores.max(-1, keepdims=True) if self.scales is None else queries.of(tops)
+            top = jax.lax.stop_gradient(jnp.maximum(old_top, top))
             shift = jnp.where(top == -jnp.inf, 0, top)
             weights, decay = jnp.exp(scores - shift), jnp.exp(old_top - shift)
+            if self.scales is not None:
+                weights = round_weights(weights, queries.length)
             grouped = weights.astype(value.dtype).reshape(self.size, value.shape[1], -1, self.size)
             update = contract("tkgs,skh->tkgh", grouped, value, self.tf32).reshape(out.shape)
             return top, decay * total + weights.sum(-1, keepdims=True), decay * out + update
 
-        initial = self.zeros(heads, 1) - jnp.inf, self.zeros(heads, 1), self.zeros(heads, head_size)
+        initial = lowest, self.zeros(heads, 1), self.zeros(heads, head_size)
         top, total, out = map(self.by_token, self.sweep(meet, initial, self.left, self.right))
         blind = total == 0
         total = jnp.where(blind, 1, total)
+        if self.scales is not None:
+            out *= self.scales.out
         return out / total, jnp.where(blind, 0, top) + jnp.log(total)
 
 
-def reference(operands: Arrays, **options: Any) -> Arrays:
-    return {"out": _Problem(operands, **options).attend()[0]}
+def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:
+    problem = _Problem(operands, layout=layout, **options)
+    return finish_in_layout(problem.attend()[0], operands, layout, **problem.output)
 
 
 def backward(operands: Arrays, cotangents: Arrays, *, layout: str, **options: Any) -> Arrays:

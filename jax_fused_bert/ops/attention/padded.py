@@ -4,21 +4,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Op
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.attention import options, padded_reference
 from jax_fused_bert.ops.attention.key_mask import mask_words, pack_key_mask
 from jax_fused_bert.ops.numerics import wide_dtype
+from jax_fused_bert.quantization import Quantized
 
 _attention = Op("padded_attention", padded_reference.reference)
 
 
 def dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: ArrayLike | Quantized,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -29,13 +30,16 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
 ) -> Any:
     """A drop-in for `jax.nn.dot_product_attention`.
 
     It differs in one way: a query that sees no key gives zeros, and a residual of minus infinity.
 
     Args:
-      query: `[..., tokens, heads, head_size]`.
+      query: `[..., tokens, heads, head_size]`. It, `key` and `value` may all be `Quantized`, in
+        int8 with one scale each.
       key: `[..., key_tokens, key_heads, head_size]`, where `key_heads` divides `heads`.
       value: Shaped like `key`.
       bias: Added to the scores; broadcasts to `[..., heads, tokens, key_tokens]`.
@@ -50,6 +54,7 @@ def dot_product_attention(
       implementation: "xla" runs the jax.numpy reference; None and "cudnn" run our kernels.
       return_residual: Whether to return the scores' log-sum-exp too, `[..., tokens, heads]`. As in
         JAX, it has the dtype of `query` and no gradient.
+      out_dtype: As in `packed_attention`, as is `out_scale`.
 
     Returns:
       `[..., tokens, heads, head_size]`, or that and the residual.
@@ -59,8 +64,8 @@ def dot_product_attention(
     """
     op = "dot_product_attention"
     checks.choice(op, "implementation", implementation, [None, "xla", "cudnn"])
-    operands = options.separate_operands(op, (query, key, value), "key_tokens")
-    query, key = operands["query"][0], operands["key"][0]
+    operands, (query, key, value) = options.separate_operands(op, (query, key, value), "key_tokens")
+    output = options.output(op, value, out_dtype, out_scale)
     if isinstance(scale, jax.core.Tracer):
         operands["traced_scale"] = scale.astype(wide_dtype(query.dtype)), ""
         scale = None
@@ -88,44 +93,50 @@ def dot_product_attention(
         if lengths is not None:
             operands[name] = checks.integers(op, name, lengths), "*"
     results = _attention(
-        operands,
+        operands | output.operands,
         {
-            "out": (query.dtype, options.axes("TNH")),
+            **output.results(options.axes("TNH")),
             "lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN")),
         },
         caller=op,
         use_kernels=implementation != "xla",
-        layout="TNH",
-        **options.static_options(op, query, scale, is_causal, local_window_size),
+        **options.static_options(op, query, "TNH", scale, is_causal, local_window_size),
+        **output.options,
     )
     if query.ndim == 3 and results["out"].shape == (1, *query.shape):
         # JAX gives an unbatched query its lengths as [1], and its bias and mask four axes.
         results = {name: result[0] for name, result in results.items()}
     if return_residual:
-        return results["out"], jax.lax.stop_gradient(results["lse"]).astype(query.dtype)
-    return results["out"]
+        lse = jax.lax.stop_gradient(results["lse"]).astype(inputs.float_dtype(query))
+        return output.wrap(results, lse)
+    return output.wrap(results)
 
 
 def padded_attention(
-    qkv: ArrayLike,
+    qkv: ArrayLike | Quantized,
     key_mask: ArrayLike | None = None,
     *,
     layout: str = "BS3NH",
     scale: float | None = None,
     is_causal: bool = False,
     local_window_size: int | tuple[int, int] | None = None,
-) -> jax.Array:
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+) -> Any:
     """Self-attention on a padded batch, reading queries, keys and values from one array in place.
 
     Args:
-      qkv: By default `[..., batch, length, 3, heads, head_size]`.
+      qkv: By default `[..., batch, length, 3, heads, head_size]`. It may be `Quantized`, in int8
+        with one scale.
       key_mask: uint32 `[..., batch, ceil(length / 32)]`, from `pack_key_mask` or
         `key_mask_from_cu_seqlens`. It hides keys only: padding rows attend like any other.
       layout: The order of the axes of `qkv`: `B` batch, `S` length, `3`, `N` heads and `H` head
-        size. It starts with "BS" or "SB" and ends in "H". TensorRT's is "SBN3H".
+        size. It starts with "BS" or "SB" and ends in "H". TensorRT's is "SBN3H". For int8,
+        "interleaved" takes `[..., batch, 3, heads, head_size / 32, length, 32]`.
       scale: Multiplies the scores; `1 / sqrt(head_size)` by default.
       is_causal: Whether query `i` sees only keys up to `i`.
       local_window_size: As in `dot_product_attention`.
+      out_dtype: As in `packed_attention`, as is `out_scale`.
 
     Returns:
       An array in the layout of `qkv` without its `3` axis.
@@ -134,23 +145,27 @@ def padded_attention(
       >>> out = fb.padded_attention(qkv, fb.pack_key_mask(attention_mask), layout="SBN3H")
     """
     op = _attention.name
-    options.check_layout(op, layout, "BS3NH")
-    if layout[:2] not in ("BS", "SB"):
+    options.check_layout(op, layout, "BS3NH", qkv)
+    interleaved = layout == "interleaved"
+    if not interleaved and layout[:2] not in ("BS", "SB"):
         raise ValueError(f"{op}: layout must start with 'BS' or 'SB', got {layout!r}.")
-    qkv = checks.floating(op, "qkv", qkv)
+    qkv = options.checked(op, "qkv", qkv)
     if qkv.ndim < 5:
         raise ValueError(f"{op}: qkv must have the five axes {layout!r}, got {qkv.shape}.")
-    words = mask_words(qkv.shape[layout.index("S") - 5])
+    # A batch axis in front is a leading axis like any other, and can be sharded.
+    layout = options.INTERLEAVED if interleaved else layout.replace("S", "T").removeprefix("B")
+    words = mask_words(qkv.shape[layout.index("T") - len(layout)])
     if key_mask is not None and (dtype := checks.array(op, "key_mask", key_mask).dtype) != "uint32":
         raise TypeError(f"{op}: key_mask must be uint32 from pack_key_mask, got {dtype}.")
-    # A batch axis in front is a leading axis like any other, and can be sharded.
-    layout = layout.replace("S", "T").removeprefix("B")
-    return _attention(
+    output = options.output(op, qkv, out_dtype, out_scale)
+    results = _attention(
         {
-            "qkv": (qkv, options.axes(layout)),
+            **inputs.by_group(op, "qkv", qkv, options.axes(layout)),
             "key_mask": (key_mask, f"* batch {words}" if "B" in layout else f"* {words}"),
+            **output.operands,
         },
-        {"out": (qkv.dtype, options.axes(layout.replace("3", "")))},
-        layout=layout,
-        **options.static_options(op, qkv, scale, is_causal, local_window_size),
-    )["out"]
+        output.results(options.axes(layout.replace("3", ""))),
+        **options.static_options(op, qkv, layout, scale, is_causal, local_window_size),
+        **output.options,
+    )
+    return output.wrap(results)

@@ -8,21 +8,38 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused_bert._primitive import Arrays
+from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.key_mask import unpack_key_mask
-from jax_fused_bert.ops.attention.options import in_window, split_qkv
-from jax_fused_bert.ops.numerics import contract
+from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
+from jax_fused_bert.ops.numerics import contract, widen
 
 # Scores exist for this many queries at a time, which keeps memory linear in the length.
 _QUERY_BLOCK = 512
 
 
-def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:
+def reference(
+    operands: Arrays,
+    *,
+    layout: str,
+    scale: float,
+    window_left: int,
+    window_right: int,
+    tf32: bool,
+    **output: Any,
+) -> Arrays:
     """Attention for one sequence, or for the batch of a sequence-major layout."""
-    attend: Callable[..., Arrays] = functools.partial(_attend, **options)
+    attend: Callable[..., Arrays] = functools.partial(
+        _attend,
+        scale=operands.get("traced_scale", scale),
+        scales=Scales.of(operands),
+        window=(window_left, window_right),
+        tf32=tf32,
+    )
     if "B" in layout:
         attend = jax.vmap(attend, out_axes=1)
-    extras = {name: x for name, x in operands.items() if name != "qkv"}
-    return attend(*split_qkv(operands, layout), extras)
+    extras = {name: x for name, x in operands.items() if name != "qkv" and "scale" not in name}
+    results = attend(*split_qkv(operands, layout), extras)
+    return results | finish_in_layout(results["out"], operands, layout, **output)
 
 
 def _attend(
@@ -31,15 +48,17 @@ def _attend(
     value: jax.Array,
     extras: Arrays,
     *,
-    scale: float,
-    window_left: int,
-    window_right: int,
+    scale: float | jax.Array,
+    scales: Scales | None,
+    window: tuple[int, int],
     tf32: bool,
 ) -> Arrays:
     (tokens, heads, head_size), (key_tokens, key_heads, _) = query.shape, key.shape
-    scale = extras.get("traced_scale", scale)
+    if scales is not None:
+        query, key, value, scale = widen(query), widen(key), widen(value), scale * scales.scores
     keys = jnp.arange(key_tokens)
     real_keys = keys < extras.get("key_value_seq_lengths", key_tokens)
+    key_length = real_keys.sum()
     if "key_mask" in extras:
         real_keys &= unpack_key_mask(extras["key_mask"], key_tokens)
     # Padding may hold NaN, which a weight of zero would not remove.
@@ -55,7 +74,7 @@ def _attend(
         real = position < extras.get("query_seq_lengths", tokens)
         row = jnp.where(real, row, 0).reshape(key_heads, -1, head_size)
         scores = scale * contract("kgh,skh->kgs", row, key, tf32).reshape(heads, key_tokens)
-        visible = (real & real_keys & in_window(keys - position, window_left, window_right))[None]
+        visible = (real & real_keys & in_window(keys - position, *window))[None]
         if "bias" in extras:
             scores += row_of("bias", position).astype(scores.dtype)
         if "mask" in extras:
@@ -64,9 +83,13 @@ def _attend(
         top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
         blind = top == -jnp.inf
         weights = jnp.exp(scores - jnp.where(blind, 0, top))
+        if scales is not None:
+            weights = round_weights(weights, key_length)
         total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
         weights = (weights / total).astype(value.dtype).reshape(*row.shape[:2], key_tokens)
         out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
+        if scales is not None:
+            out *= scales.out
         return {"out": jnp.where(blind, 0, out), "lse": (top + jnp.log(total))[:, 0]}
 
     items = jnp.arange(tokens), query

@@ -1,0 +1,96 @@
+"""Turns inputs that may be `Quantized` into an op's operands, and back in its reference.
+
+An 8-bit input `x` is two operands: `x`, with its quantised axis last, and `x_scale`.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused_bert import quantization
+from jax_fused_bert._primitive import Arrays
+from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.numerics import widen
+from jax_fused_bert.quantization import Quantized
+
+Input = jax.Array | Quantized
+Operands = dict[str, tuple[Any, str]]
+
+
+def checked(op: str, name: str, value: Any) -> Input:
+    if isinstance(value, Quantized):
+        return quantization.checked(op, name, value)
+    return checks.floating(op, name, value)
+
+
+def matching(op: str, name: str, value: Any, other_name: str, other: Input) -> Input:
+    """`value`, which must have the dtype of `other`, and be quantised if that is."""
+    if isinstance(value, Quantized) != isinstance(other, Quantized):
+        plain = other_name if isinstance(value, Quantized) else name
+        raise TypeError(
+            f"{op}: {other_name} and {name} must both be Quantized or neither, but {plain} is not. "
+            "Use fb.quantize."
+        )
+    value = (checked if isinstance(value, Quantized) else checks.array)(op, name, value)
+    if value.dtype != other.dtype:
+        raise TypeError(
+            f"{op}: {name} must have the dtype of {other_name}, {other.dtype}, got {value.dtype}."
+        )
+    return value
+
+
+def float_dtype(x: Input) -> np.dtype:
+    return np.dtype(x.float_dtype if isinstance(x, Quantized) else x.dtype)
+
+
+def with_axis_last(op: str, name: str, x: Quantized, axis: int) -> Quantized:
+    """`x`, stored with `axis`, -1 or -2, last. That is a copy unless it was quantised so."""
+    if x.axis == axis:
+        return x
+    if {x.axis, axis} != {-1, -2} or x.rotated or x.scale.ndim > x.ndim - 2:
+        raise ValueError(
+            f"{op}: {name}, of {x.shape}, must be quantised with axis={x.ndim + axis}, got "
+            f"axis={x.ndim + x.axis}."
+        )
+    return dataclasses.replace(x, values=jnp.swapaxes(x.values, -1, -2), axis=axis)
+
+
+def unrotated(op: str, name: str, x: Input) -> Input:
+    """`x` for an op that needs its values in their own order."""
+    if not isinstance(x, Quantized):
+        return x
+    if x.rotated:
+        raise ValueError(f"{op}: {name} must not be rotated, which only suits a product.")
+    return with_axis_last(op, name, x, -1)
+
+
+def by_row(name: str, x: Input, axes: str) -> Operands:
+    """The operands of an input whose rows may each have a scale."""
+    if not isinstance(x, Quantized):
+        return {name: (x, axes)}
+    scale = x.scale, ""
+    if x.scale.ndim:
+        scale = quantization.row_scales(x.values, x.scale), axes.rpartition(" ")[0]
+    return {name: (x.values, axes), f"{name}_scale": scale}
+
+
+def by_group(op: str, name: str, x: Input, axes: str) -> Operands:
+    """The operands of an input whose scale may vary only along its leading axes, `*`."""
+    if not isinstance(x := unrotated(op, name, x), Quantized):
+        return {name: (x, axes)}
+    groups = max(x.ndim - len(axes.split()[1:]), 0)
+    if x.scale.ndim > groups:
+        raise ValueError(
+            f"{op}: {name} must have one scale, got {x.scale.shape}. Quantize it with axis=None."
+        )
+    return {name: (x.values, axes), f"{name}_scale": (quantization.aligned(x.scale, groups), "*")}
+
+
+def real(operands: Arrays, name: str) -> jax.Array:
+    """In a reference, the wide values that an input stands for."""
+    if (scale := operands.get(f"{name}_scale")) is None:
+        return widen(operands[name])
+    return quantization.decode(operands[name], scale)

@@ -1,0 +1,230 @@
+"""8-bit arrays with their scales, and the arithmetic that makes them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fused_bert._primitive import refuse_derivative
+from jax_fused_bert.ops import checks
+
+INT8, FP8 = np.dtype(jnp.int8), np.dtype(jnp.float8_e4m3fn)
+_LARGEST = {INT8: 127, FP8: 448}
+
+# A row of zeros gets the scale of this magnitude, so that no scale is 0.
+_LEAST_MAGNITUDE = 1e-30
+
+# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product. It is
+# orthonormal and its own inverse.
+_H2 = np.array([[1, 1], [1, -1]])
+_ROTATION = np.kron(np.kron(np.kron(_H2, _H2), _H2), np.kron(np.eye(4), _H2)) / 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """An array in 8 bits, which stands for `values * scale`. It is a pytree of those two.
+
+    `quantize` and the ops make them. To wrap int8 data that you have, give values and a scale.
+
+    Attributes:
+      values: int8 or float8_e4m3fn.
+      scale: float32, with the first axes of `values`: none for one scale, or all but the last for
+        one a row.
+      float_dtype: The dtype that it stands for, which results have by default.
+      axis: The axis that `values` has last, counted from the end.
+      rotated: Whether that axis was rotated before rounding.
+
+    Example:
+      >>> qkv = fb.Quantized(int8_values, 0.05, jnp.float16)
+    """
+
+    values: jax.Array
+    scale: jax.Array
+    float_dtype: DTypeLike = dataclasses.field(
+        default=np.dtype(np.float32), metadata={"static": True}
+    )
+    axis: int = dataclasses.field(default=-1, metadata={"static": True})
+    rotated: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that it stands for."""
+        *others, last = self.values.shape
+        others.insert(self.ndim + self.axis, last)
+        return tuple(others)
+
+    def reshape(self, *shape: Any) -> "Quantized":
+        """Like an array's. With a scale for each row, or a rotation, rows must stay whole."""
+        values, scale = self.values.reshape(*shape), self.scale
+        by_row = self.rotated or jnp.ndim(scale) > 0
+        if self.axis != -1 or (by_row and values.shape[-1:] != self.values.shape[-1:]):
+            raise ValueError(
+                f"Quantized.reshape: the quantised axis, {self.axis} of {self.shape}, must be last "
+                f"and stay whole, got {values.shape}."
+            )
+        if jnp.ndim(scale):
+            scale = row_scales(self.values, scale).reshape(values.shape[:-1])
+        return dataclasses.replace(self, values=values, scale=scale)
+
+
+def quantize(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    axis: int | None = -1,
+    scale: ArrayLike | None = None,
+    rotate: bool = False,
+) -> Quantized:
+    """Rounds `x / scale` to 8 bits: to nearest even, saturating at 127 or 448 in magnitude.
+
+    Args:
+      x: A floating-point array.
+      dtype: `jnp.int8` or `jnp.float8_e4m3fn`, or "int8" or "fp8".
+      axis: The axis whose values share a scale, or None for the whole array. For an operand of a
+        product it is the one that is summed over: -1 for an input, and 0 for a weight.
+      scale: A positive scalar, or the shape of `x` without `axis`. It may be traced. By default,
+        the largest magnitude just fits.
+      rotate: Whether to mix `axis` by a small Hadamard transform first, which spreads outliers. It
+        cancels in a product of two rotated operands.
+
+    Example:
+      >>> y = fb.linear(fb.quantize(x, jnp.int8), fb.quantize(weight, jnp.int8, axis=0))
+    """
+    op = "quantize"
+    x, dtype = checks.floating(op, "x", x), eight_bit_dtype(op, "dtype", dtype)
+    if not isinstance(axis, int | None) or not -x.ndim <= (axis or 0) < x.ndim:
+        raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
+    last = -1 if axis is None else axis % x.ndim - x.ndim
+    static = None
+    if scale is not None:
+        static = checked_scale(op, "scale", scale)
+        before, after = x.shape[:last], x.shape[last:][1:]
+        shapes = [(), (*before, *after), (*before, 1, *after)][: 1 if axis is None else 3]
+        if static.shape not in shapes:
+            raise ValueError(f"{op}: scale must have a shape among {shapes}, got {static.shape}.")
+        static = static.squeeze(last) if static.ndim == x.ndim else static
+    values, found = _quantize(x, static, dtype, last, axis is None, bool(rotate))
+    return Quantized(values, found, x.dtype, last, bool(rotate))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _quantize(
+    x: jax.Array, scale: jax.Array | None, dtype: np.dtype, last: int, whole: bool, rotate: bool
+) -> tuple[jax.Array, jax.Array]:
+    x, scale = _without_derivative((x, scale))
+    return encode(jnp.moveaxis(x, last, -1), dtype, scale, rotate, axis=None if whole else -1)
+
+
+# Rounding's own derivative is zero, which would train nothing and say nothing.
+_without_derivative = jax.custom_jvp(lambda arrays: arrays)
+_without_derivative.defjvp(lambda *_: refuse_derivative("quantize"))
+
+
+def dequantize(x: Quantized | ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
+    """The array that `x` stands for, in `dtype` or else `x.float_dtype`. Floats are only cast."""
+    op = "dequantize"
+    if dtype is not None:
+        dtype = checks.float_dtype(op, "dtype", dtype)
+    if not isinstance(x, Quantized):
+        return jnp.asarray(checks.floating(op, "x", x), dtype)
+    x = checked(op, "x", x)
+    return _dequantize(x, x.float_dtype if dtype is None else dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _dequantize(x: Quantized, dtype: np.dtype) -> jax.Array:
+    real = decode(x.values, x.scale)
+    return jnp.moveaxis(_rotate(real) if x.rotated else real, -1, x.axis).astype(dtype)
+
+
+def encode(
+    x: jax.Array, dtype: np.dtype, scale: jax.Array | None, rotate: bool, axis: int | None = -1
+) -> tuple[jax.Array, jax.Array]:
+    """The values and the scale of rows in 8 bits. Every reference rounds through this."""
+    x, largest = x.astype(jnp.float32), _LARGEST[dtype]
+    if rotate:
+        x = _rotate(x)
+    if scale is None:
+        # A NaN reaches the scale, which is how int8 keeps it. XLA's maximum may pass over one.
+        magnitude = jnp.abs(x).max(axis, initial=_LEAST_MAGNITUDE)
+        scale = jnp.where(jnp.isnan(x).any(axis), jnp.nan, magnitude / largest)
+    x = (x / aligned(scale, x.ndim)).clip(-largest, largest)
+    return (jnp.nan_to_num(x.round()) if dtype == INT8 else x).astype(dtype), scale
+
+
+def decode(values: jax.Array, scale: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32) * aligned(scale, values.ndim)
+
+
+def _rotate(x: jax.Array) -> jax.Array:
+    """Columns after the last whole 64 stay, as do rows that kernels cannot move 8 at a time."""
+    *rows, width = x.shape
+    blocks = 0 if width % 8 else width // 64
+    mixed = x[..., : 64 * blocks].reshape(*rows, blocks, 64)
+    mixed = jnp.dot(mixed, _ROTATION.astype(x.dtype), precision="highest")
+    return jnp.concatenate([mixed.reshape(*rows, 64 * blocks), x[..., 64 * blocks :]], -1)
+
+
+def aligned(scale: jax.Array, rank: int) -> jax.Array:
+    """A scale with axes of size 1 appended, so that it broadcasts with that many axes."""
+    return jnp.expand_dims(scale, range(jnp.ndim(scale), rank))
+
+
+def row_scales(values: jax.Array, scale: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(aligned(scale, values.ndim - 1), values.shape[:-1])
+
+
+def as_eight_bits(dtype: Any) -> np.dtype | None:
+    """`dtype` if it is one of the two 8-bit dtypes."""
+    try:
+        dtype = FP8 if isinstance(dtype, str) and dtype == "fp8" else np.dtype(dtype)
+    except TypeError:
+        return None
+    return dtype if dtype in _LARGEST else None
+
+
+def eight_bit_dtype(op: str, name: str, dtype: Any) -> np.dtype:
+    if (found := as_eight_bits(dtype)) is None:
+        raise TypeError(f"{op}: {name} must be int8 or float8_e4m3fn ('fp8'), got {dtype!r}.")
+    return found
+
+
+def checked_scale(op: str, name: str, scale: Any) -> jax.Array:
+    """A static scale as float32. If it is concrete, it must be positive."""
+    result = checks.array(op, name, scale)
+    if not jnp.isdtype(result.dtype, ("real floating", "integral")):
+        raise TypeError(f"{op}: {name} must be real numbers, got {result.dtype}.")
+    if (known := checks.concrete(scale)) is not None:
+        wrong = known[~(np.isfinite(known) & (known > 0))]
+        if wrong.size:
+            raise ValueError(f"{op}: {name} must be positive and finite, got {wrong.flat[0]}.")
+    return jnp.asarray(result, jnp.float32)
+
+
+def checked(op: str, name: str, x: Quantized) -> Quantized:
+    """`x` with its parts as arrays that fit each other. Users may have put it together."""
+    values, scale = checks.array(op, f"{name}.values", x.values), x.scale
+    eight_bit_dtype(op, f"{name}.values", values.dtype)
+    # Reading a scale that is on the device would make every eager call wait for it.
+    if not isinstance(scale, jax.Array):
+        scale = checked_scale(op, f"{name}.scale", scale)
+    if scale.ndim >= values.ndim or scale.shape != values.shape[: scale.ndim]:
+        raise ValueError(
+            f"{op}: {name}.scale must have the first axes of {name}.values, {values.shape}, and "
+            f"not the last, got {scale.shape}."
+        )
+    float_dtype = checks.float_dtype(op, f"{name}.float_dtype", x.float_dtype)
+    return Quantized(values, scale.astype(jnp.float32), float_dtype, x.axis, x.rotated)
