@@ -40,7 +40,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the figures there too")
     add("--wall", action="store_true", help="time ops by the wall clock: fair to overlap")
     add("--each-kernel", action="store_true", help="also time every kernel that can run a case")
-    add("--profile", action="store_true", help="print the GPU time of each kernel that ours runs")
+    add(
+        "--profile",
+        action="store_true",
+        help="print the GPU time of each kernel that ours runs, and a model's layer in order",
+    )
     add("--autotune", action="store_true", help="let XLA search for GEMM kernels, which is slow")
     add("--jobs", type=int, help="programs that compile at once; more than 1 inflates their times")
     return parser

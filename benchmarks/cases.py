@@ -3,6 +3,7 @@
 Nothing here imports a framework, so JAX and PyTorch get the same values from the same code.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -167,7 +168,75 @@ class Encoder:
         return arrays
 
 
-Case = PackedAttention | PaddedAttention | LayerNorm | Embedding | Linear | Encoder
+class Encoder8(Encoder):
+    """Also in int8 and fp8. As in the next two, the peers stay in bfloat16."""
+
+
+class Linear8(Linear):
+    """Also in the forms that the int8 and the fp8 model give it."""
+
+    @property
+    def follows_attention(self) -> bool:
+        return self.epilogue == "norm" and self.inputs_width == self.width
+
+
+class PackedAttention8(PackedAttention):
+    """Also with int8 in and out."""
+
+    def int8_qkv(self) -> np.ndarray:
+        return data.int8("qkv", *self.qkv().shape)
+
+    @property
+    def out_scale(self) -> float:
+        """A mean of many values is small, and would be coarse in their own scale."""
+        return data.INT8_SCALE * min(1.0, 3 / math.sqrt(self.batch.lengths.min()))
+
+
+@dataclass(frozen=True)
+class LayerNorm8:
+    """With x, the residual and the result in int8, each with one static scale."""
+
+    name: str
+    rows: int
+    width: int
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """x, residual, gamma and beta."""
+        x, residual = (data.int8(name, self.rows, self.width) for name in ("x", "residual"))
+        return x, residual, *_norm(self.width)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    name: str
+    rows: int
+    width: int
+
+    def x(self) -> np.ndarray:
+        return data.normal("x", self.rows, self.width)
+
+
+@dataclass(frozen=True)
+class Interleave:
+    name: str
+    rows: int
+    width: int
+
+    def x(self) -> np.ndarray:
+        return data.int8("x", self.rows, self.width)
+
+
+Case = (
+    PackedAttention
+    | PaddedAttention
+    | LayerNorm
+    | LayerNorm8
+    | Embedding
+    | Linear
+    | Encoder
+    | Quantize
+    | Interleave
+)
 
 
 def _norm(width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -181,6 +250,7 @@ BATCHES = {
     "full384": Batch.full(64, 384),
     "single": Batch.full(1, 128),
 }
+_MODEL_BATCHES = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
 SIZES = {
     "minilm": Size(width=384, heads=12, inner=1536, layers=6),
     "base": Size(width=768, heads=12, inner=3072, layers=12),
@@ -203,11 +273,11 @@ def _attention() -> Iterator[Case]:
             yield PaddedAttention(f"dense{head_size}/{length}", batch, heads, head_size, "none")
 
 
-def _projections(name: str, rows: int, size: Size) -> Iterator[Case]:
-    yield Linear(name.format("qkv"), rows, size.width, 3 * size.width, "bias")
-    yield Linear(name.format("up_gelu"), rows, size.width, size.inner, "gelu")
-    yield Linear(name.format("out_norm"), rows, size.width, size.width, "norm")
-    yield Linear(name.format("down_norm"), rows, size.inner, size.width, "norm")
+def _projections(name: str, rows: int, size: Size, kind: type[Linear] = Linear) -> Iterator[Case]:
+    yield kind(name.format("qkv"), rows, size.width, 3 * size.width, "bias")
+    yield kind(name.format("up_gelu"), rows, size.width, size.inner, "gelu")
+    yield kind(name.format("out_norm"), rows, size.width, size.width, "norm")
+    yield kind(name.format("down_norm"), rows, size.inner, size.width, "norm")
 
 
 def _sweep() -> Iterator[Case]:
@@ -216,12 +286,23 @@ def _sweep() -> Iterator[Case]:
             yield from _projections(f"{name}/{{}}/{rows}", rows, size)
 
 
-def _models() -> Iterator[Case]:
-    batches = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
-    names = [f"base/{batch}" for batch in batches]
-    for name in (*names, "minilm/sentences", "large/full384", "large/single"):
-        size, batch = name.split("/")
-        yield Encoder(name, batches[batch], SIZES[size])
+def _models(name: str, kind: type[Encoder], *more: tuple[str, str]) -> Iterator[Case]:
+    base = [("base", batch) for batch in _MODEL_BATCHES]
+    for size, batch in (*base, ("minilm", "sentences"), ("large", "full384"), *more):
+        yield kind(name.format(size, batch), _MODEL_BATCHES[batch], SIZES[size])
+
+
+def _eight_bits() -> Iterator[Case]:
+    yield from _models("{}_8bit/{}", Encoder8)
+    for name, batch in BATCHES.items():
+        yield PackedAttention8(f"attention_8bit/{name}", batch, _BASE.heads, 64)
+    yield PackedAttention8("attention32_8bit/sentences", BATCHES["sentences"], _BASE.heads, 32)
+    for rows in (128, _ROWS, 131072):
+        yield LayerNorm8(f"layer_norm_8bit/{rows}", rows, _BASE.width)
+    yield LayerNorm8("layer_norm_8bit/131072x1024", 131072, 1024)
+    yield from _projections("linear_8bit/{}", _ROWS, _BASE, Linear8)
+    yield Quantize("quantize", _ROWS, _BASE.width)
+    yield Interleave("interleave", _ROWS, _BASE.width)
 
 
 def _smoke() -> Iterator[Case]:
@@ -236,17 +317,23 @@ def _smoke() -> Iterator[Case]:
     yield LayerNorm("smoke/layer_norm", 16, size.width)
     yield Embedding("smoke/embedding", 16, size.width)
     yield from _projections("smoke/{}", 16, size)
+    yield Encoder8("smoke/model_8bit", ragged, size)
+    yield PackedAttention8("smoke/attention_8bit", ragged, 2, 32)
+    yield LayerNorm8("smoke/layer_norm_8bit", 16, size.width)
+    yield from _projections("smoke/{}_8bit", 16, size, Linear8)
+    yield Quantize("smoke/quantize", 16, size.width)
+    yield Interleave("smoke/interleave", 16, size.width)
 
 
-# In the order that they run. Models are first because CUPTI, once attached, slows every launch.
 SUITES: dict[str, list[Case]] = {
-    "model": list(_models()),
+    "model": list(_models("{}/{}", Encoder, ("large", "single"))),
     "attention": list(_attention()),
     "norms": [
         LayerNorm("layer_norm", _ROWS, _BASE.width),
         Embedding("embedding", _ROWS, _BASE.width),
     ],
     "linear": list(_projections("linear/{}", _ROWS, _BASE)),
+    "eight_bits": list(_eight_bits()),
     "sweep": list(_sweep()),
     "smoke": list(_smoke()),
 }

@@ -3,12 +3,16 @@
 import functools
 import math
 import zlib
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
 
 # A prime, so that no two rows of an array are alike.
 _PERIOD = 1_048_573
+
+# The static scale that suits values of unit deviation.
+INT8_SCALE = 1 / 32
 
 
 @functools.cache
@@ -22,11 +26,26 @@ def _pool(mean: float, deviation: float, periods: int) -> np.ndarray:
     return np.tile(_noise(mean, deviation), periods)
 
 
-def normal(name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0) -> np.ndarray:
-    """bfloat16 noise: a view of a shared pool, from an offset that `name` chooses."""
+@functools.cache
+def _int8_pool(periods: int) -> np.ndarray:
+    steps = _noise(0.0, 1.0).astype(np.float32) / INT8_SCALE
+    return np.tile(steps.round().clip(-127, 127).astype(np.int8), periods)
+
+
+def _view(pool: Callable[[int], np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:
     start, size = zlib.crc32(name.encode()) % _PERIOD, math.prod(shape)
     periods = 1 << (size // _PERIOD + 1).bit_length()
-    return _pool(mean, deviation, periods)[start : start + size].reshape(shape)
+    return pool(periods)[start : start + size].reshape(shape)
+
+
+def normal(name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0) -> np.ndarray:
+    """bfloat16 noise: a view of a shared pool, from an offset that `name` chooses."""
+    return _view(functools.partial(_pool, mean, deviation), name, shape)
+
+
+def int8(name: str, *shape: int) -> np.ndarray:
+    """`normal(name, *shape)` in steps of `INT8_SCALE`."""
+    return _view(_int8_pool, name, shape)
 
 
 def weight(name: str, *shape: int) -> np.ndarray:

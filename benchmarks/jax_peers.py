@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cases
+from benchmarks import cases, data
 from benchmarks.jax_runner import Program
 
 
@@ -39,6 +39,10 @@ def _normalize(terms: list[jax.Array], gamma: jax.Array, beta: jax.Array) -> jax
     z = functools.reduce(jnp.add, [term.astype(jnp.float32) for term in terms])
     scale = jax.lax.rsqrt(z.var(-1, keepdims=True) + cases.EPSILON)
     return ((z - z.mean(-1, keepdims=True)) * scale * gamma + beta).astype(gamma.dtype)
+
+
+def _real(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32) * data.INT8_SCALE
 
 
 def _embed(tables: Any, ids: Any, gamma: jax.Array, beta: jax.Array) -> jax.Array:
@@ -78,6 +82,21 @@ def _padded_attention(case: cases.PaddedAttention) -> Iterator[Program]:
 @programs.register
 def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
     yield Program("xla", lambda *args: _normalize(list(args[:3]), *args[3:]), case.inputs())
+
+
+@programs.register
+def _layer_norm8(case: cases.LayerNorm8) -> Iterator[Program]:
+    def normalize(x: Any, residual: Any, gamma: Any, beta: Any) -> jax.Array:
+        y = _normalize([_real(x), _real(residual)], gamma.astype(jnp.float32), beta)
+        return (y / data.INT8_SCALE).round().clip(-127, 127).astype(jnp.int8)
+
+    yield Program("xla", normalize, case.inputs(), dtype="int8", decode=_real, streams=True)
+
+
+@programs.register
+def _conversion(case: cases.Quantize | cases.Interleave) -> Iterator[Program]:
+    """None, since ours are XLA's fusions themselves."""
+    return iter(())
 
 
 @programs.register

@@ -1,9 +1,11 @@
 """Compiles and times the contenders that are written in JAX."""
 
 import collections
+import functools
+import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 import jax
@@ -18,20 +20,68 @@ _NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": Fal
 _NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
+# A partial that is the same object for the same arguments, so that it compiles only once.
+bound = functools.cache(functools.partial)
+
+
+class Converted(NamedTuple):
+    """An argument that is `function(source)`, computed on the device before anything is timed."""
+
+    function: Callable[[Any], Any]
+    source: Any
+
+
 class Program(NamedTuple):
     """One way to compute a case.
 
     Attributes:
       name: The contender.
       function: What is jitted.
-      args: Its arguments, on the host.
+      args: Its arguments, on the host or `Converted`.
       padded: The batch, if the output has its padding.
+      dtype: That of its operands, as the kernel registry spells it.
+      decode: Turns an output that is not plain rows of floats into those, outside the timing.
+      streams: Whether memory is its bound, so that its bandwidth is reported.
     """
 
     name: str
-    function: Callable[..., jax.Array]
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     padded: Batch | None = None
+    dtype: str = "bfloat16"
+    decode: Callable[[Any], jax.Array] | None = None
+    streams: bool = False
+
+
+class _Untimed(NamedTuple):
+    """A conversion that compiles beside the programs, and the types of its result."""
+
+    compiled: Future[jax.stages.Compiled]
+    types: Any
+
+    def __call__(self, source: Any) -> Any:
+        return self.compiled.result()(source)
+
+
+def _types(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def _untimed(function: Callable[[Any], Any], source: Any, pool: Executor) -> _Untimed:
+    leaves, structure = jax.tree.flatten(_types(source))
+    return _compile_once(function, structure, tuple(leaves), pool)
+
+
+@functools.cache
+def _compile_once(function: Any, structure: Any, leaves: Any, pool: Executor) -> _Untimed:
+    lowered = jax.jit(function).lower(structure.unflatten(leaves))
+    compiled = pool.submit(lowered.compile, _NO_AUTOTUNING | _NO_CUDA_GRAPHS)
+    return _Untimed(compiled, _types(lowered.out_info))
+
+
+def _decoded_rows(decode: Callable[[Any], jax.Array], output: Any) -> jax.Array:
+    rows = decode(output)
+    return rows[data.spread(len(rows))]
 
 
 class Job:
@@ -41,12 +91,23 @@ class Job:
         self.case, self.program, self.wall = case, program, wall
         self.sets = method.input_sets(case)
         options = ({} if autotune else _NO_AUTOTUNING) | ({} if wall else _NO_CUDA_GRAPHS)
-        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), program.args)
+        self.conversions = [
+            _untimed(*x, pool) if isinstance(x, Converted) else None for x in program.args
+        ]
+        self.types = tuple(
+            convert.types if convert else _types(x)
+            for x, convert in zip(program.args, self.conversions, strict=True)
+        )
         start = time.perf_counter()
         call = jax.jit(program.function)
-        lowered = jax.jit(lambda sets: [call(*args) for args in sets]).lower([types] * self.sets)
+        repeated = jax.jit(lambda sets: [call(*args) for args in sets])
+        lowered = repeated.lower([self.types] * self.sets)
         self.compile_seconds = time.perf_counter() - start
         self.compiled = pool.submit(self._compile, lowered, options)
+        self.output = _types(lowered.out_info[0])
+        self.decode = None
+        if program.decode:
+            self.decode = _untimed(bound(_decoded_rows, program.decode), self.output, pool)
 
     def _compile(self, lowered: jax.stages.Lowered, options: Any) -> jax.stages.Compiled:
         start = time.perf_counter()
@@ -54,37 +115,54 @@ class Job:
         self.compile_seconds += time.perf_counter() - start
         return compiled
 
-    def run(self, profile: bool) -> Result:
-        compiled = self.compiled.result()
-        first = jax.device_put(self.program.args)
-        sets = [first, *(jax.device_put(first, may_alias=False) for _ in range(self.sets - 1))]
-        result = Result(self.program.name, sample=self._sample(compiled(sets)[-1]))
+    def run(self) -> Result:
+        compiled, sets = self.compiled.result(), self._input_sets()
+        sample = self._sample(compiled(sets)[-1])
+        result = Result(self.program.name, sample=sample, dtype=self.program.dtype)
         if self.wall:
             total = method.wall_microseconds(lambda: compiled(sets), jax.block_until_ready)
         else:
-            total = sum(microseconds for _, microseconds in _kernel_times(compiled, sets).values())
+            total = sum(microseconds for _, microseconds in _launches(compiled, sets))
         result.microseconds = total / self.sets
         if isinstance(self.case, Encoder) and (memory := compiled.memory_analysis()):
             result.details["compile_s"] = round(self.compile_seconds, 2)
             result.details["temp_mb"] = round(memory.temp_size_in_bytes / 1e6, 1)
-        if profile:
-            result.details["profile"] = {
-                name: (launches / self.sets, microseconds / self.sets)
-                for name, (launches, microseconds) in _kernel_times(compiled, sets).items()
-            }
+        if self.program.streams:
+            arrays = jax.tree.leaves((self.types, self.output))
+            traffic = sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+            result.details["tb_per_s"] = traffic / result.microseconds / 1e6
         return result
 
-    def _sample(self, output: jax.Array) -> np.ndarray:
-        """Taken on the host, since XLA would compile a gather for each shape."""
-        host, batch = np.asarray(output), self.program.padded
+    def profile(self) -> dict[str, Any]:
+        """Each kernel's launches and total microseconds in one call, and a model's layer."""
+        launches = _launches(self.compiled.result(), self._input_sets())
+        times = collections.defaultdict(list)
+        for name, microseconds in launches:
+            times[name].append(microseconds)
+        totals = {name: (len(x) / self.sets, sum(x) / self.sets) for name, x in times.items()}
+        if not isinstance(self.case, Encoder):
+            return {"profile": totals}
+        return {"profile": totals, "layer": _layer(launches, self.case.size.layers)}
+
+    def _input_sets(self) -> list[Any]:
+        first = tuple(
+            convert(jax.device_put(x.source)) if convert else jax.device_put(x)
+            for x, convert in zip(self.program.args, self.conversions, strict=True)
+        )
+        return [first, *(jax.device_put(first, may_alias=False) for _ in range(self.sets - 1))]
+
+    def _sample(self, output: Any) -> np.ndarray:
+        """Plain rows are picked on the host, since XLA would compile a gather for each shape."""
+        host = np.asarray(self.decode(output) if self.decode else output)
+        batch = self.program.padded
         if batch is None:
             return host[data.spread(len(host))].astype(np.float32).ravel()
         sequences, positions = (index[data.spread(batch.tokens)] for index in batch.mask.nonzero())
         return host[sequences, positions].astype(np.float32).ravel()
 
 
-def _kernel_times(compiled: jax.stages.Compiled, *args: Any) -> dict[str, tuple[float, float]]:
-    """Each kernel's launches and total microseconds in one run."""
+def _launches(compiled: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]:
+    """The kernels of one run in order, each with its microseconds."""
     # Imported late because it needs absl-py in JAX 0.10.
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
@@ -93,8 +171,17 @@ def _kernel_times(compiled: jax.stages.Compiled, *args: Any) -> dict[str, tuple[
     _, timings = Cupti(finalize=False).measure(compiled, aggregate=False, iterations=runs)(*args)
     if timings is None:
         raise RuntimeError("CUPTI saw no kernel. Use --wall.")
-    milliseconds = collections.defaultdict(list)
-    for run in timings:
-        for name, duration in run:
-            milliseconds[name].append(duration)
-    return {name: (len(x) / runs, 1e3 * sum(x) / runs) for name, x in milliseconds.items()}
+    return [(x[0][0], 1e3 * sum(ms for _, ms in x) / runs) for x in zip(*timings, strict=True)]
+
+
+def _layer(launches: list[tuple[str, float]], layers: int) -> list[tuple[str, float]]:
+    """The longest series of kernels that most layers repeat, with its mean times."""
+    names, times = zip(*launches, strict=True)
+    repeats = layers // 2 + 1
+    for size in range(len(names) // repeats, 0, -1):
+        for start in range(len(names) - size * repeats + 1):
+            series, span = names[start : start + size], slice(start, start + size * repeats)
+            if names[span] == series * repeats:
+                means = np.reshape(times[span], (repeats, size)).mean(0)
+                return list(zip(series, means.tolist(), strict=True))
+    return []

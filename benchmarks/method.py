@@ -29,6 +29,7 @@ class Result:
       sample: Some rows of its output, the same ones for every contender.
       error: Why there is no time.
       details: Further figures, for the report.
+      dtype: That of its operands, which bounds how well it can agree with others.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Result:
     sample: np.ndarray | None = None
     error: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    dtype: str = "bfloat16"
 
     @classmethod
     def failure(cls, name: str, error: BaseException) -> "Result":

@@ -1,7 +1,7 @@
 """Each case, computed by jax_fused_bert."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,36 +9,51 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
-from benchmarks import cases
-from benchmarks.jax_runner import Program
+from benchmarks import cases, data
+from benchmarks.jax_runner import Converted, Program, bound
+
+_MODES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
 # The tables of the registry whose rows compete for each kind of case.
 _TABLES = {
     cases.PackedAttention: ["attention"],
     cases.PaddedAttention: ["attention"],
     cases.LayerNorm: ["layer_norm"],
+    cases.LayerNorm8: ["layer_norm"],
     cases.Embedding: ["embedding"],
     cases.Linear: ["gemm"],
     cases.Encoder: ["attention", "gemm"],
 }
 
 
-def each_kernel(case: cases.Case, program: Program) -> Iterator[Program]:
-    """`program` with each kernel forced in turn. Those that cannot run it fail to compile."""
+def each_kernel(case: cases.Case, programs: Sequence[Program]) -> Iterator[Program]:
+    """The first program and the unpadded 8-bit ones, with each kernel forced in turn.
 
-    def forced(kernel: str, *args: Any) -> jax.Array:
+    Those that a kernel cannot run fail to compile.
+    """
+
+    def forced(kernel: str, function: Callable[..., Any], *args: Any) -> Any:
         with fb.force_kernel(kernel):
-            return program.function(*args)
+            return function(*args)
 
-    for kernel in fb.list_kernels():
-        if kernel.op in _TABLES[type(case)] and "bfloat16" in kernel.dtypes:
-            yield program._replace(
-                name=kernel.name, function=functools.partial(forced, kernel.name)
-            )
+    tables = [op for kind, ops in _TABLES.items() if isinstance(case, kind) for op in ops]
+    first, *others = programs
+    for program in (first, *(x for x in others if x.dtype != "bfloat16" and x.padded is None)):
+        for kernel in fb.list_kernels():
+            # A quantised model's attention stays in floats.
+            in_floats = isinstance(case, cases.Encoder) and kernel.op == "attention"
+            if (
+                kernel.op in tables
+                and ("bfloat16" if in_floats else program.dtype) in kernel.dtypes
+            ):
+                yield program._replace(
+                    name=kernel.name + program.name.removeprefix("ours").replace("_", "/", 1),
+                    function=functools.partial(forced, kernel.name, program.function),
+                )
 
 
-def kernels(program: Program) -> list[str]:
-    used = fb.kernels_used(program.function, *program.args)
+def kernels(program: Program, types: Sequence[Any]) -> list[str]:
+    used = fb.kernels_used(program.function, *types)
     return list(dict.fromkeys(name for names in used.values() for name in names))
 
 
@@ -85,8 +100,8 @@ def _embedding(case: cases.Embedding) -> Iterator[Program]:
 
 @programs.register
 def _linear(case: cases.Linear) -> Iterator[Program]:
-    def fused(x: Any, weight: Any, bias: Any, residual: Any, *norm: Any) -> jax.Array:
-        return fb.linear(x, weight, bias, residual=residual, norm=norm)
+    def fused(x: Any, weight: Any, bias: Any, residual: Any, *norm: Any, **output: Any) -> Any:
+        return fb.linear(x, weight, bias, residual=residual, norm=norm, **output)
 
     def split(x: Any, weight: Any, bias: Any, *rest: Any) -> jax.Array:
         return _add_and_normalize(fb.linear(x, weight, bias), None, *rest)
@@ -113,6 +128,137 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
     yield Program(
         "ours_padded", padded, (model, batch.pad(ids), batch.mask.astype(np.int32)), batch
     )
+
+
+@programs.register
+def _encoder8(case: cases.Encoder8) -> Iterator[Program]:
+    def quantized(program: Program, mode: str) -> Program:
+        model, *rest = program.args
+        return program._replace(
+            name=program.name.replace("ours", f"ours_{mode}"),
+            args=(Converted(bound(fb.Bert.quantize, mode=mode), model), *rest),
+            dtype=_MODES[mode],
+        )
+
+    packed, padded = _encoder(case)
+    yield from (quantized(packed, mode) for mode in _MODES)
+    yield packed._replace(name="ours_bf16")
+    yield quantized(padded, "int8")
+
+
+def _computed(result: Any) -> Any:
+    """An op's result without a static scale, which XLA would have to copy out of the program."""
+
+    def strip(x: Any) -> Any:
+        return x.values if isinstance(x, fb.Quantized) and not jnp.ndim(x.scale) else x
+
+    return tuple(map(strip, result)) if isinstance(result, tuple) else strip(result)
+
+
+def _decode(result: Any, scale: float = 1.0, interleaved: bool = False) -> jax.Array:
+    """The floats that the first array of a `_computed` result stands for."""
+    x = result[0] if isinstance(result, tuple) else result
+    if not isinstance(x, fb.Quantized) and x.dtype.itemsize == 1:
+        x = fb.Quantized(x, scale)
+    return fb.dequantize(fb.deinterleave(x, token_axis=0) if interleaved else x, jnp.float32)
+
+
+def _int8_layouts(
+    op: Callable[..., Any], values: Sequence[np.ndarray], rest: Sequence[Any], out_scale: float
+) -> Iterator[Program]:
+    """`op(*values, *rest)` with int8 in and out, in the plain and the interleaved layout."""
+
+    def call(*args: Any, **layout: str) -> jax.Array:
+        return _computed(op(*args, out_scale=out_scale, **layout))
+
+    plain = [fb.Quantized(x, np.array(data.INT8_SCALE, np.float32), jnp.bfloat16) for x in values]
+    yield Program(
+        "ours_int8", call, (*plain, *rest), dtype="int8", decode=bound(_decode, scale=out_scale)
+    )
+    yield Program(
+        "ours_interleaved",
+        functools.partial(call, layout="interleaved"),
+        (*(Converted(bound(fb.interleave, token_axis=0), x) for x in plain), *rest),
+        dtype="int8",
+        decode=bound(_decode, scale=out_scale, interleaved=True),
+    )
+
+
+@programs.register
+def _packed_attention8(case: cases.PackedAttention8) -> Iterator[Program]:
+    (floats,) = _packed_attention(case)
+    yield from _int8_layouts(floats.function, [case.int8_qkv()], floats.args[1:], case.out_scale)
+    yield floats._replace(name="ours_bf16")
+
+
+@programs.register
+def _layer_norm8(case: cases.LayerNorm8) -> Iterator[Program]:
+    def normalize(x: Any, residual: Any, gamma: Any, beta: Any, **options: Any) -> fb.Quantized:
+        return fb.layer_norm(x, gamma, beta, residual=residual, **options)
+
+    *terms, gamma, beta = case.inputs()
+    for program in _int8_layouts(normalize, terms, (gamma, beta), data.INT8_SCALE):
+        yield program._replace(streams=True)
+
+
+def _as_in_model(mode: str) -> tuple[float | None, bool]:
+    """An activation's static scale, if it has one, and whether operands are rotated."""
+    return (1.0, False) if mode == "fp8" else (None, True)
+
+
+def _linear_in(mode: str, case: cases.Linear8, floats: Program) -> Program:
+    options: dict[str, Any] = {}
+    if case.epilogue != "bias":
+        out_scale, rotate = _as_in_model(mode)
+        options = {"out_dtype": _MODES[mode], "out_scale": out_scale, "rotate": rotate}
+        options["return_unquantized"] = case.epilogue == "norm"
+    in_mode = "fp8" if case.follows_attention else mode
+    scale, rotate = _as_in_model(in_mode)
+    quantize = bound(fb.quantize, dtype=in_mode, rotate=rotate)
+    x, weight, *rest = floats.args
+    return Program(
+        f"ours_{mode}",
+        lambda *args: _computed(floats.function(*args, **options)),
+        (
+            Converted(bound(quantize, scale=scale), x),
+            Converted(bound(quantize, axis=0), weight),
+            *rest,
+        ),
+        dtype=_MODES[in_mode],
+        decode=_decode if options else None,
+    )
+
+
+@programs.register
+def _linear8(case: cases.Linear8) -> Iterator[Program]:
+    floats = next(_linear(case))
+    yield from (_linear_in(mode, case, floats) for mode in _MODES)
+    yield floats._replace(name="ours_bf16")
+
+
+@programs.register
+def _quantize(case: cases.Quantize) -> Iterator[Program]:
+    def program(name: str, mode: str, **options: Any) -> Program:
+        return Program(
+            name,
+            lambda x: _computed(fb.quantize(x, mode, **options)),
+            (case.x(),),
+            dtype=_MODES[mode],
+            decode=bound(_decode, scale=options.get("scale", 1.0)),
+            streams=True,
+        )
+
+    yield program("ours_int8", "int8")
+    yield program("ours_static", "int8", scale=data.INT8_SCALE)
+    yield program("ours_rotated", "int8", rotate=True)
+    yield program("ours_fp8", "fp8")
+
+
+@programs.register
+def _interleave(case: cases.Interleave) -> Iterator[Program]:
+    program = functools.partial(Program, dtype="int8", streams=True)
+    yield program("ours", fb.interleave, (case.x(),), decode=fb.deinterleave)
+    yield program("ours_inverse", fb.deinterleave, (Converted(fb.interleave, case.x()),))
 
 
 def _model(case: cases.Encoder) -> fb.Bert:

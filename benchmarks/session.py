@@ -1,6 +1,7 @@
 """One run: everything compiles side by side, and only then is anything timed."""
 
 import argparse
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -26,16 +27,28 @@ def run(cases: Sequence[Case], torch: Sequence[TorchProcess], options: argparse.
         "ops timed by": "wall clock" if options.wall else "CUPTI",
     }
     report = Report(setting, options.json)
+    # Models are timed first, and before any profile, because CUPTI slows every later launch.
+    models = [case for case in cases if isinstance(case, Encoder)]
+    cases = [*models, *(case for case in cases if not isinstance(case, Encoder))]
     with futures.ThreadPoolExecutor(options.jobs) as pool:
         jobs = [list(_jobs(case, pool, options)) for case in cases]
     futures.wait([future for child in torch for future in child.prepared.values()])
     print(f"Set up in {time.perf_counter() - start:.0f} s.", flush=True)
 
-    for case, contenders in zip(cases, jobs, strict=True):
+    def measure(case: Case, contenders: list[Job | Result]) -> list[Result]:
         results = [job if isinstance(job, Result) else _measure(job, options) for job in contenders]
         for child in torch:
             if case.name in child.prepared:
                 results += child.measure(case, _by_wall_clock(case, options))
+        return results
+
+    measured: Iterator[list[Result]] = map(measure, cases, jobs)
+    if options.profile:
+        measured = itertools.chain(list(itertools.islice(measured, len(models))), measured)
+    for case, contenders, results in zip(cases, jobs, measured, strict=True):
+        if options.profile:
+            for job, result in zip(contenders, results, strict=False):
+                _profile(job, result)
         report.add(case, results)
     print(f"Done in {time.perf_counter() - start:.0f} s.")
     return report.passed
@@ -50,7 +63,7 @@ def _jobs(
 ) -> Iterator[Job | Result]:
     """The case's contenders in JAX, with a Result in place of any that failed to lower."""
     programs = list(ours.programs(case))
-    forced = list(ours.each_kernel(case, programs[0])) if options.each_kernel else []
+    forced = list(ours.each_kernel(case, programs)) if options.each_kernel else []
     peers = jax_peers.programs(case) if "jax" in options.peers else ()
     for program in (*programs, *forced, *peers):
         try:
@@ -64,9 +77,17 @@ def _jobs(
 def _measure(job: Job, options: argparse.Namespace) -> Result:
     name = job.program.name
     try:
-        result = job.run(profile=options.profile and name.startswith("ours"))
-        if options.each_kernel and name == "ours":
-            result.details["kernels"] = ours.kernels(job.program)
+        result = job.run()
+        if options.each_kernel and name.startswith("ours"):
+            result.details["kernels"] = ours.kernels(job.program, job.types)
     except Exception as error:
         return Result.failure(name, error)
     return result
+
+
+def _profile(job: Job | Result, result: Result) -> None:
+    if isinstance(job, Job) and result.name.startswith("ours") and result.error is None:
+        try:
+            result.details |= job.profile()
+        except Exception as error:
+            result.error = Result.failure(result.name, error).error
