@@ -11,9 +11,9 @@ from benchmarks.cases import Case, Encoder
 from benchmarks.method import Result
 
 # Relative norms. bfloat16 rounds to 4e-3, and a model's errors grow with its depth.
-# Rounding noise to int8 costs 1e-2 and to fp8 3e-2, and the int8 model has one product in fp8.
+# int8 rounds to 1e-2 and fp8 to 3e-2, which 24 layers of random weights grow to 0.2 and 0.3.
 _OP_TOLERANCES = {"bfloat16": 2e-2, "int8": 6e-2, "float8_e4m3fn": 8e-2}
-_MODEL_TOLERANCES = {"bfloat16": 5e-2, "int8": 0.15, "float8_e4m3fn": 0.35}
+_MODEL_TOLERANCES = {"bfloat16": 5e-2, "int8": 0.3, "float8_e4m3fn": 0.45}
 _LINE_LIMIT = 300
 
 LEGEND = (
