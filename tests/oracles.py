@@ -25,13 +25,70 @@ ACTIVATIONS = {
 
 
 def wide(x):
-    """`x` in float64, with zero for an operand that is left out."""
-    return np.asarray(0 if x is None else x).astype(np.float64)
+    """`x` in float64, with zero for an operand that is left out. It may be quantised."""
+    if not hasattr(x, "rotated"):
+        return np.asarray(0 if x is None else x).astype(np.float64)
+    scale = wide(x.scale)
+    real = wide(x.values) * scale.reshape(scale.shape + (1,) * (x.ndim - scale.ndim))
+    return np.moveaxis(rotate(real) if x.rotated else real, -1, x.axis)
+
+
+LARGEST = {"int8": 127, "float8_e4m3fn": 448}
+
+
+def round_to(x, dtype):
+    """The nearest 8-bit number, or the even one of two. fp8 has 3 fraction bits, down to 2**-6."""
+    x = np.clip(x, -LARGEST[dtype.name], LARGEST[dtype.name])
+    step = 1 if dtype.name == "int8" else np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, -6) - 3)
+    return np.rint(x / step) * step
+
+
+def largest_fits(x, dtype, axis=-1):
+    """The scale that `quantize` finds."""
+    return np.abs(x).max(axis, initial=1e-30) / LARGEST[dtype.name]
+
+
+# A Hadamard transform of the columns that agree in bits 1 and 2 of their place in a block of 64.
+ROTATION = np.array(
+    [
+        [0 if (i ^ j) & 0b110 else (-1) ** (i & j & ~0b110).bit_count() / 4 for j in range(64)]
+        for i in range(64)
+    ]
+)
+
+
+def rotate(x, matrix=ROTATION):
+    x = np.array(x, np.float64)
+    if x.shape[-1] % 8 == 0:
+        for end in range(64, x.shape[-1] + 1, 64):
+            x[..., end - 64 : end] = x[..., end - 64 : end] @ matrix
+    return x
+
+
+def interleave(x):
+    """`[..., tokens, channels]` as `[..., channels / 32, tokens, 32]`."""
+    return np.stack(np.split(x, x.shape[-1] // 32, -1), -3)
+
+
+def deinterleave(x):
+    return np.concatenate(list(np.moveaxis(x, -3, 0)), -1)
 
 
 def layer_norm(
-    x, gamma, beta, *, bias=None, residual=None, epsilon=1e-12, return_sum=False, out_dtype=None
+    x,
+    gamma,
+    beta,
+    *,
+    bias=None,
+    residual=None,
+    epsilon=1e-12,
+    return_sum=False,
+    layout="plain",
+    out_dtype=None,
 ):
+    if layout == "interleaved":
+        z = deinterleave(wide(x) + wide(residual))
+        return interleave(layer_norm(z, gamma, beta, bias=bias, epsilon=epsilon))
     z = wide(x) + wide(bias) + wide(residual)
     standard = (z - z.mean(-1, keepdims=True)) / np.sqrt(z.var(-1, keepdims=True) + epsilon)
     out = standard * wide(gamma) + wide(beta)
@@ -70,6 +127,15 @@ def gemm(
     return wide(alpha) * (a @ b) + wide(beta) * np.where(beta == 0, 0, wide(c))
 
 
+def weighted_mean(weights, value, scores):
+    return weights @ value / weights.sum(-1, keepdims=True)
+
+
+def mean_by_rounded_weights(weights, value, scores):
+    """That of int8 attention."""
+    return weighted_mean(np.rint(255 * weights), value, scores)
+
+
 def dot_product_attention(
     query,
     key,
@@ -84,6 +150,7 @@ def dot_product_attention(
     local_window_size=None,
     implementation=None,
     return_residual=False,
+    mean=weighted_mean,
 ):
     query, key, value = (wide(x).swapaxes(-2, -3) for x in (query, key, value))
     heads, tokens, head_size = query.shape[-3:]
@@ -110,7 +177,9 @@ def dot_product_attention(
         weights = np.where(scores == -np.inf, 0, np.exp(scores - top))
         total = weights.sum(-1, keepdims=True)
         value = np.where(visible.any(-2)[..., None], value, 0)
-        out = np.where(total == 0, 0, weights @ value / total).swapaxes(-2, -3)
+        out = np.where(total == 0, 0, mean(weights, value, scores)).swapaxes(-2, -3)
+        if mean is mean_by_rounded_weights:
+            total = np.rint(255 * weights).sum(-1, keepdims=True) / 255
         residual = (top + np.log(total))[..., 0].swapaxes(-1, -2)
     return (out, residual) if return_residual else out
 
@@ -122,6 +191,10 @@ def _reordered(array, source, target):
 def packed_attention(
     qkv, cu_seqlens, *, max_seqlen=None, layout="T3NH", relative_bias=None, **options
 ):
+    if layout == "interleaved":
+        qkv, options = deinterleave(wide(qkv)), options | {"relative_bias": relative_bias}
+        out = packed_attention(qkv, cu_seqlens, layout="3NTH", **options)
+        return interleave(out.swapaxes(-2, -3))
     if not isinstance(qkv, list | tuple):
         qkv = np.moveaxis(_reordered(qkv, layout, "3TNH"), -4, 0)
     cu_seqlens = np.asarray(cu_seqlens)
@@ -148,6 +221,9 @@ def pack_key_mask(mask):
 
 
 def padded_attention(qkv, key_mask=None, *, layout="BS3NH", **options):
+    if layout == "interleaved":
+        out = padded_attention(deinterleave(wide(qkv)), key_mask, layout="B3NSH", **options)
+        return interleave(out)
     query, key, value = np.moveaxis(_reordered(qkv, layout, "3BSNH"), -5, 0)
     mask = None
     if key_mask is not None:

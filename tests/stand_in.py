@@ -21,12 +21,14 @@ import oracles
 from jax.interpreters import mlir
 from subjects import encoder_layer_formula, unpack_formula
 
+import jax_fused_bert as fb
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.op import OPS
 from jax_fused_bert.ops.encoder_layer import Layers
 
 _SCRATCH_BYTES = 16
-_DTYPES = {"PRED": "?", "U8": "u1", "S32": "i4", "U32": "u4", "F32": "f4", "F64": "f8"}
+_DTYPES = {"PRED": "?", "S8": "i1", "U8": "u1", "S32": "i4", "U32": "u4", "F32": "f4", "F64": "f8"}
+_RESULTS = "out", "sum", "lse", "row_scales"
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -93,7 +95,7 @@ def _handle(formula, *, memory, buffers, forced_kernels, tf32=None, **options):
     *arrays, scratch = (_view(*description) for description in memory)
     arrays = dict(zip(buffers.split(","), arrays, strict=True))
     _calls.append({name: array.shape for name, array in arrays.items()})
-    results = {name: arrays.pop(name) for name in ("out", "sum", "lse") if name in arrays}
+    results = {name: arrays.pop(name) for name in _RESULTS if name in arrays}
     pieces, groups = results["out"].shape[:2]
     assert scratch.shape == (pieces, _SCRATCH_BYTES)
     assert all(x.shape[:2] in [(pieces, 1), (pieces, groups)] for x in arrays.values())
@@ -106,7 +108,8 @@ def _handle(formula, *, memory, buffers, forced_kernels, tf32=None, **options):
             result[piece, group] = answers[name]
 
 
-def _layer_norm(**arguments):
+def _layer_norm(interleaved, **arguments):
+    assert not interleaved
     return dict(zip(("out", "sum"), oracles.layer_norm(**arguments, return_sum=True), strict=True))
 
 
@@ -116,9 +119,20 @@ def _embedding(tables, gamma, beta, epsilon, **arrays):
 
 
 def _linear(activation, gamma=None, beta=None, **arguments):
+    if "x_scale" in arguments:
+        return _int8_linear(activation=activation, gamma=gamma, beta=beta, **arguments)
     activation = None if activation == "none" else activation
     norm = None if gamma is None else (gamma, beta)
     return {"out": oracles.linear(**arguments, activation=activation, norm=norm)}
+
+
+def _int8_linear(x, x_scale, weight, weight_scale, out_dtype, float_dtype, rotate, **arguments):
+    """With an 8-bit result that has a scale for each row."""
+    x, weight = fb.Quantized(x, x_scale), fb.Quantized(weight, weight_scale, axis=-2)
+    y, dtype = _linear(x=x, weight=weight, **arguments)["out"], np.dtype(out_dtype)
+    y = oracles.rotate(y) if rotate else y
+    scale = oracles.largest_fits(y, dtype)
+    return {"out": oracles.round_to(y / scale[:, None], dtype), "row_scales": scale}
 
 
 def _gemm(**arguments):

@@ -9,7 +9,7 @@ import numpy as np
 import oracles
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops.encoder_layer import Layers, encoder_layer
+from jax_fused_bert.ops.encoder_layer import Layers, Stream, encoder_layer
 from jax_fused_bert.ops.unpack import unpack_rows
 
 
@@ -97,6 +97,10 @@ class Subject:
         names = list(self.operands())
         counts = range(1, len(names) + 1) if len(names) <= 3 else (1, len(names))
         return [subset for count in counts for subset in itertools.combinations(names, count)]
+
+
+def float_layer(x, *args, **options):
+    return encoder_layer(Stream(None, x), *args, **options).x
 
 
 def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, epsilon):
@@ -208,7 +212,7 @@ SUBJECTS = {
         ),
     ),
     "encoder_layer": Subject(
-        encoder_layer,
+        float_layer,
         "encoder_layer",
         lambda d: ({"x": d.rows(d.width), "cu_seqlens": d.offsets()}, _layers(d)),
         _apply_layer,

@@ -31,6 +31,7 @@ import jax_fused_bert as fb
 
 F16, BF16, F32 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))
 DTYPES = [F16, BF16, F32]
+INT8, FP8 = map(np.dtype, (jnp.int8, jnp.float8_e4m3fn))
 INT32_MAX = 2**31 - 1
 
 # Relative to the result's largest magnitude, or to the inputs' scale of 1 if that is more.
@@ -75,6 +76,11 @@ def int32(values):
 
 def on_cpu():
     return jax.default_device(jax.devices("cpu")[0])
+
+
+def poisoned(shape, dtype):
+    """An array that no op returns by chance. int8 results stop at -127."""
+    return np.full(shape, -128 if dtype == INT8 else np.nan, dtype)
 
 
 class Call:
@@ -127,7 +133,7 @@ class Call:
         Otherwise a kernel that wrote nothing would pass on the results of the one before it.
         """
         shapes = jax.eval_shape(self, self.arrays)
-        poison = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), shapes)
+        poison = jax.tree.map(lambda x: poisoned(x.shape, x.dtype), shapes)
         into = jax.jit(lambda _, arrays: self(arrays), donate_argnums=0, keep_unused=True)
         program = into.lower(poison, self.arrays).compile()
         operands = jax.device_put((poison, self.arrays))
@@ -165,10 +171,10 @@ def _packed_length(qkv, cu_seqlens, **_):
     return qkv.shape[-1] + min(int(np.diff(cu_seqlens).max(initial=0)), max(qkv.shape))
 
 
-_OPS = {
+OPS = {
     fb.layer_norm: _Op("layer_norm", lambda x, *_, **__: x.shape[-1]),
     fb.embedding_layer_norm: _Op("embedding", lambda tables, *_, **__: tables[0].shape[-1]),
-    fb.linear: _Op("gemm", lambda x, w, *_, norm=None, **__: sum(w.shape) if norm else len(w)),
+    fb.linear: _Op("gemm", lambda x, w, *_, norm=None, **__: sum(w.shape[: 2 if norm else 1])),
     fb.gemm: _Op("gemm", _gemm_depth),
     fb.packed_attention: _Op("attention", _packed_length),
     fb.padded_attention: _Op("attention", lambda qkv, *_, **__: qkv.shape[-1] + max(qkv.shape)),
@@ -306,7 +312,7 @@ class Backend(NamedTuple):
     def results(self, call):
         """Yields each implementation's name and result."""
         if self.is_gpu:
-            yield from on_each_kernel(_OPS[call.function].table, call.dtype, call.on_gpu)
+            yield from on_each_kernel(OPS[call.function].table, call.dtype, call.on_gpu)
         else:
             yield "reference", call.on_cpu()
 
@@ -333,14 +339,14 @@ class Backend(NamedTuple):
         fail_on(failures, call)
         return ran
 
-    def assert_all_ran(self, table, ran):
-        missing = set(kernel_names(table) if self.is_gpu else ["reference"]) - ran
+    def assert_all_ran(self, table, ran, dtype=F16):
+        missing = set(kernel_names(table, dtype) if self.is_gpu else ["reference"]) - ran
         assert not missing, f"none of these calls ran on {sorted(missing)}"
 
 
 def _targets(call, reference, expected, view, for_kernels):
     """Yields the answer and the bound for each of a call's results, whose types it checks."""
-    op = _OPS[call.function]
+    op = OPS[call.function]
     answers = call.oracle() if expected is None else expected
     if not isinstance(reference, tuple):
         reference, answers = (reference,), (answers,)

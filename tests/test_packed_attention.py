@@ -336,7 +336,7 @@ Q = QKV[:, 0]
     ({"qkv": (Q, Q[:, :3], Q[:, :3])}, ValueError, "must divide the 4 heads of query, got 3"),
     ({"qkv": (Q, Q[:5], Q[:5])}, ValueError, "key must have shape [..., tokens=6, key_heads,"),
     ({"qkv": (Q, Q, Q), "layout": "TN3H"}, ValueError, "layout must be left out for three arrays"),
-    ({"layout": "T3HN"}, ValueError, "the letters 'T3NH' that ends in 'H', got 'T3HN'"),
+    ({"layout": "T3HN"}, ValueError, "the letters 'T3NH' that ends in 'H', or 'interleaved', got"),
     ({"max_seqlen": -1}, ValueError, "max_seqlen must not be negative, got -1"),
     ({"max_seqlen": 1.5}, TypeError, "max_seqlen must be an int that is not traced, got 1.5"),
     ({"scale": np.inf}, ValueError, "scale must be finite, got inf"),

@@ -385,7 +385,7 @@ def test_bad_input_to_dot_product_attention(arguments, error, message):
     ({"qkv": QKV[0]}, ValueError, "qkv must have the five axes 'BS3NH', got (40, 3, 4, 8)"),
     ({"layout": "BSN3H"}, ValueError, "[..., tokens, heads, 3, head_size], got (2, 40, 3, 4, 8)"),
     ({"layout": "B3SNH"}, ValueError, "layout must start with 'BS' or 'SB', got 'B3SNH'"),
-    ({"layout": "T3NH"}, ValueError, "the letters 'BS3NH' that ends in 'H', got 'T3NH'"),
+    ({"layout": "T3NH"}, ValueError, "the letters 'BS3NH' that ends in 'H', or 'interleaved', got"),
     ({"key_mask": np.ones((2, 40), bool)}, TypeError, "uint32 from pack_key_mask, got bool"),
     ({"key_mask": np.ones((2, 1), "u4")}, ValueError, "key_mask must have shape [..., 2], got"),
 )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import support
-from support import DTYPES, F16, KERNELS, Call, int32, normal
+from support import DTYPES, F16, FP8, INT8, KERNELS, Call, int32, normal
 
 import jax_fused_bert as fb
 from jax_fused_bert import _extension
@@ -47,7 +47,7 @@ def used(call):
 
 
 def names_in(table):
-    return [kernel.name for kernel in fb.list_kernels() if kernel.op == table]
+    return [k.name for k in fb.list_kernels() if k.op == table and "float16" in k.dtypes]
 
 
 @support.needs_extension
@@ -58,7 +58,8 @@ def test_the_list_describes_every_table():
     for kernel in kernels:
         assert isinstance(kernel, fb.Kernel)
         assert kernel.name.startswith(kernel.op)
-        assert "float16" in kernel.dtypes
+        assert {"float16", "int8"} & set(kernel.dtypes)
+        assert set(kernel.dtypes) <= {dtype.name for dtype in [*DTYPES, INT8, FP8]}
         assert 75 <= kernel.min_sm <= (kernel.max_sm or kernel.min_sm)
 
 
