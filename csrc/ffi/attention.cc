@@ -1,11 +1,13 @@
 #include "kernels/attention/attention.h"
 
 #include "ffi/ops.h"
+#include "ffi/quantized.h"
 
 namespace fb {
 namespace {
 
 // A dense buffer whose axes are named by letters: B batch, T tokens, 3, N heads and H head size.
+// In the interleaved layout a head is C slabs, and H is 32.
 struct Lettered {
   std::string layout;
   Dimensions shape;
@@ -16,6 +18,7 @@ struct Lettered {
         shape(call.Shape(name, letters.size())),
         array(call.Get(name, shape, dtypes)) {
     Require(layout.ends_with('H'), "the head size must be the last axis");
+    Require(layout.find('C') == std::string::npos || Size('H') == 32, "slabs must be 32 wide");
   }
 
   int Size(char letter) const {
@@ -33,7 +36,7 @@ struct Lettered {
 
   // Queries, keys or values, for `part` 0, 1 or 2.
   Heads Part(int part) const {
-    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N')};
+    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N'), Size('C') > 1 ? Stride('C') : 32};
   }
 };
 
@@ -44,33 +47,39 @@ struct Buffers {
 Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
   const std::string& layout = call.String("layout");
   const bool fused = call.Has("qkv");
-  const Lettered query(call, fused ? "qkv" : "query", layout, kFloatDTypes);
+  const Lettered query(call, fused ? "qkv" : "query", layout,
+   layout.find('C') == std::string::npos ? kFloatDTypes | kInt8DType : kInt8DType);
   const DTypeSet same{query.array.dtype};
   const Buffers b{query, fused ? query : Lettered(call, "key", layout, same),
                   fused ? query : Lettered(call, "value", layout, same),
-                  Lettered(call, "out", out_layout, same)};
+                  Lettered(call, "out", out_layout, kFloatDTypes | kByteDTypes)};
   Require(query.Size('3') == (fused ? 3 : 1), "qkv must hold three parts");
   Require(b.key.shape == b.value.shape && b.key.Size('H') == query.Size('H') &&
               b.key.Size('B') == query.Size('B') && b.key.Size('N') > 0 &&
               query.Size('N') % b.key.Size('N') == 0,
           "key and value do not suit query");
-  for (char letter : {'B', 'T', 'N', 'H'}) {
+  for (char letter : {'B', 'T', 'N', 'C', 'H'}) {
     Require(b.out.Size(letter) == query.Size(letter), "out has the wrong shape");
   }
   return b;
 }
 
 AttentionParams ReadCommon(const Call& call, const Buffers& b, Context& context) {
+  auto scale_of = [&](const char* name) { return ReadScales(call, call.Has("qkv") ? "qkv" : name); };
   AttentionParams p{.groups = call.groups(),
                     .tokens = b.query.Size('T'),
                     .key_tokens = b.key.Size('T'),
                     .heads = b.query.Size('N'),
                     .key_heads = b.key.Size('N'),
-                    .head_size = b.query.Size('H'),
+                    .head_size = b.query.Size('C') * b.query.Size('H'),
                     .query = b.query.Part(0),
                     .key = b.key.Part(1),
                     .value = b.value.Part(2),
                     .out = b.out.Part(0),
+                    .query_scale = scale_of("query"),
+                    .key_scale = scale_of("key"),
+                    .value_scale = scale_of("value"),
+                    .out_scale = ReadScales(call, "out"),
                     .scale = call.Float("scale"),
                     .tf32 = call.Int("tf32") != 0,
                     .window_left = std::clamp(call.Int("window_left"), 0, kUnlimited),
@@ -102,6 +111,7 @@ void RunSequenceMajor(const Call& call, const Buffers& b, Context& context) {
     regroup(p.key_mask, words);
     for (Heads* input : {&p.query, &p.key, &p.value}) regroup(*input, b.query.Stride('B'));
     regroup(p.out, b.out.Stride('B'));
+    for (Scales* x : {&p.query_scale, &p.key_scale, &p.value_scale, &p.out_scale}) regroup(*x, 0);
     Attention(p, context);
   }
 }
@@ -109,7 +119,8 @@ void RunSequenceMajor(const Call& call, const Buffers& b, Context& context) {
 }  // namespace
 
 void PackedAttentionOp(const Call& call, Context& context) {
-  AttentionParams p = ReadCommon(call, ReadBuffers(call, "TNH"), context);
+  const bool interleaved = call.String("layout") == "3NCTH";
+  AttentionParams p = ReadCommon(call, ReadBuffers(call, interleaved ? "NCTH" : "TNH"), context);
   p.sequences = call.Shape("cu_seqlens", 1)[0] - 1;
   Require(p.sequences >= 0 && p.key_tokens == p.tokens, "the offsets or keys have the wrong shape");
   p.cu_seqlens = call.Get("cu_seqlens", {p.sequences + 1}, {DType::kInt32});

@@ -5,28 +5,38 @@
 #include <numeric>
 
 namespace fb {
+namespace {
+
+DType ParseDType(const std::string& of, std::string_view name) {
+  const auto* known = std::ranges::find(kDTypeNames, name);
+  if (known == std::end(kDTypeNames)) {
+    throw NoKernel("no kernel takes " + of + " in " + std::string(name));
+  }
+  return DType(known - kDTypeNames);
+}
+
+}  // namespace
 
 void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
 void Call::AddBuffer(std::string name, std::string_view dtype, Dimensions dimensions, void* data) {
-  const auto* known = std::ranges::find(kDTypeNames, dtype);
-  if (known == std::end(kDTypeNames)) {
-    throw NoKernel("no kernel takes " + name + " in " + std::string(dtype));
-  }
+  const DType known = ParseDType(name, dtype);
   Require(!dimensions.empty(), "a buffer has no group axis");
   if (std::ranges::max(dimensions) > kMaxExtent) {
     throw NoKernel(name + " has an axis longer than " + std::to_string(kMaxExtent));
   }
   // XLA may give an empty buffer no address, which must not make it look absent.
   if (!data) data = Context::PlaceholderPointer();
-  buffers_[std::move(name)] = {DType(known - kDTypeNames), std::move(dimensions), data};
+  buffers_[std::move(name)] = {known, std::move(dimensions), data};
 }
 
 void Call::AddOption(std::string name, Option value) {
   options_[std::move(name)] = std::move(value);
 }
+
+DType Call::DTypeOption(const std::string& name) const { return ParseDType(name, String(name)); }
 
 const Call::Buffer& Call::Find(const std::string& name) const {
   if (!Has(name)) throw std::invalid_argument(name + " is missing");

@@ -27,6 +27,8 @@ class Call {
   bool Has(const std::string& name) const { return buffers_.contains(name); }
   int groups() const { return Find("out").dimensions[0]; }
 
+  size_t Rank(const std::string& name) const { return Find(name).dimensions.size() - 1; }
+
   // The sizes of a buffer's axes after the groups, of which there must be `rank`.
   Dimensions Shape(const std::string& name, size_t rank) const;
 
@@ -37,6 +39,7 @@ class Call {
     return Has(name) ? Get(name, shape, dtypes) : Array{};
   }
 
+  DType DTypeOption(const std::string& name) const;
   int Int(const std::string& name) const { return std::get<int64_t>(options_.at(name)); }
   float Float(const std::string& name) const { return std::get<double>(options_.at(name)); }
   const std::string& String(const std::string& name) const {

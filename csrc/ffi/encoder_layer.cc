@@ -13,15 +13,32 @@ void EncoderLayerOp(const Call& call, Context& context) {
   Require(heads > 0 && width % heads == 0, "the heads do not divide the width");
   Require(sequences >= 0, "cu_seqlens is empty");
   const Array x = call.Get("x", shape);
+  const bool quantized = call.Has("operand");
 
-  auto vector = [&](const std::string& name, int64_t size) {
-    return call.Get(name, {layers, size}).Offset(index * size);
+  auto vector = [&](const std::string& name, int64_t size, DTypeSet dtypes = kFloatDTypes) {
+    return call.Get(name, {layers, size}, dtypes).Offset(index * size);
   };
   auto projection = [&](const std::string& name, int64_t in, int64_t out, std::string norm = "") {
+    const std::string weight = name + "_weight";
+    // Attention cannot find the scales that int8 takes.
+    const DTypeSet bytes = name == "out" ? DTypeSet{DType::kFloat8} : kByteDTypes;
+    const Array stack = quantized ? call.Get(weight, {layers, out, in}, bytes)
+                                  : call.Get(weight, {layers, in, out}, {x.dtype});
     return EncoderLayerParams::Projection{
-        call.Get(name + "_weight", {layers, in, out}, {x.dtype}).Offset(index * in * out),
-        vector(name + "_bias", out), norm.empty() ? Array{} : vector(norm + "_gamma", out),
+        stack.Offset(index * in * out),
+        {quantized ? vector(weight + "_scale", out, {DType::kFloat32}) : Array{}, 1},
+        vector(name + "_bias", out),
+        norm.empty() ? Array{} : vector(norm + "_gamma", out),
         norm.empty() ? Array{} : vector(norm + "_beta", out)};
+  };
+  const auto qkv = projection("qkv", width, 3 * int64_t{width});
+  auto operand = [&](const std::string& name) {
+    if (!call.Has(name)) return QuantizedOut{};
+    const bool integer = qkv.weight.dtype == DType::kInt8;
+    return QuantizedOut{call.Get(name, shape, {qkv.weight.dtype}),
+                        {},
+                        integer ? call.Get(name + "_scale", {shape[0]}, {DType::kFloat32}) : Array{},
+                        integer};
   };
   EncoderLayer({.groups = call.groups(),
                 .tokens = int(shape[0]),
@@ -30,10 +47,12 @@ void EncoderLayerOp(const Call& call, Context& context) {
                 .heads = heads,
                 .x = x,
                 .out = call.Get("out", shape, {x.dtype}),
+                .operand = operand("operand"),
+                .next_operand = operand("next_operand"),
                 .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
                 .sequences = sequences,
                 .max_seqlen = call.Int("max_seqlen"),
-                .qkv = projection("qkv", width, 3 * int64_t{width}),
+                .qkv = qkv,
                 .attention_out = projection("out", width, width, "attention"),
                 .up = projection("up", width, inner),
                 .down = projection("down", inner, width, "output"),

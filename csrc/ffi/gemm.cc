@@ -1,4 +1,5 @@
 #include "ffi/ops.h"
+#include "ffi/quantized.h"
 
 namespace fb {
 namespace {
@@ -11,15 +12,21 @@ GemmParams ReadProduct(const Call& call, const char* a, const char* b, const cha
     if (transposed) std::swap(rows, columns);
     return Matrix{call.Get(name, {rows, columns}, dtypes), columns};
   };
-  const Matrix first = matrix(a, m, k, transpose_a, kFloatDTypes);
+  const Matrix first = matrix(a, m, k, transpose_a, kFloatDTypes | kByteDTypes);
+  const bool bytes = kByteDTypes.contains(first.dtype);
+  Require(!bytes || (!transpose_a && transpose_b), "8-bit operands must have their depth last");
+  const Results results = ReadResults(call, shape);
   return {.groups = call.groups(),
           .m = m,
           .n = n,
           .k = k,
           .a = first,
           .b = matrix(b, k, n, transpose_b, {first.dtype}),
-          .c = call.Has(c) ? matrix(c, m, n, false, {first.dtype}) : Matrix{},
-          .out = matrix("out", m, n, false, kFloatDTypes),
+          .a_scales = ReadScales(call, a, m),
+          .b_scales = ReadScales(call, b, n),
+          .c = call.Has(c) ? matrix(c, m, n, false, bytes ? kFloatDTypes : DTypeSet{first.dtype}) : Matrix{},
+          .out = {results.floats, n},
+          .quantized = results.quantized,
           .transpose_a = transpose_a,
           .transpose_b = transpose_b,
           .tf32 = call.Int("tf32") != 0};
@@ -36,7 +43,7 @@ Activation ReadActivation(const Call& call) {
 }
 
 void LinearOp(const Call& call, Context& context) {
-  GemmParams p = ReadProduct(call, "x", "weight", "residual", false, false);
+  GemmParams p = ReadProduct(call, "x", "weight", "residual", false, call.Has("weight_scale"));
   p.bias = call.Optional("bias", {p.n});
   p.activation = ReadActivation(call);
   if (call.Has("gamma")) {
@@ -52,6 +59,7 @@ void GemmOp(const Call& call, Context& context) {
   GemmParams p = ReadProduct(call, "a", "b", "c", call.Int("transpose_a"), call.Int("transpose_b"));
   p.alpha = call.Optional("alpha", {}, {DType::kFloat32});
   p.beta = call.Optional("beta", {}, {DType::kFloat32});
+  ReserveScratch(p, context);
   Gemm(p, context);
 }
 

@@ -1,28 +1,37 @@
 #include "kernels/layer_norm/layer_norm.h"
 
 #include "ffi/ops.h"
+#include "ffi/quantized.h"
 
 namespace fb {
 
-RowNormParams ReadRowNorm(const Call& call) {
-  const Dimensions shape = call.Shape("out", 2);
+RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
+  const Dimensions shape = call.Shape("out", interleaved ? 3 : 2);
+  const int64_t rows = shape[interleaved], width = interleaved ? 32 * shape[0] : shape[1];
+  const Results results = ReadResults(call, shape);
+  Require(!interleaved || (shape[2] == 32 && !results.floats), "the interleaved result is wrong");
   return {.groups = call.groups(),
-          .rows = int(shape[0]),
-          .width = int(shape[1]),
+          .rows = int(rows),
+          .width = int(width),
           .row_count = call.Optional("token_count", {}, {DType::kInt32}),
-          .gamma = call.Get("gamma", {shape[1]}),
-          .beta = call.Get("beta", {shape[1]}),
+          .gamma = call.Get("gamma", {width}),
+          .beta = call.Get("beta", {width}),
           .epsilon = call.Float("epsilon"),
-          .out = call.Get("out", shape),
-          .sum = call.Optional("sum", shape),
-          .bias = call.Optional("bias", {shape[1]})};
+          .out = results.floats,
+          .sum = call.Optional("sum", {rows, width}),
+          .bias = call.Optional("bias", {width}),
+          .quantized = results.quantized,
+          .interleaved = interleaved};
 }
 
 void LayerNormOp(const Call& call, Context& context) {
-  const RowNormParams norm = ReadRowNorm(call);
-  const Array x = call.Get("x", {norm.rows, norm.width});
+  const RowNormParams norm = ReadRowNorm(call, call.Int("interleaved"));
+  const Dimensions shape = call.Shape("out", call.Rank("out"));
+  const Array x = call.Get("x", shape, norm.interleaved ? kByteDTypes : LayerNormParams::kDTypes);
   LayerNorm({.x = x,
-             .residual = call.Optional("residual", {norm.rows, norm.width}, {x.dtype}),
+             .residual = call.Optional("residual", shape, {x.dtype}),
+             .x_scales = ReadScales(call, "x", norm.rows),
+             .residual_scales = ReadScales(call, "residual", norm.rows),
              .norm = norm},
             context);
 }

@@ -38,7 +38,7 @@ inline constexpr Op kOps[] = {
 void* Handler(size_t index);
 
 // Parts of calls that several ops have.
-RowNormParams ReadRowNorm(const Call& call);
+RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
 Activation ReadActivation(const Call& call);
 
 }  // namespace fb

@@ -138,8 +138,8 @@ def _reference(
         ).reshape(tokens, width)
         norm = p.attention_gamma, p.attention_beta
         s = project(context, p.out_weight, p.out_bias, s.x, norm, to=p.up_weight)
-        options = feeding(p.down_weight) | {"activation": activation}
-        inner = linear(s.operand or s.x, p.up_weight, p.up_bias, **options)
+        options = feeding(p.down_weight)
+        inner = linear(s.operand or s.x, p.up_weight, p.up_bias, activation=activation, **options)
         norm = p.output_gamma, p.output_beta
         s = project(inner, p.down_weight, p.down_bias, s.x, norm, to=p.qkv_weight)
     results = {"out": real_rows(s.x)}

@@ -4,8 +4,12 @@
 // the start of a sequence. A query that sees no key gives zeros and a log-sum-exp of minus
 // infinity, as do rows past a length or outside every sequence. Those rows, and the keys that a
 // length or the key mask hides, may hold NaN. Lengths and offsets are clamped to the buffers.
+//
+// int8 input is multiplied in integers. The weights exp(score - the row's largest) are rounded to
+// unsigned 8 bits, and the output is divided by their sum.
 #pragma once
 
+#include "kernels/common/quantized.h"
 #include "kernels/common/registry.h"
 
 namespace fb {
@@ -18,7 +22,9 @@ inline constexpr int kUnlimited = 1 << 30;
 // [tokens, heads, head_size], where only the last axis must be contiguous.
 struct Heads : Array {
   int64_t token_stride = 0, head_stride = 0;
+  int64_t slab_stride = 32;  // From each 32 columns to the next; more if they are interleaved.
 
+  bool IsInterleaved() const { return slab_stride != 32; }
   bool IsAligned() const { return Array::IsAligned(token_stride | head_stride); }
 
   template <class T>
@@ -42,7 +48,9 @@ enum class Features {
 
 struct AttentionParams {
   int groups = 1, tokens = 0, key_tokens = 0, heads = 0, key_heads = 0, head_size = 0;
-  Heads query, key, value, out;
+  Heads query, key, value;
+  Heads out;                                            // In any floating-point or 8-bit dtype.
+  Scales query_scale, key_scale, value_scale, out_scale;  // Positive scalars, for 8 bits.
   Array lse;  // Optional, dense float32 [tokens, heads].
   float scale = 1;
   Array traced_scale;  // Optional float32 scalar, which takes the place of `scale`.

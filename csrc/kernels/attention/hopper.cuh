@@ -1,16 +1,22 @@
 // Attention for Hopper.
 //
-// Needs 16-bit heads whose size is a multiple of 8 and whose rows start on 16 bytes.
+// Needs heads of 16 bits or int8, whose rows are whole units of 16 bytes.
 //
 // Blocks are persistent. A producer warp claims work items and streams their queries, keys and
 // values with TMA, running ahead into the next item: short sequences are bound by that latency.
 // Each consumer warpgroup takes 64 of an item's queries, and computes one tile's scores while the
 // tensor cores sum the last tile's values.
 //
+// In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And as
+// 8-bit products cannot transpose, each consumer does that to the values, into two buffers in turn.
+//
 //   queries ring  an item and its queries have landed / all consumers have their last scores
 //   keys ring     a tile of keys has landed / all consumers have its scores
-//   values ring   a tile of values has landed / all consumers have summed it
+//   values ring   a tile of values has landed / all consumers have summed or transposed it
+//   consumer (named)  its warps have rewritten a tile of values, and have summed the one before
 #pragma once
+
+#include <array>
 
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/ragged_map.cuh"
@@ -20,7 +26,7 @@
 namespace fb::hopper_attention {
 
 // A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
-// kFeatures and kColumns, to which heads are padded with zeros.
+// kFeatures, kInterleaved and kColumns, to which heads are padded with zeros.
 template <class Element, class TileShape>
 struct Block {
   using T = Element;
@@ -31,15 +37,16 @@ struct Block {
   static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
   // Only whole warpgroups can hand their registers to others.
   static constexpr int kThreads = kConsumers * kWarpgroup + (kConsumers == 1 ? 32 : kWarpgroup);
-  using QueryTile = SwizzledTile<kRows, kColumns>;
-  using KeyTile = SwizzledTile<kKeys, kColumns>;
-  using Strip = SwizzledTile<16, kColumns>;
-  using Mask = Masking<kKeys, Shape::kFeatures>;
+  static constexpr bool kInteger = Byte<T>;
+  template <class Item, int kTileRows>
+  using Tile = SwizzledTile<sizeof(Item), kTileRows, kColumns, Shape::kInterleaved ? 32 : 128>;
+  using QueryTile = Tile<T, kRows>;
+  using KeyTile = Tile<T, kKeys>;
+  using TransposedTile = SwizzledTile<1, kColumns, kKeys>;
+  using Mask = Masking<T, kKeys, Shape::kFeatures>;
 
   struct Arguments {
-    RaggedMap<QueryTile> query;
-    RaggedMap<KeyTile> key, value;
-    RaggedMap<Strip> out;
+    RaggedMap<Shape::kInterleaved> query, key, value, out;
     AttentionParams p;
     int max_items;
     bool balances;  // Whether blocks claim items from the counter, and not in turn.
@@ -48,7 +55,8 @@ struct Block {
   struct Storage {
     QueryTile query[2];
     KeyTile key[kStages], value[kStages];
-    Strip staging[kConsumerWarps];
+    Tile<Half, 16> staging[kConsumerWarps];
+    std::array<TransposedTile, kInteger ? 2 * kConsumers : 0> transposed;
     WorkItem items[2];
     Ring<2> queries;
     Ring<kStages> keys, values;
@@ -58,7 +66,8 @@ struct Block {
   const AttentionParams& p = args.p;
   Storage& shared = SharedStorage<Storage>();
   RingPosition<2> query_at;
-  RingPosition<kStages> at;  // In the keys' ring and the values' alike.
+  RingPosition<kStages> key_at, value_at;
+  int turn = 0;  // Which of a consumer's transposed tiles is the newer.
 
   FB_DEVICE void Produce() {
     WorkFinder<kRows> finder(p, args.max_items);
@@ -66,7 +75,7 @@ struct Block {
     if (Elect()) {
       shared.queries.Init(1, 32 * kConsumerWarps);
       shared.keys.Init(1, kConsumerWarps);
-      shared.values.Init(1, kConsumerWarps);
+      shared.values.Init(1, (kInteger ? 32 : 1) * kConsumerWarps);
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -99,8 +108,7 @@ struct Block {
 
   FB_DEVICE void LoadItem(const WorkItem& item) {
     const Mask masking(p, item);
-    int key = masking.First();
-    const bool has_keys = key < masking.End();
+    const bool has_keys = masking.First() < masking.End();
     shared.queries.AwaitEmpty(query_at);
     if (Elect()) {
       shared.items[query_at.stage] = item;
@@ -113,19 +121,39 @@ struct Block {
     query_at.Advance();
 
     const int head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    auto load = [&](Ring<kStages>& ring, KeyTile* tiles, const auto& map) {
+    ForEachTile(masking, [&](Ring<kStages>& ring, RingPosition<kStages> at, int key, bool is_value) {
       ring.AwaitEmpty(at);
       if (Elect()) {
-        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group, item.origin + key,
-                 min(masking.End() - key, kKeys), head);
+        (is_value ? args.value : args.key)
+            .Load((is_value ? shared.value : shared.key)[at.stage], ring.Expect(at, sizeof(KeyTile)),
+                  item.group, item.origin + key, min(masking.End() - key, kKeys), head);
       }
-    };
+    });
+  }
+
+  // Calls `f(ring, position, key, is_value)` for an item's keys and values, in their order.
+  template <class F>
+  FB_DEVICE void ForEachTile(const Mask& masking, F f) {
+    ForEachSurveyed(masking, [&](int key) { f(shared.keys, key_at, key, false); });
 #pragma unroll 1
-    for (; key < masking.End(); key = masking.Next(key), at.Advance()) {
-      load(shared.keys, shared.key, args.key);
-      load(shared.values, shared.value, args.value);
+    for (int key = masking.First(); key < masking.End(); key = masking.Next(key)) {
+      f(shared.keys, key_at, key, false);
+      f(shared.values, ValueAt(), key, true);
+      Advance();
     }
   }
+
+  template <class F>
+  FB_DEVICE void ForEachSurveyed(const Mask& masking, F f) {
+    if constexpr (kInteger) {
+#pragma unroll 1
+      for (int key = masking.First(); (key = masking.Next(key)) < masking.End(); key_at.Advance()) f(key);
+    }
+  }
+
+  // Without a survey, the two rings keep step.
+  FB_DEVICE RingPosition<kStages> ValueAt() const { return kInteger ? value_at : key_at; }
+  FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(); }
 
   FB_DEVICE void Consume(int warp) {
     Sync(kStarted, 32 * (kConsumerWarps + 1));
@@ -134,99 +162,153 @@ struct Block {
       const WorkItem item = shared.items[query_at.stage];
       if (item.rows == 0) break;
       const Mask masking(p, item);
-      Softmax<false> softmax(masking.Log2Scale());
-      float out[kColumns / 2] = {};
+      Softmax<T> softmax(masking.Log2Scale(), item.keys);
+      Sum<T> sums[kColumns / 2] = {};
       if (warp / 4 * 64 < item.queries && masking.First() < masking.End()) {
-        Attend(item, masking, warp, softmax, out);
+        Attend(item, masking, warp, softmax, sums);
       } else {
         SkipItem(masking);
       }
       if (16 * warp < item.rows) {
-        softmax.Finish(out, p, item, 16 * warp);
-        Store(item, warp, out);
+        float out[kColumns / 2];
+        softmax.Finish(sums, out, p, item, 16 * warp);
+        auto store = [&]<class Out>(Out) { Store<Out>(item, warp, out); };
+        if (Shape::kInterleaved || SizeOf(p.out.dtype) == 1) {
+          VisitByte(p.out.dtype, store);
+        } else if constexpr (!kInteger) {
+          store(T{});
+        } else if constexpr (!Shape::kInterleaved) {
+          VisitHalf(p.out.dtype, store);
+        }
       }
     }
     cute::tma_store_wait<0>();
   }
 
-  FB_DEVICE void Attend(const WorkItem& item, const Mask& masking, int warp,
-                        Softmax<false>& softmax, float (&out)[kColumns / 2]) {
-    float scores[kKeys / 2];
-    uint32_t weights[kKeys / 4];
+  FB_DEVICE void Attend(const WorkItem& item, const Mask& masking, int warp, Softmax<T>& softmax,
+                        Sum<T> (&sums)[kColumns / 2]) {
+    using Scores = Wgmma<T, kKeys>;
+    using Sums = Wgmma<T, kColumns, false, !kInteger>;
+    constexpr int kDepth = Scores::kDepth;
+    Sum<T> products[kKeys / 2];
+    float converted[kKeys / 2];
+    auto& scores = *[&] { if constexpr (kInteger) return &converted; else return &products; }();
+    uint32_t weights[kKeys / kDepth][4];
     auto start_scores = [&] {
-      shared.keys.AwaitFull(at);
+      shared.keys.AwaitFull(key_at);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kColumns; k += 16) {
-        Wgmma<T, kKeys, false, false>::Multiply(
-            shared.query[query_at.stage].Descriptor(warp / 4 * 64, k),
-            shared.key[at.stage].Descriptor(0, k), scores, k > 0);
+      for (int k = 0; k < kColumns; k += kDepth) {
+        Scores::Multiply(shared.query[query_at.stage].Descriptor(warp / 4 * 64, k),
+                         shared.key[key_at.stage].Descriptor(0, k), products, k > 0);
       }
       cute::warpgroup_commit_batch();
     };
     auto start_sum = [&](RingPosition<kStages> tile) {
-      shared.values.AwaitFull(tile);
+      if (!kInteger) shared.values.AwaitFull(tile);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kKeys; k += 16) {
-        Wgmma<T, kColumns, false, true>::Multiply(
-            weights + k / 4, shared.value[tile.stage].Descriptor(k, 0), out, true);
+      for (int k = 0; k < kKeys; k += kDepth) {
+        if constexpr (kInteger) {
+          Sums::Multiply(weights[k / kDepth], Transposed(warp).Descriptor(0, k), sums, true);
+        } else {
+          Sums::Multiply(weights[k / kDepth], shared.value[tile.stage].Descriptor(k, 0), sums, true);
+        }
       }
       cute::warpgroup_commit_batch();
     };
-    auto weigh = [&](int key) {
-      Pin(scores);
-      shared.keys.Release(at);
+    auto weigh = [&](int key, bool is_first) {
+      Pin(products);
+      shared.keys.Release(key_at);
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
       masking.Apply(scores, item.first + 16 * warp, key);
-      softmax.Weigh(scores);
+      softmax.Weigh(scores, is_first || !kInteger);
     };
     auto finish_sum = [&](RingPosition<kStages> tile) {
       cute::warpgroup_wait<0>();
-      Pin(out), Pin(weights);
-      shared.values.Release(tile);
+      Pin(sums), Pin(weights);
+      if (!kInteger) shared.values.Release(tile);
     };
     auto prepare_sum = [&](int key) {
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) weights[i] = Pack<T>(scores[2 * i], scores[2 * i + 1]);
-      if (Shape::kFeatures != Features::kPlain && p.key_mask)
+      for (int k = 0; k < kKeys; k += kDepth) {
+        PackWeights<T>(scores + k / 2, weights[k / kDepth]);
+        softmax.Count(weights[k / kDepth]);
+      }
+      if constexpr (kInteger) {
+        Sync(warp / 4, kWarpgroup);
+      } else if (Shape::kFeatures != Features::kPlain && p.key_mask) {
         ZeroHiddenValues(masking, key, warp / 4);
-      Pin(out), Pin(weights);
+      }
+      Pin(sums), Pin(weights);
     };
 
+    ForEachSurveyed(masking, [&](int key) {
+      start_scores();
+      cute::warpgroup_wait<0>();
+      Pin(products);
+      shared.keys.Release(key_at);
+      masking.Apply(products, item.first + 16 * warp, key);
+      softmax.Survey(products);
+    });
     int key = masking.First();
     start_scores();
+    TransposeValues(warp);
     cute::warpgroup_wait<0>();
-    weigh(key);
+    weigh(key, true);
     prepare_sum(key);
     while ((key = masking.Next(key)) < masking.End()) {
-      const RingPosition<kStages> previous = at;
-      at.Advance();
+      const RingPosition<kStages> previous = ValueAt();
+      Advance();
       start_scores();
       start_sum(previous);
+      TransposeValues(warp);
       cute::warpgroup_wait<1>();
-      weigh(key);
+      weigh(key, false);
       Pin(scores);
       finish_sum(previous);
-      softmax.Rescale(out);
+      softmax.Rescale(sums);
       prepare_sum(key);
     }
     shared.queries.ReleaseByLane(query_at);
-    start_sum(at);
-    finish_sum(at);
-    at.Advance();
+    start_sum(ValueAt());
+    finish_sum(ValueAt());
+    Advance();
+  }
+
+  FB_DEVICE TransposedTile& Transposed(int warp) { return shared.transposed[warp / 4 * 2 + turn]; }
+
+  FB_DEVICE void TransposeValues(int warp) {
+    if constexpr (kInteger) {
+      turn ^= 1;
+      shared.values.AwaitFull(value_at);
+#pragma unroll
+      for (int i = 0; i < kKeys / 32 * kColumns / 16; i += 4) {
+        const int block = i + warp % 4;
+        const int key = block / (kColumns / 16) * 32, column = block % (kColumns / 16) * 16;
+        uint32_t words[4];
+        LoadTransposedBytes(&shared.value[value_at.stage].Unit(key + Lane(), column), words);
+        cute::SM90_U32x4_STSM_N::copy(
+            words[0], words[1], words[2], words[3],
+            Transposed(warp).Unit(column + Lane() % 8 * 2 + Lane() / 8 % 2, key + Lane() / 16 * 16));
+      }
+      cutlass::arch::fence_view_async_shared();
+      shared.values.ReleaseByLane(value_at);
+    }
   }
 
   // A weight of zero would not remove NaN from the values that the key mask hides. Each consumer
   // writes the same zeros, so that none has to wait for another.
   FB_DEVICE void ZeroHiddenValues(const Mask& masking, int key, int consumer) {
     if (masking.HasAllKeys(key)) return;
-    shared.values.AwaitFull(at);
+    shared.values.AwaitFull(ValueAt());
     constexpr int kThreadsPerRow = kWarpgroup / kKeys;
     const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
     if (!masking.HasKey(key + row)) {
       for (int column = thread % kThreadsPerRow * 8; column < kColumns;
            column += 8 * kThreadsPerRow) {
-        shared.value[at.stage].Unit(row, column) = {};
+        shared.value[ValueAt().stage].Unit(row, column) = {};
       }
     }
     cutlass::arch::fence_view_async_shared();
@@ -236,23 +318,25 @@ struct Block {
   // A consumer with no real query still keeps step with the rings.
   FB_DEVICE void SkipItem(const Mask& masking) {
     shared.queries.ReleaseByLane(query_at);
-#pragma unroll 1
-    for (int key = masking.First(); key < masking.End(); key = masking.Next(key), at.Advance()) {
-      shared.keys.AwaitFull(at);
-      shared.values.AwaitFull(at);
+    ForEachTile(masking, [&](Ring<kStages>& ring, RingPosition<kStages> at, int, bool is_value) {
+      ring.AwaitFull(at);
       __syncwarp();
-      shared.keys.Release(at);
-      shared.values.Release(at);
-    }
+      if ((kInteger && is_value) || Lane() == 0) ring.ReleaseByLane(at);
+    });
   }
 
-  FB_DEVICE void Store(const WorkItem& item, int warp, const float (&out)[kColumns / 2]) {
-    Strip& strip = shared.staging[warp];
+  template <class Out>
+  FB_DEVICE void Store(const WorkItem& item, int warp, float (&out)[kColumns / 2]) {
+    auto& strip = reinterpret_cast<Tile<Out, 16>&>(shared.staging[warp]);
+    if constexpr (Byte<Out>) {
+#pragma unroll
+      for (float& x : out) x = Symmetric<Out>(x);
+    }
     cute::tma_store_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      strip.template StoreResults<T>(column, out + column / 2);
+      strip.template StoreResults<Out>(column, out + column / 2);
     }
     cute::tma_store_fence();
     __syncwarp();

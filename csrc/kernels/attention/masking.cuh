@@ -5,12 +5,13 @@
 #pragma once
 
 #include "kernels/attention/work.cuh"
+#include "kernels/common/bytes.cuh"
 
 namespace fb {
 
 inline constexpr float kLog2E = 1.44269504f;
 
-template <int kTileKeys, Features kFeatures>
+template <class Input, int kTileKeys, Features kFeatures>
 class Masking {
   static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
   static constexpr int kWords = kTileKeys / 32;
@@ -47,18 +48,25 @@ class Masking {
   }
 
   // What turns the scores that Apply leaves into exponents of 2.
-  FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E; }
+  FB_DEVICE float Log2Scale() const {
+    if constexpr (kAll) return kLog2E;
+    // Tiny input scales must not make it 0, which would turn hidden scores into NaN.
+    return Byte<Input> ? MaxKeepingNan(p_.scale * kLog2E * InputScale(), 1e-30f) : p_.scale * kLog2E;
+  }
 
   // Finishes a warp's strip of products, for the queries from position `query` and the keys from
   // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further.
-  FB_DEVICE void Apply(float (&scores)[kTileKeys / 2], int query, int key) const {
+  template <class Score>
+  FB_DEVICE void Apply(Score (&scores)[kTileKeys / 2], int query, int key) const {
+    Score hidden = 1u << 31;  // The least integer.
+    if constexpr (std::is_same_v<Score, float>) hidden = -INFINITY;
     auto hide_unless = [&](auto visible) {
-      ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : -INFINITY; });
+      ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : hidden; });
     };
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
     if constexpr (kAll) {
       const float scale =
-          p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
+          InputScale() * (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
       ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {
@@ -104,6 +112,10 @@ class Masking {
   FB_DEVICE static void ForEach(F f) {
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) f(i);
+  }
+
+  FB_DEVICE float InputScale() const {
+    return Byte<Input> ? p_.query_scale.At(item_.group) * p_.key_scale.At(item_.group) : 1;
   }
 
   FB_DEVICE int SkipHidden(int key) const {

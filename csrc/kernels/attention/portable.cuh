@@ -3,12 +3,14 @@
 // A block of four warps takes 64 queries, 16 to a warp, and heads are padded with zeros to 32, 64
 // or 128 columns. Values load while the scores are computed, and the next keys while the values are
 // summed. Each of a step's two barriers says that one buffer has landed and the other is free.
+// In int8, a pass over the keys alone comes first, for the softmax's survey.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/common/tile_copy.cuh"
 #include "kernels/common/warp_mma.cuh"
 
 namespace fb::portable_attention {
@@ -17,13 +19,31 @@ constexpr int kRows = 64, kThreads = 128;
 
 template <class T, int kColumns>
 struct Storage {
-  static constexpr int kKeys = sizeof(T) == 2 ? 64 : 32;
+  static constexpr int kKeys = sizeof(T) <= 2 ? 64 : 32;
   // Turing has no room for float32 tiles of 128 columns unless keys and values take turns in one.
   static constexpr bool kSharesBuffer = sizeof(T) * kColumns > 256;
 
   alignas(16) T query[kRows * Pitch<T>(kColumns)];
   T key_value[kSharesBuffer ? 1 : 2][kKeys * Pitch<T>(kColumns)];
 };
+
+// Writes the strip from `row` of an item's tile. Integer sums have each 16 columns' even ones first.
+template <bool kEvenFirst, int N>
+FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row) {
+  VisitNumber<PortableFloat8>(p.out.dtype, [&]<class Out>(Out) {
+    Out* const tile = p.out.At<Out>(item.group, item.origin + item.first, item.head);
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const int own = row + StripRow(RowHalf(i)), even = (i & ~4) + i / 4 % 2;
+      const int column = kEvenFirst ? i / 8 * 16 + Lane() % 4 * 4 + i / 4 % 2 * 2 : StripColumn(i);
+      const float pair[2] = {out[kEvenFirst ? even : i], out[kEvenFirst ? even + 4 : i + 1]};
+      if (own < item.rows) {
+        StorePair(tile + own * p.out.token_stride + i / 16 * p.out.slab_stride + column % 32, pair,
+                  p.head_size - column);
+      }
+    }
+  });
+}
 
 template <class Mma, class Arch, int kColumns>
 __global__ void __launch_bounds__(kThreads)
@@ -44,43 +64,56 @@ __global__ void __launch_bounds__(kThreads)
   for (int index = blockIdx.x;; index += gridDim.x) {
     const WorkItem item = finder.Find(index);
     if (item.rows == 0) return;
-    const Masking<kKeys, Features::kAll> masking(p, item);
+    const Masking<T, kKeys, Features::kAll> masking(p, item);
     const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
     auto copy_keys = [&](T* tile, const Heads& from, int key) {
       const uint64_t present = masking.Word(key) | uint64_t{masking.Word(key + 32)} << 32;
       CopyTile<Arch, kThreads, kKeys, kColumns>(
           tile, from.At<const T>(item.group, item.origin + key, key_head), from.token_stride,
-          p.head_size, [&](int i) { return present >> i & 1; });
+          p.head_size, [&](int i) { return present >> i & 1; }, Byte<T> ? from.slab_stride : 32);
       CommitCopies<Arch>();
     };
 
-    Softmax<sizeof(T) == 4> softmax(masking.Log2Scale());
-    float out[kColumns / 2] = {};
+    auto score = [&](float(&scores)[kKeys / 2], int key) {
+      Sum<T> products[kKeys / 2] = {};
+#pragma unroll(sizeof(T) <= 2 ? 8 : 1)
+      for (int k = 0; k < kColumns; k += Mma::kDepth) {
+        const auto a = Mma::LoadA({shared.query, kPitch, true}, row, k);
+#pragma unroll
+        for (int n = 0; n < kKeys; n += 16) {
+          Mma::Multiply(a, Mma::LoadB({key_tile, kPitch, true}, n, k), products + n / 2);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
+      masking.Apply(scores, item.first + row, key);
+    };
+
+    Softmax<T> softmax(masking.Log2Scale(), item.keys);
+    Sum<T> sums[kColumns / 2] = {};
+    float scores[kKeys / 2];
     int key = masking.First();
     if (key < masking.End()) {
       __syncthreads();  // The last item's tiles are free.
       CopyTile<Arch, kThreads, kRows, kColumns>(
           shared.query, p.query.At<const T>(item.group, token, item.head), p.query.token_stride,
-          p.head_size, [&](int i) { return i < item.queries; });
+          p.head_size, [&](int i) { return i < item.queries; }, Byte<T> ? p.query.slab_stride : 32);
+      for (int later = key; Byte<T> && (later = masking.Next(later)) < masking.End();) {
+        copy_keys(key_tile, p.key, later);
+        AwaitCopies<Arch, 0>();
+        if (row < item.queries) score(scores, later), softmax.Survey(scores);
+        __syncthreads();
+      }
       copy_keys(key_tile, p.key, key);
     }
     while (key < masking.End()) {
       const int next = masking.Next(key);
       AwaitCopies<Arch, 0>();
       if (!Shared::kSharesBuffer) copy_keys(value_tile, p.value, key);
-      float scores[kKeys / 2] = {};
       if (row < item.queries) {
-#pragma unroll(sizeof(T) == 2 ? 8 : 1)
-        for (int k = 0; k < kColumns; k += Mma::kDepth) {
-          const auto a = Mma::LoadA({shared.query, kPitch, true}, row, k);
-#pragma unroll
-          for (int n = 0; n < kKeys; n += 16) {
-            Mma::Multiply(a, Mma::LoadB({key_tile, kPitch, true}, n, k), scores + n / 2);
-          }
-        }
-        masking.Apply(scores, item.first + row, key);
+        score(scores, key);
         softmax.Weigh(scores);
-        softmax.Rescale(out);
+        softmax.Rescale(sums);
       }
 
       if (Shared::kSharesBuffer) __syncthreads(), copy_keys(value_tile, p.value, key);
@@ -90,9 +123,15 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int k = 0; k < kKeys; k += Mma::kDepth) {
           const auto a = Mma::FromResults(scores + k / 2);
+          if constexpr (Byte<T>) softmax.Count(a.r);
 #pragma unroll
           for (int n = 0; n < kColumns; n += 16) {
-            Mma::Multiply(a, Mma::LoadB({value_tile, kPitch, false}, n, k), out + n / 2);
+            const auto b = Mma::LoadB({value_tile, kPitch, false}, n, k);
+            if constexpr (Byte<T>) {
+              Mma::template Multiply<true>(a, b, sums + n / 2);
+            } else {
+              Mma::Multiply(a, b, sums + n / 2);
+            }
           }
         }
       }
@@ -102,15 +141,9 @@ __global__ void __launch_bounds__(kThreads)
       key = next;
     }
 
-    softmax.Finish(out, p, item, row);
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 2) {
-      const int own = row + StripRow(RowHalf(i)), column = StripColumn(i);
-      if (own < item.rows) {
-        StorePair(p.out.At<T>(item.group, token + own, item.head) + column, out + i,
-                  p.head_size - column);
-      }
-    }
+    float out[kColumns / 2];
+    softmax.Finish(sums, out, p, item, row);
+    Store<Byte<T>>(out, p, item, row);
   }
 }
 
@@ -121,8 +154,10 @@ void Launch(const AttentionParams& p, Context& context) {
   const int blocks = std::min(max_items, 32 * context.gpu().multiprocessors);
   VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
     auto launch = [&]<int kColumns>() {
-      fb::Launch(context, Kernel<Mma, Arch, kColumns>,
-                 {blocks, kThreads, sizeof(Storage<typename Mma::T, kColumns>)}, p, max_items);
+      if constexpr (!std::is_same_v<Mma, Float8Mma<Arch>>) {
+        fb::Launch(context, Kernel<Mma, Arch, kColumns>,
+                   {blocks, kThreads, sizeof(Storage<typename Mma::T, kColumns>)}, p, max_items);
+      }
     };
     if (p.head_size <= 32) return launch.template operator()<32>();
     if (p.head_size <= 64) return launch.template operator()<64>();

@@ -4,7 +4,7 @@
 // `rows` before the end, one that says where those rows end, and one whose single step of kFar
 // undoes the first axis's length, as addresses wrap round at 2^64. (Moving the array's start back
 // would save that axis, but faults if the memory before it is unmapped.) Groups share the heads'
-// axis.
+// axis, and so do the slabs of interleaved heads.
 #pragma once
 
 #include "kernels/attention/attention.h"
@@ -13,47 +13,62 @@
 namespace fb {
 
 inline constexpr int kFar = 1 << 30;
-inline constexpr int64_t kWrappingStride = int64_t{1} << 33;  // kFar of them are 2^64 bytes.
+
+// kFar steps of this many elements are 2^64 bytes.
+inline int64_t WrappingStride(const Heads& x) { return (int64_t{1} << 34) / SizeOf(x.dtype); }
+
+// The stride of the axis that heads, groups and slabs share.
+inline int64_t SharedStride(const Heads& x) { return x.IsInterleaved() ? x.slab_stride : x.head_stride; }
 
 inline bool HasRaggedMap(const Heads& x, int groups) {
-  return x.IsAligned() && x.token_stride < kWrappingStride && x.group_stride % x.head_stride == 0 &&
-         x.group_stride / x.head_stride * groups <= kMaxExtent;
+  const int64_t stride = SharedStride(x);
+  return x.IsAligned() && x.token_stride < WrappingStride(x) && x.group_stride % stride == 0 &&
+         x.group_stride / stride * groups <= kMaxExtent;
 }
 
-template <class Tile>
+// If kInterleaved, heads are as wide as tiles, whose chunks are their slabs.
+template <bool kInterleaved>
 struct RaggedMap {
   CUtensorMap map;
-  int heads_per_group;
+  int per_group;
 
+  template <class Tile>
   static RaggedMap Make(const Heads& x, int groups, int tokens, int heads, int head_size) {
-    const int heads_per_group = x.group_stride / x.head_stride;
-    return {MakeTensorMap(x.data, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                          {{head_size, 1, Tile::kChunkColumns},
+    const int per_group = x.group_stride / SharedStride(x), slabs = kInterleaved ? head_size / 32 : 1;
+    return {MakeTensorMap(x, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          {{head_size / slabs, 1, Tile::kChunkColumns},
                            {kFar, x.token_stride, Tile::kRows},
                            {tokens + 1, x.token_stride},
-                           {kFar + 1, kWrappingStride - x.token_stride},
-                           {(groups - 1) * heads_per_group + heads, x.head_stride}}),
-            heads_per_group};
+                           {kFar + 1, WrappingStride(x) - x.token_stride},
+                           {(groups - 1) * per_group + heads * slabs, SharedStride(x)}}),
+            per_group};
   }
 
   // The rest of the tile is filled with zeros.
+  template <class Tile>
   FB_DEVICE void Load(Tile& tile, uint64_t* barrier, int group, int token, int rows,
                       int head) const {
-#pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kChunkColumns) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, tile.Box(0, column), column,
-                                   kFar - rows, token + rows, int{kFar},
-                                   group * heads_per_group + head);
-    }
+    ForEachBox(tile, group, head, [&](void* box, int column, int outer) {
+      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, box, column, kFar - rows,
+                                   token + rows, int{kFar}, outer);
+    });
   }
 
+  template <class Tile>
   FB_DEVICE void Store(Tile& tile, int group, int token, int rows, int head) const {
+    ForEachBox(tile, group, head, [&](void* box, int column, int outer) {
+      cute::SM90_TMA_STORE_5D::copy(&map, box, column, kFar - rows, token + rows, int{kFar}, outer);
+    });
+    cute::tma_store_arrive();
+  }
+
+  template <class Tile, class F>
+  FB_DEVICE void ForEachBox(Tile& tile, int group, int head, F f) const {
 #pragma unroll
     for (int column = 0; column < Tile::kColumns; column += Tile::kChunkColumns) {
-      cute::SM90_TMA_STORE_5D::copy(&map, tile.Box(0, column), column, kFar - rows, token + rows,
-                                    int{kFar}, group * heads_per_group + head);
+      const int in_group = kInterleaved ? head * (Tile::kColumns / 32) + column / 32 : head;
+      f(tile.Box(0, column), kInterleaved ? 0 : column, group * per_group + in_group);
     }
-    cute::tma_store_arrive();
   }
 };
 

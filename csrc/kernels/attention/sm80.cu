@@ -3,7 +3,7 @@
 namespace fb {
 
 Table<AttentionParams> AttentionKernelsSm80() {
-  return {{{"attention_sm80", kFloatDTypes, 80, kAnyLaterSm}, portable_attention::Launch<Sm80>}};
+  return {{{"attention_sm80", kFloatDTypes | kInt8DType, 80, kAnyLaterSm}, portable_attention::Launch<Sm80>}};
 }
 
 }  // namespace fb

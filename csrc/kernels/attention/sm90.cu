@@ -7,8 +7,9 @@
 namespace fb::hopper_attention {
 namespace {
 
-template <int kColumnCount, Features kFeatureSet>
+template <int kColumnCount, Features kFeatureSet, bool kSlabs = false>
 struct Serves {
+  static constexpr bool kInterleaved = kSlabs;
   static constexpr int kColumns = kColumnCount;
   static constexpr Features kFeatures = kFeatureSet;
 };
@@ -40,9 +41,19 @@ struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
 
+template <class Base, int C, int K, int S, int B> struct V : Base {
+  static constexpr int kConsumers = C, kKeys = K, kStages = S, kBlocksPerSm = B;
+};
+using P64 = Serves<64, Features::kPlain>;
+using I64 = Serves<64, Features::kPlain, true>;
+
 template <class Shape>
 bool Accepts(const AttentionParams& p, const Gpu&) {
   auto covers = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
+  const int out_bytes = SizeOf(p.out.dtype);
+  if (p.query.IsInterleaved() != Shape::kInterleaved) return false;
+  if (Shape::kInterleaved && (p.head_size != Shape::kColumns || out_bytes != 1)) return false;
+  if (out_bytes != 1 && (p.dtype() == DType::kInt8 ? out_bytes != 2 : p.out.dtype != p.dtype())) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns && p.key_tokens > 0 &&
          p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
 }
@@ -78,14 +89,16 @@ bool NeedsBalancing(const AttentionParams& p) {
 
 template <class B>
 void LaunchBlocks(const AttentionParams& p, Context& context) {
-  auto map = [&]<class Map>(Map& to, const Heads& x, int tokens, int heads) {
-    to = Map::Make(x, p.groups, tokens, heads, p.head_size);
-  };
   typename B::Arguments args{.p = p, .max_items = int(p.MaxWorkItems(B::kRows))};
-  map(args.query, p.query, p.tokens, p.heads);
-  map(args.key, p.key, p.key_tokens, p.key_heads);
-  map(args.value, p.value, p.key_tokens, p.key_heads);
-  map(args.out, p.out, p.tokens, p.heads);
+  auto map = [&]<class Tile>(const Heads& x, int tokens, int heads) {
+    return decltype(args.out)::template Make<Tile>(x, p.groups, tokens, heads, p.head_size);
+  };
+  args.query = map.template operator()<typename B::QueryTile>(p.query, p.tokens, p.heads);
+  args.key = map.template operator()<typename B::KeyTile>(p.key, p.key_tokens, p.key_heads);
+  args.value = map.template operator()<typename B::KeyTile>(p.value, p.key_tokens, p.key_heads);
+  VisitNumber(p.out.dtype, [&]<class Out>(Out) {
+    args.out = map.template operator()<typename B::template Tile<Out, 16>>(p.out, p.tokens, p.heads);
+  });
   const int blocks =
       std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
   args.balances = blocks < args.max_items && NeedsBalancing(p);
@@ -104,6 +117,12 @@ fb::Kernel<AttentionParams> Row(const char* name,
   return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, prefers};
 }
 
+template <class Shape>
+fb::Kernel<AttentionParams> Int8Row(const char* name,
+                                    bool (*prefers)(const AttentionParams&, const Gpu&) = nullptr) {
+  return {{name, kInt8DType, 90, 90}, LaunchBlocks<Block<int8_t, Shape>>, Accepts<Shape>, prefers};
+}
+
 }  // namespace
 }  // namespace fb::hopper_attention
 
@@ -118,5 +137,17 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
       Row<WideGeneral>("attention_sm90_wide_general"),
+      Int8Row<Narrow>("attention_sm90_int8_narrow"),
+      Int8Row<Tall>("attention_sm90_int8_tall", PrefersTall),
+      Int8Row<V<P64, 1, 64, 4, 4>>("attention_sm90_int8_short"),
+      Int8Row<V<P64, 1, 64, 6, 3>>("attention_sm90_int8_short3"),
+      Int8Row<V<P64, 1, 128, 3, 3>>("attention_sm90_int8_long"),
+      Int8Row<V<P64, 2, 64, 6, 2>>("attention_sm90_int8_two"),
+      Int8Row<V<P64, 3, 64, 8, 1>>("attention_sm90_int8_three"),
+      Int8Row<Masked>("attention_sm90_int8_masked"),
+      Int8Row<Wide>("attention_sm90_int8_wide"),
+      Int8Row<V<I64, 3, 128, 4, 1>>("attention_sm90_int8_interleaved_tall", PrefersTall),
+      Int8Row<V<I64, 1, 64, 4, 4>>("attention_sm90_int8_interleaved"),
+      Int8Row<V<I64, 2, 64, 6, 2>>("attention_sm90_int8_interleaved_two"),
   };
 }

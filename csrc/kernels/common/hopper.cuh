@@ -8,10 +8,11 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
+#include <numeric>
 #include <utility>
 
+#include "kernels/common/fragments.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
 #include "kernels/common/tensor_map.h"
 
 namespace fb {
@@ -20,33 +21,36 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// 16-bit values in shared memory, as TMA writes and wgmma reads them: chunks of up to 64 columns
-// one after another, with the 16-byte units of each row swizzled.
-template <int kRowCount, int kColumnCount>
+// Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns one
+// after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as they can
+// be, up to kMostRowBytes.
+template <int kItemBytes, int kRowCount, int kColumnCount, int kMostRowBytes = 128>
 struct alignas(1024) SwizzledTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
-  static constexpr int kChunkColumns = kColumns < 64 ? kColumns : 64;
-  static constexpr int kRowBytes = 2 * kChunkColumns, kChunkBytes = kRows * kRowBytes;
-  static_assert(kColumns == 32 || kColumns % 64 == 0);
+  static constexpr int kRowBytes = std::gcd(kColumns * kItemBytes, kMostRowBytes);
+  static constexpr int kChunkColumns = kRowBytes / kItemBytes, kChunkBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kRows * kColumns * kItemBytes;
+  static_assert(kRowBytes >= 32);
 
-  uint8_t bytes[kRows * kColumns * 2];
+  uint8_t bytes[kBytes];
 
   FB_DEVICE static constexpr int Offset(int row, int column) {
-    return column / kChunkColumns * kChunkBytes + row * kRowBytes + column % kChunkColumns * 2;
+    return column / kChunkColumns * kChunkBytes + row * kRowBytes +
+           column % kChunkColumns * kItemBytes;
   }
 
   // Where a TMA box starts: at a multiple of 8 rows, and at the first column of a chunk.
   FB_DEVICE void* Box(int row, int column) { return bytes + Offset(row, column); }
 
-  // The 8 values from a column that is a multiple of 8.
+  // The 16 bytes from a column at which such a unit starts.
   FB_DEVICE cute::uint128_t& Unit(int row, int column) {
-    const int swizzle = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    const int swizzle = unsigned(row) / (128 / kRowBytes) % (kRowBytes / 16);
     return reinterpret_cast<cute::uint128_t&>(bytes[Offset(row, column) ^ swizzle << 4]);
   }
 
   // The wgmma operand that starts here, whichever of its axes the product sums over.
   FB_DEVICE uint64_t Descriptor(int row, int column) const {
-    constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+    constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
     constexpr uint64_t kHigh = kSwizzle << 62 | uint64_t{8 * kRowBytes / 16} << 32;
     const uint32_t start = cute::cast_smem_ptr_to_uint(bytes) % (1 << 18) / 16;
     return kHigh | (start + (kChunkBytes / 16 << 16) + Offset(row, column) / 16);
@@ -55,8 +59,18 @@ struct alignas(1024) SwizzledTile {
   // A warp's results for 16 rows and the 16 columns from `column`, to and from the tile.
   template <class T>
   FB_DEVICE void StoreResults(int column, const float* c) {
-    cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),
-                                  Pack<T>(c[6], c[7]), Unit(Lane() % 16, column + Lane() / 16 * 8));
+    static_assert(sizeof(T) == kItemBytes);
+    if constexpr (Byte<T>) {
+      auto* pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(0), column)) + Lane() % 4;
+      auto* lower_pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(1), column)) + Lane() % 4;
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        (RowHalf(i) ? lower_pairs : pairs)[i & 4] = PackBytes<T>(c[i], c[i + 1]);
+      }
+    } else {
+      cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),
+                                    Pack<T>(c[6], c[7]), Unit(Lane() % 16, column + Lane() / 16 * 8));
+    }
   }
 
   template <class T>
@@ -68,32 +82,41 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
-// c = a * b, or c += a * b: 64 rows by kN columns by 16 deep. An operand is transposed if the axis
-// that is summed over runs along its tile's rows.
-template <class T, int kN, bool kTransposedA, bool kTransposedB>
+// c = a * b, or c += a * b: 64 rows by kN columns by kDepth. An operand is transposed if the axis
+// that is summed over runs along its tile's rows, which only 16-bit ones may be.
+template <class T, int kN, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
-  using Element = std::conditional_t<std::is_same_v<T, Half>, cutlass::half_t, cutlass::bfloat16_t>;
-  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::_16>;
+ public:
+  static constexpr int kDepth = 32 / sizeof(T);
+
+ private:
+  static constexpr bool kInteger = std::is_same_v<T, int8_t>;
+  using Element = std::conditional_t<
+      Byte<T>, std::conditional_t<kInteger, int8_t, cutlass::float_e4m3_t>,
+      std::conditional_t<std::is_same_v<T, Half>, cutlass::half_t, cutlass::bfloat16_t>>;
+  using Result = std::conditional_t<kInteger, int32_t, float>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<kDepth>>;
   using Major = cute::SM90::GMMA::Major;
   static constexpr Major kA = kTransposedA ? Major::MN : Major::K;
   static constexpr Major kB = kTransposedB ? Major::MN : Major::K;
 
   template <class Atom, size_t... kIndex, class... Operands>
-  FB_DEVICE static void Issue(Atom, std::index_sequence<kIndex...>, float (&c)[kN / 2],
+  FB_DEVICE static void Issue(Atom, std::index_sequence<kIndex...>, Sum<T> (&c)[kN / 2],
                               bool accumulate, const Operands&... operands) {
     Atom::fma(operands..., c[kIndex]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
  public:
-  FB_DEVICE static void Multiply(uint64_t a, uint64_t b, float (&c)[kN / 2], bool accumulate) {
-    Issue(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, kA, kB>(),
+  FB_DEVICE static void Multiply(uint64_t a, uint64_t b, Sum<T> (&c)[kN / 2], bool accumulate) {
+    Issue(cute::SM90::GMMA::ss_op_selector<Element, Element, Result, Shape, kA, kB>(),
           std::make_index_sequence<kN / 2>(), c, accumulate, a, b);
   }
 
-  // With A in four registers, laid out as results are.
-  FB_DEVICE static void Multiply(const uint32_t* a, uint64_t b, float (&c)[kN / 2],
+  // With A in four registers, as PackWeights leaves them. In integers it is unsigned.
+  FB_DEVICE static void Multiply(const uint32_t* a, uint64_t b, Sum<T> (&c)[kN / 2],
                                  bool accumulate) {
-    Issue(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape, kA, kB>(),
+    using A = std::conditional_t<kInteger, uint8_t, Element>;
+    Issue(cute::SM90::GMMA::rs_op_selector<A, Element, Result, Shape, kA, kB>(),
           std::make_index_sequence<kN / 2>(), c, accumulate, a[0], a[1], a[2], a[3], b);
   }
 };

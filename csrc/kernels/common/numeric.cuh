@@ -92,18 +92,21 @@ FB_DEVICE float Exp2(float x) {
 }
 
 // Reductions over aligned runs of kLanes lanes, with the result in each.
-template <int kLanes>
-FB_DEVICE float LaneSum(float x) {
+template <int kLanes, class Combine>
+FB_DEVICE float LaneReduce(float x, Combine combine) {
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  for (int step = 1; step < kLanes; step *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
 }
 
 template <int kLanes>
+FB_DEVICE float LaneSum(float x) {
+  return LaneReduce<kLanes>(x, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes>
 FB_DEVICE float LaneMax(float x) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
-  return x;
+  return LaneReduce<kLanes>(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
 FB_DEVICE int Lane() { return threadIdx.x % 32; }

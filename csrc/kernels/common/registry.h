@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/common/context.h"
+#include "kernels/common/tune.h"
 
 namespace fb {
 
@@ -36,30 +37,47 @@ Table<Params> Concatenate(std::initializer_list<Table<Params>> parts) {
   return table;
 }
 
-// The forced row if the table has one, else the first that suits the call.
+template <class Params>
+bool CanRun(const Kernel<Params>& row, const Params& params, const Gpu& gpu) {
+  return row.dtypes.contains(params.dtype()) && row.min_sm <= gpu.sm && gpu.sm <= row.max_sm &&
+         (!row.accepts || row.accepts(params, gpu));
+}
+
+// The forced row of a table, if any.
+template <class Params>
+const Kernel<Params>* Forced(const Table<Params>& table, const Context& context) {
+  for (const auto& row : table) {
+    if (std::ranges::count(context.forced_kernels(), row.name)) return &row;
+  }
+  return nullptr;
+}
+
+// The forced row if the table has one, else the first that suits the call. Null if it cannot run.
+template <class Params>
+const Kernel<Params>* Find(const Table<Params>& table, const Params& params,
+                           const Context& context) {
+  const Gpu& gpu = context.gpu();
+  if (const auto* row = Forced(table, context)) return CanRun(*row, params, gpu) ? row : nullptr;
+  for (const auto& row : table) {
+    if (CanRun(row, params, gpu) && (!row.prefers || row.prefers(params, gpu))) return &row;
+  }
+  return nullptr;
+}
+
+// The same, or an error that says why there is none.
 template <class Params>
 const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
                              const Context& context) {
   const Gpu& gpu = context.gpu();
-  auto where = [&] {
-    return std::string(kDTypeNames[static_cast<int>(params.dtype())]) + " on sm_" +
-           std::to_string(gpu.sm);
-  };
-  auto can_run = [&](const Kernel<Params>& row) {
-    return row.dtypes.contains(params.dtype()) && row.min_sm <= gpu.sm && gpu.sm <= row.max_sm &&
-           (!row.accepts || row.accepts(params, gpu));
-  };
   if (!gpu.HasCode()) throw NoKernel("this build has no code for sm_" + std::to_string(gpu.sm));
-  for (const auto& row : table) {
-    if (std::ranges::count(context.forced_kernels(), row.name) == 0) continue;
-    if (can_run(row)) return row;
-    throw std::invalid_argument(std::string("the forced kernel ") + row.name +
-                                " cannot run this call in " + where());
+  if (const auto* row = Find(table, params, context)) return *row;
+  const std::string where = std::string(kDTypeNames[static_cast<int>(params.dtype())]) + " on sm_" +
+                            std::to_string(gpu.sm);
+  if (const auto* row = Forced(table, context)) {
+    throw std::invalid_argument(std::string("the forced kernel ") + row->name +
+                                " cannot run this call in " + where);
   }
-  for (const auto& row : table) {
-    if (can_run(row) && (!row.prefers || row.prefers(params, gpu))) return row;
-  }
-  throw NoKernel("no kernel covers this call in " + where());
+  throw NoKernel("no kernel covers this call in " + where);
 }
 
 template <class Params>

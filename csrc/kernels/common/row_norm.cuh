@@ -2,13 +2,14 @@
 //
 // A warp or a block takes one row after another and holds it in registers as floats, so memory is
 // read once and the variance comes from centred values. The next row loads meanwhile. A block reads
-// a row that is too wide for its registers three times instead.
+// a row that is too wide for its registers three or four times instead.
 //
-// Params has `norm`, `dtype()` and `InputsAreAligned()`. A Source<T, Shape> supplies rows from
+// Params has `norm`, `dtype()`, `InputsAreAligned()` and kDTypes. A Source<T, Shape> supplies rows from
 // inputs of type T: `Fetch(row, columns)` starts its loads, and `AddTo(z, columns)` uses them.
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/registry.h"
@@ -26,12 +27,12 @@ struct RowNormStorage {
 
   // As floats, and thread by thread, so that reading them has no bank conflicts.
   Vector<float, kRun> parameters[3][Shape::kValues / kRun][Shape::kThreads];
-  float partial[2][kRowNormWarps];
+  float partial[4][kRowNormWarps];
 
   // Warps that have the same columns take a parameter each.
   FB_DEVICE void Keep(Parameter which, const Array& array, int group,
                       const Columns<Shape>& columns) {
-    if (Shape::kThreads == 32 && threadIdx.x / 32 != which) return;
+    if (Shape::kThreads <= 32 && threadIdx.x / Shape::kThreads != which * 32 / Shape::kThreads) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
       const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
       ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = values[i]; });
@@ -54,20 +55,22 @@ struct RowNormStorage {
     return sum;
   }
 
-  // The sum over a row's threads. Successive sums must alternate `turn`.
-  FB_DEVICE float RowSum(float x, int turn) {
-    x = LaneSum<32>(x);
+  // Combines a value from each of a row's threads. Successive calls must differ in `turn`.
+  template <class Combine>
+  FB_DEVICE float OverRow(float x, int turn, Combine combine) {
+    x = LaneReduce<Shape::kLanes>(x, combine);
     if constexpr (Shape::kThreads > 32) {
       if (Lane() == 0) partial[turn][threadIdx.x / 32] = x;
       __syncthreads();
-      x = LaneSum<kRowNormWarps>(partial[turn][Lane() % kRowNormWarps]);
+      x = LaneReduce<kRowNormWarps>(partial[turn][Lane() % kRowNormWarps], combine);
     }
     return x;
   }
 };
 
-// kResident says that the row fits in one segment.
-template <class Params, class Source, class Shape, bool kResident, int kMinBlocks>
+// kResident says that the row fits in one segment. Without kEightBits there is a norm, and no
+// 8-bit result: its code would cost the others registers.
+template <class Params, class Source, class Shape, bool kResident, bool kEightBits, int kMinBlocks>
 __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     RowNormKernel(const __grid_constant__ Params params, int group_blocks) {
   using Storage = RowNormStorage<Shape>;
@@ -80,13 +83,16 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   const int first = (blockIdx.x - group * group_blocks) * kRowsAtOnce,
             step = group_blocks * kRowsAtOnce;
   const int rows = RowCount(p.row_count, group, p.rows);
-  int row = first + threadIdx.x / Shape::kThreads;
+  // Where a warp has several rows, those past the last repeat it, so that all lanes stay together.
+  const int place = Lane() / Shape::kLanes;
+  auto own_row = [&](int warp_row) { return place ? min(warp_row + place, rows - 1) : warp_row; };
+  int warp_row = first + threadIdx.x / Shape::kThreads - place, row = own_row(warp_row);
   ReleaseNextKernel();
   WaitForPreviousKernel();
   if (first >= rows) return;
 
   Source source(params, group);
-  Columns<Shape> columns{0, p.width};
+  Columns<Shape> columns{0, p.width, p.interleaved ? p.rows : 0};
   Segment<float, Shape> z;
   auto keep_affine = [&] {
     shared.Keep(Storage::kGamma, p.gamma, group, columns);
@@ -109,32 +115,67 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     }
   };
   if constexpr (kResident) {
-    if (row < rows) source.Fetch(row, columns);
+    if (warp_row < rows) source.Fetch(row, columns);
     shared.Keep(Storage::kBias, p.bias, group, columns);
     keep_affine();
     __syncthreads();
   }
 
-  for (; row < rows; row += step) {
+  const QuantizedOut& quantized = p.quantized;
+  const float share = 1.f / p.width;
+  const bool norms = !kEightBits || p.gamma;
+  float factor = kEightBits && quantized ? Factor(quantized, quantized.scale.At(group)) : 0;
+  for (int turn = 2; warp_row < rows; warp_row += step, row = own_row(warp_row), turn ^= 1) {
     if constexpr (kResident) {
       assemble();
-      if (row + step < rows) source.Fetch(row + step, columns);
+      if (warp_row + step < rows) source.Fetch(own_row(warp_row + step), columns);
     }
-    float sum = 0, squares = 0;
-    for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
-    const float mean = shared.RowSum(sum, 0) / p.width;
-    for_each_segment([&] {
-      if (p.sum) columns.Store(z, p.sum, group, row);
-      squares += Storage::OwnSum(columns, [&](int i) { return (z[i] - mean) * (z[i] - mean); });
-    });
-    const float scale = rsqrtf(__fdividef(shared.RowSum(squares, 1), p.width) + p.epsilon);
-    for_each_segment([&] {
+    float mean = 0, scale = 1;
+    if (norms) {
+      float sum = 0, squares = 0;
+      for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
+      mean = shared.OverRow(sum, 0, std::plus()) / p.width;
+      for_each_segment([&] {
+        if (p.sum) columns.Store(z, p.sum, group, row);
+        ForEachValue<Shape>([&](int i) { z.Set(i, z[i] - mean); });
+        squares += Storage::OwnSum(columns, [&](int i) { return z[i] * z[i]; });
+      });
+      scale = rsqrtf(shared.OverRow(squares, 1, std::plus()) * share + p.epsilon);
+    }
+    auto normalize = [&] {
+      if (!norms) return;
       if constexpr (!kResident) keep_affine();
       ForEachValue<Shape>([&](int i) {
-        z.Set(i, (z[i] - mean) * scale * shared.Get(Storage::kGamma, i) +
+        z.Set(i, (kResident ? z[i] : z[i] - mean) * scale * shared.Get(Storage::kGamma, i) +
                      shared.Get(Storage::kBeta, i));
       });
-      columns.Store(z, p.out, group, row);
+    };
+    auto rotate = [&] {
+      if (quantized.rotated) columns.Rotate(z, quantized.RotatedColumns(p.width));
+    };
+    float magnitude = 0;
+    for_each_segment([&] {
+      normalize();
+      if (!kEightBits || p.out) columns.Store(z, p.out, group, row);
+      if (!kEightBits) return;
+      rotate();
+      if (!quantized.row_scales) return;
+      ForEachValue<Shape>([&](int i) {
+        if (columns.HasValue(i)) magnitude = MaxKeepingNan(magnitude, fabsf(z[i]));
+      });
+    });
+    if (!kEightBits || !quantized) continue;
+
+    if (quantized.row_scales) {
+      const float row_scale = RowScale(quantized, shared.OverRow(magnitude, turn, Larger()));
+      if (threadIdx.x % Shape::kThreads == 0) quantized.row_scales.Group<float>(group)[row] = row_scale;
+      factor = Factor(quantized, row_scale);
+    }
+    for_each_segment([&] {
+      if constexpr (!kResident) normalize(), rotate();
+      ForEachValue<Shape>([&](int i) { z.Set(i, z[i] * factor); });
+      VisitByte(quantized.dtype,
+                [&]<class T>(T) { columns.Store(z, quantized.Group<T>(group), row); });
     });
   }
 }
@@ -144,56 +185,85 @@ class RowNormTable {
  public:
   // The registry rows of an op: a warp for each row, a block for each row, and any alignment.
   static Table<Params> Make(const char* warp, const char* block, const char* scalar) {
-    return {{{warp, kFloatDTypes, 75, kAnyLaterSm}, LaunchWarps, FitsWarp},
-            {{block, kFloatDTypes, 75, kAnyLaterSm}, LaunchBlocks<8, 4>, Vectorizes},
-            {{scalar, kFloatDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>}};
+    constexpr DTypeSet kDTypes = Params::kDTypes;
+    return {{{warp, kDTypes, 75, kAnyLaterSm}, LaunchWarps, FitsWarp},
+            {{block, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<8, 4>, Vectorizes},
+            {{scalar, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>, NeedsNoButterflies}};
   }
 
  private:
   static bool Vectorizes(const Params& p, const Gpu&) {
     const RowNormParams& n = p.norm;
-    return n.width % 8 == 0 && p.InputsAreAligned() && n.gamma.IsAligned() && n.beta.IsAligned() &&
-           n.bias.IsAligned() && n.out.IsAligned() && n.sum.IsAligned();
+    const Array arrays[] = {n.gamma, n.beta, n.bias, n.out, n.sum, n.quantized};
+    return n.width % 8 == 0 && p.InputsAreAligned() && std::ranges::all_of(arrays, HasVectors);
+  }
+
+  static bool NeedsNoButterflies(const Params& p, const Gpu&) {
+    return p.norm.quantized.RotatedColumns(p.norm.width) == 0;
   }
 
   static bool FitsWarp(const Params& p, const Gpu& gpu) {
     return p.norm.width <= 1024 && Vectorizes(p, gpu);
   }
 
+  // Calls `f(T{}, eight_bits)`. int8 stands for both 8-bit types.
+  template <class F>
+  static void Visit(const Params& p, F f) {
+    if constexpr (Params::kDTypes.contains(DType::kInt8)) {
+      if (SizeOf(p.dtype()) == 1) return f(int8_t{}, std::true_type{});
+    }
+    VisitFloat(p.dtype(), [&](auto t) {
+      p.norm.quantized ? f(t, std::true_type{}) : f(t, std::false_type{});
+    });
+  }
+
   static void LaunchWarps(const Params& p, Context& context) {
-    if (p.norm.width <= 256) return LaunchShape<RowShape<32, 8, 1>, true>(p, context);
-    if (p.norm.width <= 512) return LaunchShape<RowShape<32, 8, 2>, true>(p, context);
-    if (p.norm.width <= 768) return LaunchShape<RowShape<32, 8, 3>, true>(p, context);
-    LaunchShape<RowShape<32, 8, 4>, true>(p, context);
+    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
+      auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kEightBits>(p, context); };
+      const int width = p.norm.width;
+      if constexpr (Byte<T>) {
+        const int lanes = Tune("FB_LN_LANES", 32);
+        if (lanes == 16 && width <= 768) return launch(RowShape<16, 8, 6>{});
+        if (lanes == 16) return launch(RowShape<16, 8, 8>{});
+        if (lanes == 8 && width <= 768) return launch(RowShape<8, 8, 12>{});
+      }
+      if constexpr (!kEightBits) {
+        if (width <= 256) return launch(RowShape<32, 8, 1>{});
+      }
+      if (width <= 512) return launch(RowShape<32, 8, 2>{});
+      if (width <= 768) return launch(RowShape<32, 8, 3>{});
+      launch(RowShape<32, 8, 4>{});
+    });
   }
 
   template <int kSize, int kCount>
   static void LaunchBlocks(const Params& p, Context& context) {
     using Shape = RowShape<kRowNormThreads, kSize, kCount>;
-    if (2 * p.norm.width <= Shape::kColumns) {
-      return LaunchShape<RowShape<kRowNormThreads, kSize, kCount / 2>, true>(p, context);
-    }
-    if (p.norm.width <= Shape::kColumns) return LaunchShape<Shape, true>(p, context);
-    LaunchShape<Shape, false>(p, context);
+    using Narrow = RowShape<kRowNormThreads, kSize, kCount / 2>;
+    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
+      if constexpr (!kEightBits) {
+        if (p.norm.width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, false>(p, context);
+      }
+      if constexpr (!kEightBits || kSize > 1) {
+        if (p.norm.width <= Shape::kColumns) return LaunchShape<T, Shape, true, kEightBits>(p, context);
+      }
+      LaunchShape<T, std::conditional_t<kEightBits, Narrow, Shape>, false, kEightBits>(p, context);
+    });
   }
 
-  template <class Shape, bool kResident>
+  template <class T, class Shape, bool kResident, bool kEightBits>
   static void LaunchShape(const Params& p, Context& context) {
-    constexpr int kSharedBytes = sizeof(RowNormStorage<Shape>);
     // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
     // 27.3 us at 16,384 x 768, against 28.0 with four.
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
     if (int64_t{p.norm.groups} * group_blocks > 8 * context.gpu().multiprocessors) {
-      group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
+      group_blocks = CeilDiv(group_blocks, Byte<T> ? Tune("FB_LN_ROWS", 8) : Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
     }
-    VisitFloat(p.dtype(), [&]<class T>(T) {
-      // 16-bit rows of 768 fit in the registers of six blocks, if the compiler is told to try.
-      constexpr int kMinBlocks = sizeof(T) == 2 && Shape::kValues == 24 ? 6 : 1;
-      const auto kernel = RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMinBlocks>;
-      Launch(context, kernel,
-             {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, kSharedBytes}, p,
-             group_blocks);
-    });
+    // 16-bit rows of 768 fit in the registers of six blocks, if the compiler is told to try.
+    constexpr int kMinBlocks = sizeof(T) <= 2 && Shape::kValues == 24 ? (kEightBits ? 5 : 6) : Byte<T> && Shape::kThreads == 32 ? 4 : Shape::kValues == 48 ? 3 : 1;
+    Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
+           {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
+           p, group_blocks);
   }
 };
 

@@ -1,7 +1,7 @@
-// How a row is spread over the threads of a warp or a block.
+// How a row is spread over the threads of a block, of a warp, or of a part of one.
 #pragma once
 
-#include "kernels/common/numeric.cuh"
+#include "kernels/common/quantize.cuh"
 
 namespace fb {
 
@@ -9,6 +9,7 @@ template <int kThreadsPerRow, int kVectorSize, int kVectorsPerThread>
 struct RowShape {
   static constexpr int kThreads = kThreadsPerRow, kSize = kVectorSize, kCount = kVectorsPerThread;
   static constexpr int kValues = kSize * kCount, kColumns = kThreads * kValues;
+  static constexpr int kLanes = kThreads < 32 ? kThreads : 32;  // Of one warp.
 };
 
 // One thread's share of Shape::kColumns consecutive columns.
@@ -27,43 +28,82 @@ FB_DEVICE void ForEachValue(F f) {
 }
 
 template <class T, class Shape>
-FB_DEVICE void Add(Segment<float, Shape>& z, const Segment<T, Shape>& term) {
-  ForEachValue<Shape>([&](int i) { z.Set(i, z[i] + term[i]); });
+FB_DEVICE void Add(Segment<float, Shape>& z, const Segment<T, Shape>& term, float scale = 1) {
+  ForEachValue<Shape>([&](int i) { z.Set(i, z[i] + scale * term[i]); });
 }
 
 // The columns of a segment that starts at `first`, in rows of `width`.
 template <class Shape>
 struct Columns {
   int first, width;
+  // If 8-bit arrays are interleaved, how many rows each slab of 32 columns has. Else 0.
+  int slab_rows = 0;
 
   FB_DEVICE int OfVector(int v) const {
     return first + (v * Shape::kThreads + threadIdx.x % Shape::kThreads) * Shape::kSize;
   }
   FB_DEVICE bool HasValue(int i) const { return OfVector(i / Shape::kSize) < width; }
 
-  // Values past the width repeat the row's last, which is cheaper than a branch.
+  // Values past the width repeat others of the row, which is cheaper than a branch.
   template <class T>
-  FB_DEVICE Segment<T, Shape> Load(const T* row) const {
+  FB_DEVICE Segment<T, Shape> Load(const T* array, int row = 0) const {
     Segment<T, Shape> segment;
-#pragma unroll
-    for (int v = 0; v < Shape::kCount; ++v) {
-      const int column = min(OfVector(v), width - Shape::kSize);
-      segment.vectors[v] = *reinterpret_cast<const Vector<T, Shape::kSize>*>(row + column);
-    }
+    ForEachVector(array, row, [&](int v, const T* at) {
+      segment.vectors[v] = *reinterpret_cast<const Vector<T, Shape::kSize>*>(at);
+    });
     return segment;
+  }
+
+  template <class T>
+  FB_DEVICE void Store(const Segment<float, Shape>& z, T* array, int row) const {
+    using V = Vector<T, Shape::kSize>;
+    ForEachVector(array, row, [&](int v, T* at) {
+      const V vector = V::From(z.vectors[v].items);
+      if (OfVector(v) < width) *reinterpret_cast<V*>(at) = vector;
+    });
   }
 
   FB_DEVICE void Store(const Segment<float, Shape>& z, const Array& array, int group,
                        int row) const {
-    VisitFloat(array.dtype, [&]<class T>(T) {
-      using V = Vector<T, Shape::kSize>;
-      T* out = array.Group<T>(group) + int64_t{row} * width;
+    VisitFloat(array.dtype, [&]<class T>(T) { Store(z, array.Group<T>(group), row); });
+  }
+
+  // The butterflies of a rotation, for the columns before `end`. Others get its gain.
+  FB_DEVICE void Rotate(Segment<float, Shape>& z, int end) const {
 #pragma unroll
-      for (int v = 0; v < Shape::kCount; ++v) {
-        if (OfVector(v) < width)
-          *reinterpret_cast<V*>(out + OfVector(v)) = V::From(z.vectors[v].items);
+    for (int v = 0; v < Shape::kCount; ++v) {
+      Vector<float, Shape::kSize> mixed = z.vectors[v];
+      if constexpr (Shape::kSize == 8) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) Butterfly(mixed.items[i], mixed.items[i + 1]);
+#pragma unroll
+        for (int step = 1; step < 8; step *= 2) {
+          const float sign = Lane() & step ? -1 : 1;
+#pragma unroll
+          for (float& x : mixed.items) x = fmaf(sign, x, __shfl_xor_sync(kAllLanes, x, step));
+        }
       }
-    });
+#pragma unroll
+      for (int i = 0; i < Shape::kSize; ++i) {
+        float& x = z.vectors[v].items[i];
+        x = OfVector(v) < end ? mixed.items[i] : kRotationGain * x;
+      }
+    }
+  }
+
+ private:
+  // Calls `f(v, address)` for each vector, with an address inside the row.
+  template <class T, class F>
+  FB_DEVICE void ForEachVector(T* array, int row, F f) const {
+    const unsigned row_stride = Byte<T> && slab_rows ? 32 : width;
+    T* const start = array + uint64_t{row_stride} * unsigned(row);
+#pragma unroll
+    for (int v = 0; v < Shape::kCount; ++v) {
+      const unsigned column = min(OfVector(v), width - Shape::kSize);
+      // Each slab before this column's also holds all other rows.
+      const unsigned other_rows = Byte<T> && slab_rows ? slab_rows - 1 : 0;
+      f(v, start + (uint64_t{column & ~31u} * other_rows + column));
+    }
   }
 };
 

@@ -15,10 +15,10 @@ struct TensorAxis {
   int box = 1;  // How much of the axis one copy moves.
 };
 
-// Maps a 16-bit array, with `axes` from the contiguous one outward. The first box, of 32 or 64
-// elements, sets the swizzle. Loads read zeros outside the sizes, and stores write nothing there.
-// `data` must be mapped memory, even if no copy covers it. `fetch` is how much L2 reads at once.
-CUtensorMap MakeTensorMap(void* data, CUtensorMapL2promotion fetch,
+// Maps an 8- or 16-bit array, with `axes` from the contiguous one outward. The first box, of 32, 64
+// or 128 bytes, sets the swizzle. Loads read zeros outside the sizes, and stores write nothing there.
+// The array must start in mapped memory, even if no copy covers it. `fetch` is how much L2 reads at once.
+CUtensorMap MakeTensorMap(const Array& array, CUtensorMapL2promotion fetch,
                           std::initializer_list<TensorAxis> axes);
 
 }  // namespace fb

@@ -13,14 +13,15 @@
 
 namespace fb {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kUInt32, kBool };
+// In order of size.
+enum class DType : uint8_t { kBool, kInt8, kFloat8, kFloat16, kBFloat16, kFloat32, kInt32, kUInt32 };
 
 // NumPy's names, in the order of the enum.
-inline constexpr const char* kDTypeNames[] = {"float16", "bfloat16", "float32",
-                                              "int32",   "uint32",   "bool"};
+inline constexpr const char* kDTypeNames[] = {"bool",     "int8",    "float8_e4m3fn", "float16",
+                                              "bfloat16", "float32", "int32",         "uint32"};
 
 FB_HOST_DEVICE constexpr int SizeOf(DType dtype) {
-  return dtype == DType::kBool ? 1 : dtype <= DType::kBFloat16 ? 2 : 4;
+  return dtype <= DType::kFloat8 ? 1 : dtype <= DType::kBFloat16 ? 2 : 4;
 }
 
 class DTypeSet {
@@ -29,11 +30,17 @@ class DTypeSet {
     for (DType dtype : dtypes) bits_ |= 1u << static_cast<int>(dtype);
   }
   constexpr bool contains(DType dtype) const { return bits_ >> static_cast<int>(dtype) & 1; }
+  constexpr DTypeSet operator|(DTypeSet other) const {
+    other.bits_ |= bits_;
+    return other;
+  }
 
  private:
   unsigned bits_ = 0;
 };
 
+inline constexpr DTypeSet kInt8DType{DType::kInt8};
+inline constexpr DTypeSet kByteDTypes{DType::kInt8, DType::kFloat8};
 inline constexpr DTypeSet kHalfDTypes{DType::kFloat16, DType::kBFloat16};
 inline constexpr DTypeSet kFloatDTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32};
 inline constexpr DTypeSet kTuringDTypes{DType::kFloat16, DType::kFloat32};
@@ -64,9 +71,10 @@ struct Array {
     return {static_cast<char*>(data) + elements * SizeOf(dtype), dtype, group_stride};
   }
 
-  // Whether each group, and each multiple of `stride` within it, starts on 16 bytes.
-  bool IsAligned(int64_t stride = 0) const {
-    return (reinterpret_cast<uintptr_t>(data) | (group_stride | stride) * SizeOf(dtype)) % 16 == 0;
+  // Whether each group, and each multiple of `stride` within it, starts on that many bytes.
+  bool IsAligned(int64_t stride = 0, int bytes = 16) const {
+    const int64_t steps = (group_stride | stride) * SizeOf(dtype);
+    return (reinterpret_cast<uintptr_t>(data) | steps) % bytes == 0;
   }
 };
 

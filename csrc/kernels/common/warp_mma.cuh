@@ -1,16 +1,15 @@
 // Warp-level matrix products from shared memory, for the kernels that run on every GPU.
 //
-// Each Mma multiplies 16 x kDepth by kDepth x 16 into eight floats a lane, laid out as StripRow and
+// Each Mma multiplies 16 x kDepth by kDepth x 16 into eight sums a lane, laid out as StripRow and
 // StripColumn say. It loads its operands from a SharedMatrix, or takes A from earlier results.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
+#include "kernels/common/fragments.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
 
 namespace fb {
 
@@ -36,29 +35,28 @@ struct SharedMatrix {
   }
 };
 
-// Rows are padded by 16 bytes, which spreads eight of them over all banks.
-template <class T>
-FB_HOST_DEVICE constexpr int Pitch(int columns) {
-  return columns + 16 / sizeof(T);
-}
-
-template <class Element, class Arch>
-struct HalfMma {
+// The operands of 8- and 16-bit products, which are 32 bytes deep.
+template <class Element>
+struct PackedOperands {
   using T = Element;
-  static constexpr int kDepth = 16;
+  static constexpr int kDepth = 32 / sizeof(T);
   struct A {
-    uint32_t r[4];  // The 8 x 8 blocks at (0, 0), (8, 0), (0, 8) and (8, 8).
+    uint32_t r[4];  // The blocks of 8 rows by 16 bytes at (0, 0), (8, 0), (0, 16) and (8, 16).
   };
   using B = A;
 
+  // Of 8-bit operands, only B may have its depths apart. It then suits only an A from results, and
+  // its even columns come before its odd ones.
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
-    i += Lane() / 8 % 2 * 8, k += Lane() / 16 * 8;
+    const int block_i = i + Lane() / 8 % 2 * 8, block_k = k + Lane() / 16 * (kDepth / 2);
     A a;
     if (m.k_is_contiguous) {
-      auto& row = reinterpret_cast<const cute::uint128_t&>(m(i + Lane() % 8, k));
+      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i + Lane() % 8, block_k));
       cute::SM75_U32x4_LDSM_N::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
+    } else if constexpr (Byte<T>) {
+      LoadTransposedBytes(&m(i, k + Lane()), a.r);
     } else {
-      auto& row = reinterpret_cast<const cute::uint128_t&>(m(i, k + Lane() % 8));
+      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i, block_k + Lane() % 8));
       cute::SM75_U16x8_LDSM_T::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
     }
     return a;
@@ -67,8 +65,16 @@ struct HalfMma {
   FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
 
   FB_DEVICE static A FromResults(const float* c) {
-    return {Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]), Pack<T>(c[6], c[7])};
+    A a;
+    PackWeights<T>(c, a.r);
+    return a;
   }
+};
+
+template <class T, class Arch>
+struct HalfMma : PackedOperands<T> {
+  using A = typename PackedOperands<T>::A;
+  using B = A;
 
   FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
 #pragma unroll
@@ -88,6 +94,57 @@ struct HalfMma {
     }
   }
 };
+
+template <class Arch>
+struct Int8Mma : PackedOperands<int8_t> {
+  // A is unsigned if it comes from results.
+  template <bool kUnsigned = false>
+  FB_DEVICE static void Multiply(const A& a, const B& b, uint32_t* c) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n, c += 4) {
+      if constexpr (Arch::kAmpere) {
+        using Atom = std::conditional_t<kUnsigned, cute::SM80_16x8x32_S32U8S8S32_TN,
+                                        cute::SM80_16x8x32_S32S8S8S32_TN>;
+        Atom::fma(c[0], c[1], c[2], c[3], a.r[0], a.r[1], a.r[2], a.r[3], b.r[n], b.r[n + 2], c[0],
+                  c[1], c[2], c[3]);
+      } else {
+#pragma unroll
+        for (int block = 0; block < 4; ++block) {
+          uint32_t* const d = c + block % 2 * 2;
+          const uint32_t column = b.r[n + (block & 2)];
+          if constexpr (kUnsigned) {
+            // CuTe has this instruction only for later GPUs.
+            asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                : "+r"(d[0]), "+r"(d[1])
+                : "r"(a.r[block]), "r"(column));
+          } else {
+            cute::SM75_8x8x16_S32S8S8S32_TN::fma(d[0], d[1], a.r[block], column, d[0], d[1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+// fp8 on any GPU, through 16-bit products of its even depths and of its odd ones.
+template <class Arch>
+struct Float8Mma : PackedOperands<Float8> {
+  FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
+#pragma unroll
+    for (int shift = 0; shift <= 8; shift += 8) {
+      typename HalfMma<Half, Arch>::A wide_a, wide_b;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        wide_a.r[i] = WidenFloat8(a.r[i] << shift), wide_b.r[i] = WidenFloat8(b.r[i] << shift);
+      }
+      HalfMma<Half, Arch>::Multiply(wide_a, wide_b, c);
+    }
+  }
+};
+
+// What an Mma's sums must be multiplied by.
+template <class Mma>
+inline constexpr float kSumScale = std::is_same_v<typename Mma::T, Float8> ? 256 * 256 : 1;
 
 // The instruction gives lane t the depths t and t + 4. Both operands use 2t and 2t + 1 instead,
 // which leaves the sum alone and lets results become A without moving between lanes.
@@ -179,78 +236,14 @@ struct Float32Mma {
 // Calls `f(Mma{})` with the product that suits a dtype.
 template <class Arch, class F>
 void VisitMma(DType dtype, bool tf32, F f) {
+  if (dtype == DType::kInt8) return f(Int8Mma<Arch>{});
+  if (dtype == DType::kFloat8) return f(Float8Mma<Arch>{});
   if constexpr (Arch::kAmpere) {
     if (dtype == DType::kBFloat16) return f(HalfMma<BFloat16, Arch>{});
     if (dtype == DType::kFloat32 && tf32) return f(Tf32Mma{});
   }
   if (dtype == DType::kFloat32) return f(Float32Mma{});
   f(HalfMma<Half, Arch>{});
-}
-
-// The widest of 16, 4 and sizeof(T) bytes that divides a tile's address, stride and width.
-template <class T>
-FB_DEVICE int UnitBytes(const T* source, int64_t stride, int columns) {
-  const unsigned bits = reinterpret_cast<uintptr_t>(source) | (stride | columns) * sizeof(T);
-  return bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : 2;
-}
-
-// Starts to copy a tile to shared memory, as one of kThreads threads. Rows for which `has_row` is
-// false, and columns from `columns` on, become zeros and are not read.
-template <class Arch, int kThreads, int kRows, int kColumns, class T, class HasRow>
-FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, HasRow has_row) {
-  auto copy = [&]<class Unit>(Unit) {
-    constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
-    static_assert(kThreads % kUnits == 0 && kRows * kUnits % kThreads == 0);
-    const int first_row = threadIdx.x / kUnits, column = threadIdx.x % kUnits * kSize;
-    const T* from = source + first_row * stride + column;
-#pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
-    for (int row = first_row, i = 0; i < kRows * kUnits / kThreads; ++i) {
-      const bool present = column < columns && has_row(row);
-      Unit& to = reinterpret_cast<Unit&>(tile[row * Pitch<T>(kColumns) + column]);
-      const Unit& unit = *reinterpret_cast<const Unit*>(from);
-      if constexpr (Arch::kAmpere && sizeof(Unit) == 16) {
-        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(unit, to, present);
-      } else if constexpr (Arch::kAmpere && sizeof(Unit) == 4) {
-        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(unit, to, present);
-      } else {
-        to = present ? unit : Unit{};
-      }
-      row += kThreads / kUnits, from += kThreads / kUnits * stride;
-    }
-  };
-  const int unit_bytes = UnitBytes(source, stride, min(columns, kColumns));
-  if (unit_bytes == 16) {
-    copy(uint4{});
-  } else if (sizeof(T) == 4 || unit_bytes == 4) {
-    copy(uint32_t{});
-  } else if constexpr (sizeof(T) == 2) {
-    copy(uint16_t{});
-  }
-}
-
-// Stores two neighbouring results at any alignment, but no more than `room` of them.
-template <class T>
-FB_DEVICE void StorePair(T* to, const float* values, int room) {
-  using Pair = Vector<T, 2>;
-  if (room >= 2 && reinterpret_cast<uintptr_t>(to) % sizeof(Pair) == 0) {
-    *reinterpret_cast<Pair*>(to) = Pair::From(values);
-  } else {
-    if (room >= 1) to[0] = T(values[0]);
-    if (room >= 2) to[1] = T(values[1]);
-  }
-}
-
-// Ends a batch of CopyTile calls.
-template <class Arch>
-FB_DEVICE void CommitCopies() {
-  if constexpr (Arch::kAmpere) cute::cp_async_fence();
-}
-
-// Waits for the whole block's copies, but for the last kPending batches.
-template <class Arch, int kPending>
-FB_DEVICE void AwaitCopies() {
-  if constexpr (Arch::kAmpere) cute::cp_async_wait<kPending>();
-  __syncthreads();
 }
 
 }  // namespace fb

@@ -12,6 +12,7 @@ namespace fb {
 struct EmbeddingParams {
   // One for each lane of a warp.
   static constexpr int kMaxTables = 32;
+  static constexpr DTypeSet kDTypes = kFloatDTypes;
 
   struct Lookup {
     Array table;  // Dense [height, width]. All tables have one dtype.

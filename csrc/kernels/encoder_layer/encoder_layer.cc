@@ -6,34 +6,66 @@
 #include "kernels/common/clear.h"
 
 namespace fb {
+namespace {
+
+// What a kernel leaves for the next: floats, their 8-bit form, or both.
+struct Rows {
+  Matrix floats;
+  QuantizedOut quantized;
+
+  Matrix Operand() const { return quantized ? Matrix{quantized, floats.stride} : floats; }
+};
+
+}  // namespace
 
 void EncoderLayer(const EncoderLayerParams& p, Context& context) {
+  using Projection = EncoderLayerParams::Projection;
   const DType dtype = p.x.dtype;
+  const bool quantized = bool(p.operand);
   const int head_size = p.width / p.heads;
   const Array token_count = p.cu_seqlens.Offset(p.sequences);
-  auto rows_at = [&](void* data, int width) {
+  auto allocate = [&](int width, DType of) {
+    const int64_t size = int64_t{p.tokens} * width;
+    return Array{context.Scratch(p.groups * size * SizeOf(of)), of, size};
+  };
+  auto floats_at = [&](void* data, int width) {
     return Matrix{{data, dtype, int64_t{p.tokens} * width}, width};
   };
-  auto allocate = [&](int width) {
-    return context.Scratch(int64_t{p.groups} * p.tokens * width * SizeOf(dtype));
+  auto operand_at = [&](void* data, int width, const Projection& next) {
+    if (!quantized) return QuantizedOut{};
+    const bool integer = next.weight.dtype == DType::kInt8;
+    return QuantizedOut{{data, next.weight.dtype, int64_t{p.tokens} * width},
+                        {},
+                        integer ? allocate(1, DType::kFloat32) : Array{},
+                        integer};
+  };
+  auto only_operand_at = [&](void* data, int width, const Projection& next) {
+    return Rows{floats_at(quantized ? nullptr : data, width), operand_at(data, width, next)};
   };
   // Buffers whose lives do not overlap share memory; attention's result borrows the layer's.
-  void* const wide = allocate(std::max(3 * p.width, p.inner));
-  const Matrix x{p.x, p.width}, out{p.out, p.width}, attended = out;
-  const Matrix qkv = rows_at(wide, 3 * p.width), inner = rows_at(wide, p.inner);
-  const Matrix normed = rows_at(allocate(p.width), p.width);
+  void* const wide = allocate(std::max(3 * p.width, p.inner), dtype).data;
+  const Rows x{{p.x, p.width}, p.operand}, out{{p.out, p.width}, p.next_operand};
+  const Rows qkv{floats_at(wide, 3 * p.width)}, inner = only_operand_at(wide, p.inner, p.down);
+  const Rows attended = only_operand_at(p.out.data, p.width, p.attention_out);
+  const Rows normed{{allocate(p.width, dtype), p.width},
+                    operand_at(allocate(quantized * p.width, DType::kInt8).data, p.width, p.up)};
 
   // Each kernel runs the other way from the last, so it starts on rows that are still in L2.
-  auto project = [&](const Matrix& from, const EncoderLayerParams::Projection& by, const Matrix& to,
-                     const Matrix& residual, Activation activation, bool descending) {
+  auto project = [&](const Rows& from, const Projection& by, const Rows& to, const Matrix& residual,
+                     Activation activation, bool descending) {
+    const int k = from.floats.stride, n = to.floats.stride;
     GemmParams gemm{.groups = p.groups,
                     .m = p.tokens,
-                    .n = int(to.stride),
-                    .k = int(from.stride),
-                    .a = from,
-                    .b = {by.weight, to.stride},
+                    .n = n,
+                    .k = k,
+                    .a = from.Operand(),
+                    .b = {by.weight, quantized ? k : n},
+                    .a_scales = {from.quantized.row_scales, 1},
+                    .b_scales = by.weight_scales,
                     .c = residual,
-                    .out = to,
+                    .out = to.floats,
+                    .quantized = to.quantized,
+                    .transpose_b = quantized,
                     .tf32 = p.tf32,
                     .bias = by.bias,
                     .activation = activation,
@@ -55,10 +87,10 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
                             .heads = p.heads,
                             .key_heads = p.heads,
                             .head_size = head_size,
-                            .query = heads_of(qkv, 0),
-                            .key = heads_of(qkv, p.width),
-                            .value = heads_of(qkv, 2 * p.width),
-                            .out = heads_of(attended, 0),
+                            .query = heads_of(qkv.floats, 0),
+                            .key = heads_of(qkv.floats, p.width),
+                            .value = heads_of(qkv.floats, 2 * p.width),
+                            .out = heads_of(attended.Operand(), 0),
                             .scale = float(1 / std::sqrt(head_size)),
                             .tf32 = p.tf32,
                             .cu_seqlens = p.cu_seqlens,
@@ -68,9 +100,9 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
                             .descending = !p.descending};
   ReserveScratch(attention, context);
   const auto to_normed =
-      project(attended, p.attention_out, normed, x, Activation::kNone, p.descending);
+      project(attended, p.attention_out, normed, x.floats, Activation::kNone, p.descending);
   const auto to_inner = project(normed, p.up, inner, {}, p.activation, !p.descending);
-  const auto to_out = project(inner, p.down, out, normed, Activation::kNone, p.descending);
+  const auto to_out = project(inner, p.down, out, normed.floats, Activation::kNone, p.descending);
 
   Gemm(to_qkv, context);
   Attention(attention, context);

@@ -1,4 +1,7 @@
 // One post-norm encoder layer on packed tokens, as a chain of the other ops' kernels.
+//
+// With 8-bit weights, each kernel also emits the operand that the next weight takes: fp8 as it is,
+// and int8 rotated and with a scale for each token.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -6,13 +9,17 @@
 namespace fb {
 
 struct EncoderLayerParams {
-  // A dense [in, out] weight, its bias and, for a projection that ends in a norm, gamma and beta.
+  // A dense weight, its bias and, for a projection that ends in a norm, gamma and beta.
   struct Projection {
-    Array weight, bias, gamma, beta;
+    Array weight;  // [in, out], or in 8 bits [out, in] with scales.
+    Scales weight_scales;
+    Array bias, gamma, beta;
   };
 
   int groups = 1, tokens = 0, width = 0, inner = 0, heads = 0;
   Array x, out;      // Dense [tokens, width].
+  // x as the 8-bit operand of qkv, and optionally out as that of the next layer's.
+  QuantizedOut operand, next_operand;
   Array cu_seqlens;  // int32 [sequences + 1].
   int sequences = 0, max_seqlen = 0;
   Projection qkv, attention_out, up, down;

@@ -1,7 +1,8 @@
 // The element-wise part of the epilogue, which all GEMM kernels share.
 #pragma once
 
-#include "kernels/common/numeric.cuh"
+#include "kernels/common/fragments.cuh"
+#include "kernels/common/quantize.cuh"
 #include "kernels/gemm/gemm.h"
 
 namespace fb {
@@ -38,10 +39,14 @@ struct Activations {
 };
 
 // A thread's results: kStrips strips of 16 rows by kColumns columns.
-template <int kStrips, int kColumns>
+template <int kStrips, int kColumns, class Value = float>
 struct Accumulator {
   static constexpr int kValues = kColumns / 2;
-  float values[kStrips][kValues];
+  static constexpr int kRows = 2 * kStrips;
+  Value values[kStrips][kValues];
+
+  // Which of the thread's kRows rows a value is in.
+  FB_DEVICE static constexpr int Row(int strip, int i) { return 2 * strip + RowHalf(i); }
 
   // Calls `f(value, strip, i)`, column by column.
   template <class F>
@@ -53,10 +58,34 @@ struct Accumulator {
     }
   }
 
-  // alpha * value + bias, where `bias(i)` is that of the i-th value's column.
-  template <class Bias>
-  FB_DEVICE void Scale(float alpha, Bias bias) {
-    ForEach([&](float& x, int, int i) { x = fmaf(alpha, x, bias(i)); });
+  // Takes over a product's sums.
+  template <class Sums>
+  FB_DEVICE void Convert(const Sums& sums) {
+    ForEach([&](float& x, int strip, int i) { x = ToFloat(sums.values[strip][i]); });
+  }
+
+  // row_scale(row) * scale(i) * value + bias(i), where the last two are of the i-th value's column.
+  template <class RowScale, class ColumnScale, class Bias>
+  FB_DEVICE void Scale(RowScale row_scale, ColumnScale scale, Bias bias) {
+    ForEach([&](float& x, int strip, int i) { x = fmaf(scale(i), row_scale(Row(strip, i)) * x, bias(i)); });
+  }
+
+  // The butterflies of a rotation. A thread holds all the columns that they mix.
+  FB_DEVICE void Rotate() {
+#pragma unroll
+    for (int first = 0; first < kValues; first += 32) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+        for (int round = 0; round < 4; ++round) {
+          const int step = round == 0 ? 1 : 2 << round;
+#pragma unroll
+          for (int i = first; i < first + 32; ++i) {
+            if (!(i & step)) Butterfly(values[strip][i], values[strip][i + step]);
+          }
+        }
+      }
+    }
   }
 
   template <bool kFast>

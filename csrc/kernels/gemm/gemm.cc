@@ -7,30 +7,41 @@ namespace {
 
 // Groups that differ only in their rows make one taller product, with fewer partial tiles.
 void FoldGroupsIntoRows(GemmParams& p) {
-  auto continues = [&](const Matrix& x) { return !x || x.group_stride == p.m * x.stride; };
+  auto follows = [&](const auto& x) { return !x || x.group_stride == int64_t{p.m} * x.stride; };
   auto shared = [](const auto&... arrays) { return (... && (arrays.group_stride == 0)); };
-  if (!p.transpose_a && continues(p.a) && continues(p.c) && continues(p.out) &&
-      shared(p.b, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta) &&
+  if (!p.transpose_a && follows(p.a) && follows(p.a_scales) &&
+      follows(p.c) && follows(p.out) &&
+      shared(p.b, p.b_scales, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta, p.quantized.scale) &&
       int64_t{p.groups} * p.m <= kMaxExtent) {
     p.m *= p.groups;
     p.groups = 1;
   }
 }
 
-// The norm's input stays in float32, as it does in a fused kernel: it may have a large mean.
-void GemmThenNorm(const Kernel<GemmParams>& kernel, const GemmParams& p, Context& context) {
+// Leaves quantising to the layer norm's kernel, and the norm too if no product fuses it.
+void GemmThenRows(const GemmParams& p, Context& context) {
   GemmParams product = p;
-  product.norm_gamma = product.norm_beta = {};
-  if (p.out.dtype != DType::kFloat32) {
+  product.quantized = {};
+  // The norm's input stays in float32, as it does in a fused kernel: it may have a large mean.
+  const bool norms_later = p.norm_gamma && !Find(GemmKernels(), product, context);
+  if (norms_later) product.norm_gamma = product.norm_beta = {};
+  const DType dtype = norms_later ? DType::kFloat32 : p.out.dtype;
+  if (!p.out || p.out.dtype != dtype || (norms_later && p.quantized)) {
     const int64_t size = int64_t{p.m} * p.n;
-    void* sums = context.TemporaryScratch(p.groups * size * sizeof(float));
-    product.out = {{sums, DType::kFloat32, size}, p.n};
+    product.out = {{context.TemporaryScratch(p.groups * size * SizeOf(dtype)), dtype, size}, p.n};
   }
-  Run(kernel, product, context);
-  LayerNorm(
-      {.x = product.out,
-       .norm = {p.groups, p.m, p.n, p.row_count, p.norm_gamma, p.norm_beta, p.epsilon, p.out}},
-      context);
+  Run(Select(GemmKernels(), product, context), product, context);
+  LayerNorm({.x = product.out,
+             .norm = {.groups = p.groups,
+                      .rows = p.m,
+                      .width = p.n,
+                      .row_count = p.row_count,
+                      .gamma = norms_later ? p.norm_gamma : Array{},
+                      .beta = p.norm_beta,
+                      .epsilon = p.epsilon,
+                      .out = norms_later ? Array(p.out) : Array{},
+                      .quantized = p.quantized}},
+            context);
 }
 
 }  // namespace
@@ -49,20 +60,22 @@ const Table<GemmParams>& GemmKernels() {
 }
 
 void ReserveScratch(GemmParams& p, Context& context) {
-  if (!p.norm_gamma) return;
   // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
   const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
-  p.statistics = context.ZeroedScratch(std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128) *
-                                       kStatisticsBytesPerRow);
+  const int64_t rows = std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128);
+  if (p.norm_gamma) p.moments = context.ZeroedScratch(rows * kMomentsBytesPerRow);
+  if (p.quantized.row_scales) p.magnitudes = context.ZeroedScratch(rows * kMagnitudesBytesPerRow);
 }
 
 void Gemm(GemmParams p, Context& context) {
+  if (p.dtype() == DType::kInt8 && p.k >= 1 << 17) {
+    throw NoKernel("a sum of " + std::to_string(p.k) + " int8 products could overflow");
+  }
   FoldGroupsIntoRows(p);
-  const Kernel<GemmParams>& kernel = Select(GemmKernels(), p, context);
-  if (p.norm_gamma && kernel.min_sm < 90) {
-    GemmThenNorm(kernel, p, context);
+  if ((p.norm_gamma || p.quantized) && !Find(GemmKernels(), p, context)) {
+    GemmThenRows(p, context);
   } else {
-    Run(kernel, p, context);
+    Run(Select(GemmKernels(), p, context), p, context);
   }
 }
 

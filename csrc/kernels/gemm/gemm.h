@@ -1,6 +1,7 @@
 // out = norm(activation(alpha * a @ b + bias) + beta * c), accumulated in float32, for each group.
 #pragma once
 
+#include "kernels/common/quantized.h"
 #include "kernels/common/registry.h"
 
 namespace fb {
@@ -16,13 +17,17 @@ struct Matrix : Array {
 
 struct GemmParams {
   int groups = 1, m = 0, n = 0, k = 0;
-  Matrix a;  // [m, k], or [k, m] if transposed.
-  Matrix
-      b;  // [k, n], or [n, k] if transposed, in the dtype of a. No kernel of this call writes it.
-  Matrix c;    // Optional [m, n], in the dtype of a. It is not read where beta is 0.
-  Matrix out;  // [m, n], in any floating-point dtype.
+  // [m, k] and [k, n], or the reverse if transposed, in one dtype. No kernel of this call writes b.
+  // 8-bit ones are [m, k] and [n, k], with scales for their rows.
+  Matrix a, b;
+  Scales a_scales, b_scales;
+  // Optional [m, n], not read where beta is 0. It has the dtype of a, or any if that has 8 bits.
+  Matrix c;
+  // [m, n], in any floating-point dtype. Beside `quantized` it is optional, but still has a dtype.
+  Matrix out;
+  QuantizedOut quantized;
   bool transpose_a = false, transpose_b = false;
-  bool tf32 = false;  // Whether float32 operands may be rounded to TF32.
+  bool tf32 = false;  // Whether float32 operands, and sums of fp8, may be about as coarse as TF32.
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
   Array bias;         // Optional [n], in any floating-point dtype.
   Activation activation = Activation::kNone;
@@ -37,15 +42,17 @@ struct GemmParams {
   // Start from the last rows, which are still in L2 if the previous kernel ended there.
   bool descending = false;
 
-  // Set by ReserveScratch, and zeroed: blocks that share rows exchange their moments here.
-  void* statistics = nullptr;
+  // Set by ReserveScratch, and zeroed: blocks that share rows exchange these.
+  void *moments = nullptr, *magnitudes = nullptr;
 
   DType dtype() const { return a.dtype; }
+  // Whether a result depends on the others in its row.
+  bool SpansRows() const { return norm_gamma || quantized.row_scales; }
 };
 
 // The most blocks, of 128 rows each, that exchange row statistics, and the bytes they need a row.
 inline constexpr int kMaxExchangingBlocks = 160;
-inline constexpr int kStatisticsBytesPerRow = 32;
+inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;
 
 Table<GemmParams> GemmKernelsSm90();
 Table<GemmParams> GemmKernelsSm80();
@@ -54,7 +61,7 @@ const Table<GemmParams>& GemmKernels();
 
 void ReserveScratch(GemmParams& params, Context& context);
 
-// One kernel, or two where the chosen one cannot apply the norm.
+// One kernel, or two where none can also norm, rotate or find scales.
 void Gemm(GemmParams params, Context& context);
 
 }  // namespace fb

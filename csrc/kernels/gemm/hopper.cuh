@@ -1,12 +1,14 @@
-// GEMM for Hopper, with the whole epilogue fused, the layer norm included.
+// GEMM for Hopper, with the whole epilogue fused, the layer norm and quantising included.
 //
-// Needs 16-bit operands and results, n a multiple of 8, and rows that start on 16 bytes.
+// Needs operands and results of 8 or 16 bits, whose rows are whole units of 16 bytes. Only 8-bit
+// operands give 8-bit results.
 //
-// Blocks are persistent. A producer thread streams 64-deep slices of a and b through a ring with
+// Blocks are persistent. A producer thread streams 128-byte slices of a and b through a ring with
 // TMA. Two consumer warpgroups either take alternate tiles, so that one's epilogue hides behind the
 // other's products, or share each tile. The smallest tile has one consumer, and two blocks to a
 // multiprocessor. One more warp briefs the consumers: it fetches each tile's scalars and per-column
-// parameters ahead of time.
+// parameters ahead of time. One kernel serves int8 and fp8, since a layer that mixes them would
+// otherwise fetch the epilogue's instructions twice.
 //
 // A cluster either shares b, of which each block fetches half and multicasts it, or splits
 // the depth of a single tile. Each 16-row strip of that is then summed and finished by one block.
@@ -25,29 +27,33 @@
 namespace fb::hopper_gemm {
 
 struct Arguments {
-  CUtensorMap a, b, c, out;
+  CUtensorMap a, b, c, out, quantized;
   GemmParams p;
   Division division;
   int early_steps;  // How many slices of b to load while the previous kernel finishes.
   Region clear;     // Scratch to zero for later kernels.
 };
 
-template <class Element, class TileShape, bool kTransposeA, bool kTransposeB>
+// c and out are of type Element, and so are a and b unless they have 8 bits.
+template <class Element, int kItemBytes, class TileShape, bool kTransposeA, bool kTransposeB>
 struct Block {
   using T = Element;
   using Shape = TileShape;
-  using SliceA = Slice<Shape::kRows, kTransposeA>;
-  using SliceB = Slice<Shape::kColumns, !kTransposeB>;
-  using Strip = SwizzledTile<16, Shape::kColumns>;
+  using SliceA = Slice<kItemBytes, Shape::kRows, kTransposeA>;
+  using SliceB = Slice<kItemBytes, Shape::kColumns, !kTransposeB>;
+  using Strip = SwizzledTile<2, 16, Shape::kColumns>;
+  using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
   using Position = RingPosition<Shape::kStages>;
-  static constexpr bool kMaySplit = Shape::kConsumers == 1;
+  static constexpr int kDepth = kSliceBytes / kItemBytes;
+  static constexpr bool kMaySplit = Shape::kConsumers == 1, kScaled = kItemBytes == 1;
 
   struct Brief {
     Tile tile;
-    float alpha, beta;
+    float alpha, beta, out_scale;
     alignas(16) float bias[Shape::kColumns];
     float norm_gamma[Shape::kColumns], norm_beta[Shape::kColumns];
+    float column_scales[Shape::kColumns], row_scales[Shape::kRows];  // If kScaled.
   };
 
   struct Storage {
@@ -81,6 +87,10 @@ struct Block {
   FB_DEVICE bool Splits() const { return kMaySplit && args.division.cluster.splits > 1; }
   FB_DEVICE int Owner(int warp) const { return warp & (args.division.cluster.splits - 1); }
   FB_DEVICE bool Finishes(int warp) const { return !Splits() || Owner(warp) == schedule.rank; }
+
+  FB_DEVICE static int RowInTile(int warp, int own_row) {
+    return Shape::StripStart(warp, own_row / 2) + StripRow(own_row % 2);
+  }
 
   FB_DEVICE Strip* Staging(int warp) {
     return shared.staging[Splits() ? warp >> args.division.cluster.splits / 2 : warp];
@@ -140,8 +150,22 @@ struct Block {
       shared.briefs.AwaitEmpty(at);
       fetch(brief.bias, p.bias);
       if (p.norm_gamma) fetch(brief.norm_gamma, p.norm_gamma), fetch(brief.norm_beta, p.norm_beta);
+      const float alpha = Alpha(p, tile.group);
       if (Lane() == 0) {
-        brief.tile = tile, brief.alpha = Alpha(p, tile.group), brief.beta = Beta(p, tile.group);
+        brief.tile = tile, brief.alpha = alpha, brief.beta = Beta(p, tile.group);
+        brief.out_scale = p.quantized.scale.At(tile.group);
+      }
+      if constexpr (kScaled) {
+        auto fetch_scales = [&]<int N>(float(&to)[N], const Scales& from, int first, int end, float factor) {
+          float values[N / 32];
+#pragma unroll
+          for (int j = 0; j < N / 32; ++j) values[j] = from.At(tile.group, min(first + 32 * j + Lane(), end - 1));
+#pragma unroll
+          for (int j = 0; j < N / 32; ++j) to[32 * j + Lane()] = factor * values[j];
+        };
+        fetch_scales(brief.column_scales, p.b_scales, tile.column, p.n, alpha);
+        if (i == 0) WaitForPreviousKernel();
+        fetch_scales(brief.row_scales, p.a_scales, tile.row, p.m, 1);
       }
       shared.briefs.full[at.stage].arrive();
     }
@@ -152,10 +176,17 @@ struct Block {
     if (team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect()) Stage(0, warp);
     for (int i = team; i < schedule.tiles; i += Shape::kTeams) {
       __syncwarp();
-      Results acc = {};
-      Pin(acc.values);
-      if (Shape::kTeams == 2 && i > 0) Sync(team, 2 * kWarpgroup);
-      Multiply(i, team, warp, acc);
+      Results acc;
+      auto compute = [&]<class Operand>(Operand) {
+        Accumulator<Shape::kStrips, Shape::kColumns, Sum<Operand>> sums = {};
+        Multiply<Operand>(i, team, warp, sums);
+        acc.Convert(sums);
+      };
+      if constexpr (kScaled) {
+        VisitByte(p.a.dtype, compute);
+      } else {
+        compute(T{});
+      }
       if constexpr (kMaySplit) {
         if (Splits()) SumSplits(warp, acc);
         if (!Finishes(warp)) return;
@@ -190,8 +221,11 @@ struct Block {
     }
   }
 
-  FB_DEVICE void Multiply(int i, int team, int warp, Results& acc) {
-    using Mma = Wgmma<T, Shape::kColumns, SliceA::kTransposed, SliceB::kTransposed>;
+  template <class Operand, class Sums>
+  FB_DEVICE void Multiply(int i, int team, int warp, Sums& acc) {
+    using Mma = Wgmma<Operand, Shape::kColumns, SliceA::kTransposed, SliceB::kTransposed>;
+    Pin(acc.values);
+    if (Shape::kTeams == 2 && i > 0) Sync(team, 2 * kWarpgroup);
     auto release = [&](Position done) {
       if (Sharers() == 1) return shared.ring.Release(done);
       shared.ring.empty[done.stage].arrive(Lane(), Lane() < 2);
@@ -201,7 +235,7 @@ struct Block {
       shared.ring.AwaitFull(at);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kDepth; k += 16) {
+      for (int k = 0; k < kDepth; k += Mma::kDepth) {
 #pragma unroll
         for (int strip = 0; strip < Shape::kStrips; ++strip) {
           Mma::Multiply(shared.a[at.stage].Operand(Shape::StripStart(warp & ~3, strip), k),
@@ -254,13 +288,17 @@ struct Block {
       const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
       return value % 2 ? pair.y : pair.x;
     };
-    acc.Scale(brief.alpha, [&](int value) { return parameter(brief.bias, value); });
+    const float alpha = brief.alpha;
+    acc.Scale([&](int row) { return kScaled ? brief.row_scales[RowInTile(warp, row)] : 1; },
+              [&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
+              [&](int value) { return parameter(brief.bias, value); });
     acc.template Activate<true>(p.activation);
 
     Strip* const staging = Staging(warp);
     const int round = i / Shape::kTeams, team = i % Shape::kTeams;
-    shared.staged[team][warp].wait(round % 2);
+    auto await_staging = [&] { shared.staged[team][warp].wait(round % 2); };
     if (const float beta = brief.beta; beta != 0) {
+      await_staging();
 #pragma unroll
       for (int strip = 0; strip < Shape::kStrips; ++strip) {
 #pragma unroll
@@ -272,29 +310,69 @@ struct Block {
       }
     }
 
+    const RowExchange<Shape> exchange{
+        p, (schedule.RowOfBlocks() * Shape::kTeams + team) * schedule.column_tiles,
+        tile.column / Shape::kColumns, round, warp};
     if (p.norm_gamma) {
-      using Exchange = RowExchange<Shape>;
-      auto* slots = static_cast<typename Exchange::Slots*>(p.statistics) +
-                    (schedule.RowOfBlocks() * Shape::kTeams + team) * schedule.column_tiles;
-      Exchange{slots, tile.column / Shape::kColumns, p.n, round, warp}.Standardize(acc, p.epsilon);
-      acc.ForEach([&](float& x, int, int value) {
-        x = fmaf(x, parameter(brief.norm_gamma, value), parameter(brief.norm_beta, value));
+      exchange.Normalize(acc, [&](float x, int value) {
+        return fmaf(x, parameter(brief.norm_gamma, value), parameter(brief.norm_beta, value));
       });
     }
+    if (!kScaled || p.out) {
+      await_staging();
+      Store<T, Strip>(args.out, tile, warp, acc);
+    }
+    if (kScaled && p.quantized) {
+      float row_scales[Results::kRows] = {};
+      ScaleToEightBits(exchange, brief.out_scale, acc, row_scales);
+      await_staging();
+      cute::tma_store_wait<0>();
+      __syncwarp();
+      VisitByte(p.quantized.dtype,
+                [&]<class Out>(Out) { Store<Out, ByteStrip>(args.quantized, tile, warp, acc); });
+      // Last, since the fence before a store would wait for these.
+      if (p.quantized.row_scales && exchange.part == 0 && Lane() % 4 == 0) {
+#pragma unroll
+        for (int r = 0; r < Results::kRows; ++r) {
+          const int row = tile.row + RowInTile(warp, r);
+          if (row < p.m) p.quantized.row_scales.Group<float>(tile.group)[row] = row_scales[r];
+        }
+      }
+    }
+  }
 
+  FB_DEVICE void ScaleToEightBits(const RowExchange<Shape>& exchange, float static_scale, Results& acc,
+                                  float (&row_scales)[Results::kRows]) {
+    const QuantizedOut& out = p.quantized;
+    if (out.rotated) acc.Rotate();
+    if (out.row_scales) {
+      exchange.FindMagnitudes(acc, row_scales);
+#pragma unroll
+      for (float& x : row_scales) x = RowScale(out, x);
+      acc.ForEach([&](float& x, int strip, int i) { x *= Factor(out, row_scales[acc.Row(strip, i)]); });
+    } else {
+      if (const float factor = Factor(out, static_scale); factor != 1) {
+        acc.ForEach([&](float& x, int, int) { x *= factor; });
+      }
+      if (out.dtype == DType::kInt8) acc.ForEach([](float& x, int, int) { x = Symmetric<int8_t>(x); });
+    }
+  }
+
+  template <class Out, class OutStrip>
+  FB_DEVICE void Store(const CUtensorMap& map, const Tile& tile, int warp, const Results& acc) {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
+      auto& staging = reinterpret_cast<OutStrip&>(Staging(warp)[strip]);
 #pragma unroll
       for (int column = 0; column < Shape::kColumns; column += 16) {
-        staging[strip].template StoreResults<T>(column, acc.values[strip] + column / 2);
+        staging.template StoreResults<Out>(column, acc.values[strip] + column / 2);
       }
       cute::tma_store_fence();
       __syncwarp();
       if (Elect()) {
 #pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += 64) {
-          cute::SM90_TMA_STORE_3D::copy(&args.out, staging[strip].Box(0, column),
-                                        tile.column + column,
+        for (int column = 0; column < Shape::kColumns; column += OutStrip::kChunkColumns) {
+          cute::SM90_TMA_STORE_3D::copy(&map, staging.Box(0, column), tile.column + column,
                                         tile.row + Shape::StripStart(warp, strip), tile.group);
         }
         cute::tma_store_arrive();
@@ -312,7 +390,8 @@ __global__ void __launch_bounds__(B::Shape::kThreads, B::Shape::kBlocksPerSm)
   } else if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&args.b);
     cute::prefetch_tma_descriptor(&args.a);
-    cute::prefetch_tma_descriptor(&args.out);
+    if (args.p.out) cute::prefetch_tma_descriptor(&args.out);
+    if (args.p.quantized) cute::prefetch_tma_descriptor(&args.quantized);
   }
   ReleaseNextKernel();
   __syncwarp();

@@ -8,7 +8,7 @@
 
 namespace fb::hopper_gemm {
 
-constexpr int kDepth = 64;
+constexpr int kSliceBytes = 128;  // Of depth.
 
 // A team of kTeamSize warpgroups computes a tile, each its own rows, and kTeams take turns.
 template <int kTileRows, int kTileColumns, int kRingStages, int kTeamCount, int kTeamWarpgroups = 1>
@@ -37,6 +37,7 @@ struct Cluster {
 // set-up delays the first load.
 struct Division {
   Cluster cluster;
+  int steps;                     // Slices in the whole depth.
   cutlass::FastDivmod clusters;  // In the grid.
   cutlass::FastDivmod band;      // Tiles go row by row through bands of this many columns.
 };
@@ -63,7 +64,7 @@ struct Schedule {
     column_tiles = CeilDiv(p.n, Shape::kColumns);
     const int units = p.groups * row_units * column_tiles;
     tiles = division.clusters.div(units - cluster + division.clusters.divisor - 1);
-    const int all_steps = CeilDiv(p.k, kDepth), split = rank & (c.splits - 1);
+    const int all_steps = division.steps, split = rank & (c.splits - 1);
     first_step = divide(all_steps * split, c.splits);
     steps = divide(all_steps * (split + 1), c.splits) - first_step;
   }
@@ -86,7 +87,7 @@ struct Schedule {
     return {int(group), RowOfTiles(row) * Shape::kRows, column * Shape::kColumns};
   }
 
-  // With a norm, the blocks that have this number in common hold whole rows between them.
+  // If results span rows, the blocks that have this number in common hold whole rows between them.
   FB_DEVICE int RowOfBlocks() const { return RowOfTiles(division.band.div(cluster)); }
 
  private:

@@ -6,14 +6,14 @@
 namespace fb::hopper_gemm {
 
 // Maps a matrix of each group. One that the groups share is at coordinate 0 for them all.
-inline CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns,
-                             int box_rows) {
+template <class Tile>
+CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns, int sharers = 1) {
   // On an H100, wider fetches make BERT-base 2% faster at 4,096 tokens, and 3% slower at 128.
   const auto fetch =
       p.m >= 2048 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  return MakeTensorMap(matrix.data, fetch,
-                       {{columns, 1, 64},
-                        {rows, matrix.stride, box_rows},
+  return MakeTensorMap(matrix, fetch,
+                       {{columns, 1, Tile::kChunkColumns},
+                        {rows, matrix.stride, Tile::kRows / sharers},
                         {matrix.group_stride == 0 ? 1 : p.groups, matrix.group_stride}});
 }
 
@@ -22,14 +22,13 @@ FB_DEVICE int GroupCoordinate(const Matrix& matrix, int group) {
 }
 
 // A slice of a or b, which is kExtent rows or columns of the result wide.
-template <int kExtent, bool kDepthIsRows>
-struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kDepth, kExtent>,
-                                  SwizzledTile<kExtent, kDepth>> {
+template <int kItemBytes, int kExtent, bool kDepthIsRows, int kDepth = kSliceBytes / kItemBytes>
+struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, kDepth, kExtent>,
+                                  SwizzledTile<kItemBytes, kExtent, kDepth>> {
   static constexpr bool kTransposed = kDepthIsRows;
 
   static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int sharers) {
-    return MapMatrix(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
-                     Slice::kRows / sharers);
+    return MapMatrix<Slice>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k, sharers);
   }
 
   // Calls `f(box, x, y)` for this block's share of the slice at `position` and depth `k`.
@@ -37,7 +36,7 @@ struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kDepth, kExtent>,
   FB_DEVICE void ForEachBox(int position, int k, int sharers, int rank, F f) {
     const int row = sharers == 2 ? rank * (Slice::kRows / 2) : 0;
 #pragma unroll
-    for (int column = 0; column < Slice::kColumns; column += 64) {
+    for (int column = 0; column < Slice::kColumns; column += Slice::kChunkColumns) {
       f(this->Box(row, column), (kTransposed ? position : k) + column,
         (kTransposed ? k : position) + row);
     }

@@ -1,4 +1,4 @@
-// GEMM for every GPU, dtype, size and alignment. It leaves the norm to a second kernel.
+// GEMM for every GPU, dtype, size and alignment. It leaves whole rows to a second kernel.
 //
 // A block of 2 x 4 warps computes a square tile. Operands pass through a ring of shared-memory
 // stages in the order in which they are stored, so transposing only changes how fragments load.
@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/tile_copy.cuh"
 #include "kernels/common/warp_mma.cuh"
 #include "kernels/gemm/epilogue.cuh"
 
@@ -24,8 +25,9 @@ struct Block {
   static constexpr int kStages = Arch::kAmpere ? 4 : 2;
   // Both tiles have stages of the same size.
   static constexpr int kDepth = 8192 / kTile / sizeof(T);
-  static constexpr int kBlocksPerSm = sizeof(T) == 2 && Arch::kAmpere ? 2 : 1;
-  using Results = Accumulator<kWarpRows / 16, kWarpColumns>;
+  static constexpr int kBlocksPerSm = sizeof(T) <= 2 && Arch::kAmpere ? 2 : 1;
+  using Strip = Accumulator<1, kWarpColumns>;
+  using Sums = Accumulator<kWarpRows / 16, kWarpColumns, Sum<T>>;
 
   struct Storage {
     static constexpr int kElements = std::max(kTile * Pitch<T>(kDepth), kDepth* Pitch<T>(kTile));
@@ -67,7 +69,7 @@ struct Block {
   FB_DEVICE static int WarpColumn() { return threadIdx.x / 32 % 4 * kWarpColumns; }
 
   template <bool kTransposeA, bool kTransposeB>
-  FB_DEVICE void Multiply(Results& acc) const {
+  FB_DEVICE void Multiply(Sums& acc) const {
     extern __shared__ uint4 portable_shared[];
     Storage& shared = *reinterpret_cast<Storage*>(portable_shared);
     const Panel<!kTransposeA> a(p.a, group, first_row, rows);
@@ -85,7 +87,7 @@ struct Block {
       if (step < 0) continue;
       const auto a_stage = a.View(shared.a[unsigned(step) % kStages]);
       const auto b_stage = b.View(shared.b[unsigned(step) % kStages]);
-#pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 4)
+#pragma unroll(std::is_same_v<Mma, Float32Mma> || std::is_same_v<T, Float8> ? 1 : 4)
       for (int k = 0; k < kDepth; k += Mma::kDepth) {
         typename Mma::B columns[kWarpColumns / 16];
 #pragma unroll
@@ -104,35 +106,58 @@ struct Block {
     }
   }
 
-  FB_DEVICE void Finish(Results& acc) const {
-    auto row_of = [&](int strip, int i) {
-      return first_row + WarpRow() + 16 * strip + StripRow(RowHalf(i));
-    };
-    auto column_of = [&](int i) { return first_column + WarpColumn() + StripColumn(i); };
+  // Strip by strip, in a loop: unrolled, the choice of activations and dtypes is most of the code.
+  FB_DEVICE void Finish(Sums& sums) const {
     float biases[kWarpColumns / 4];
-    LoadColumns(biases, p.bias, group, p.n, [&](int j) { return column_of(j / 2 * 4 + j % 2); });
-    acc.Scale(Alpha(p, group), [&](int i) { return biases[i / 4 * 2 + i % 2]; });
-    if (sizeof(T) == 2 && p.out.dtype != DType::kFloat32) {
+    LoadColumns(biases, p.bias, group, p.n, [&](int j) { return ColumnOf(j / 2 * 4 + j % 2); });
+#pragma unroll 1
+    for (int row = 0; row < kWarpRows; row += 16) {
+      FinishStrip(sums, first_row + WarpRow() + row, biases);
+      sums.ForEach([&](auto& x, int strip, int i) {
+        if (16 * (strip + 1) < kWarpRows) x = sums.values[strip + 1][i];
+      });
+    }
+  }
+
+  FB_DEVICE int ColumnOf(int i) const { return first_column + WarpColumn() + StripColumn(i); }
+
+  // Takes the first strip of `sums`.
+  FB_DEVICE void FinishStrip(const Sums& sums, int strip_row, const float* biases) const {
+    // Loads are clamped, not skipped, so that no branch keeps them from overlapping.
+    auto read_row = [&](int half) { return min(strip_row + StripRow(half), rows - 1); };
+    auto read_column = [&](int i) { return min(ColumnOf(i), p.n - 1); };
+    const float alpha = Alpha(p, group) * kSumScale<Mma>;
+    Strip acc;
+    acc.Convert(sums);
+    acc.Scale([&](int half) { return Byte<T> ? p.a_scales.At(group, read_row(half)) : 1; },[&](int i) { return Byte<T> ? alpha * p.b_scales.At(group, read_column(i)) : alpha; },
+              [&](int i) { return biases[i / 4 * 2 + i % 2]; });
+    if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
       acc.template Activate<true>(p.activation);
     } else {
       acc.template Activate<false>(p.activation);
     }
     if (const float beta = Beta(p, group); beta != 0) {
-      // Clamped, not skipped, so that no branch keeps the loads from overlapping.
-      const T* c = p.c.Group<const T>(group);
-      acc.ForEach([&](float& x, int strip, int i) {
-        x += beta *
-             float(c[min(row_of(strip, i), rows - 1) * p.c.stride + min(column_of(i), p.n - 1)]);
+      VisitFloat(p.c.dtype, [&]<class C>(C) {
+        const C* c = p.c.Group<const C>(group);
+        acc.ForEach([&](float& x, int, int i) {
+          x += beta * float(c[read_row(RowHalf(i)) * p.c.stride + read_column(i)]);
+        });
       });
     }
-    VisitFloat(p.out.dtype, [&]<class Out>(Out) {
-      acc.ForEach([&](float& x, int strip, int i) {
-        const int row = row_of(strip, i), column = column_of(i);
-        if (i % 2 == 0 && row < rows) {
-          StorePair(p.out.Group<Out>(group) + row * p.out.stride + column, &x, p.n - column);
-        }
+
+    auto store = [&]<class Out>(Out* out, int64_t stride) {
+      acc.ForEach([&](float& x, int, int i) {
+        const int row = strip_row + StripRow(RowHalf(i)), column = ColumnOf(i);
+        if (i % 2 == 0 && row < rows) StorePair(out + row * stride + column, &x, p.n - column);
       });
-    });
+    };
+    if (const QuantizedOut& out = p.quantized; Byte<T> && out) {
+      const float factor = Factor(out, out.scale.At(group));
+      acc.ForEach([&](float& x, int, int) { x *= factor; });
+      VisitByte<PortableFloat8>(out.dtype, [&]<class Out>(Out) { store(out.Group<Out>(group), p.n); });
+    } else {
+      VisitFloat(p.out.dtype, [&]<class Out>(Out) { store(p.out.Group<Out>(group), p.out.stride); });
+    }
   }
 };
 
@@ -150,8 +175,10 @@ __global__ void __launch_bounds__(kThreads, B::kBlocksPerSm)
   WaitForPreviousKernel();
   if (block.first_row >= block.rows) return;
 
-  typename B::Results acc = {};
-  if (p.transpose_a) {
+  typename B::Sums acc = {};
+  if constexpr (Byte<typename B::T>) {
+    block.template Multiply<false, true>(acc);
+  } else if (p.transpose_a) {
     p.transpose_b ? block.template Multiply<true, true>(acc)
                   : block.template Multiply<true, false>(acc);
   } else {
@@ -164,6 +191,11 @@ __global__ void __launch_bounds__(kThreads, B::kBlocksPerSm)
 template <int kTile>
 int64_t Tiles(const GemmParams& p) {
   return int64_t{p.groups} * CeilDiv(p.m, kTile) * CeilDiv(p.n, kTile);
+}
+
+inline bool Accepts(const GemmParams& p, const Gpu&) {
+  return !p.SpansRows() &&
+ (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.rotated && !p.out));
 }
 
 inline bool PrefersLargeTiles(const GemmParams& p, const Gpu& gpu) {

@@ -1,10 +1,10 @@
-// The layer norm of rows whose columns are spread over several blocks.
+// The layer norm and the largest magnitude of rows whose columns are spread over several blocks.
 //
-// Each block publishes the mean and the centred squares of its part of a row in global memory, and
-// polls for the others'. Clusters could do this in shared memory, but those of 3 or 4 blocks leave
+// Each block publishes the mean and the centred squares of its part of a row in global memory, or
+// its largest magnitude, and polls for the others'. Clusters could do this in shared memory, but those of 3 or 4 blocks leave
 // multiprocessors idle, and would tie the row's width to the tile's.
 //
-// A message is one 8-byte word, so it needs no fence: its two lowest bits are a tag. The tag cycles
+// A message is one word of 8 or 4 bytes, so it needs no fence: its two lowest bits are a tag. The tag cycles
 // through 1, 2 and 3 over two alternating slots that start zeroed, so it differs from what the slot
 // held. A block writes round r + 2 only after it has read everyone's round r + 1, which they wrote
 // after reading round r, so no message is overwritten unread.
@@ -23,30 +23,38 @@ namespace fb {
 template <class Shape>
 struct RowExchange {
   static constexpr int kStrips = Shape::kStrips, kColumns = Shape::kColumns;
-  using Slots = uint64_t[2][Shape::kRows];
+  static constexpr int kOwn = 2 * kStrips;  // A thread's rows.
+  static constexpr int kSlotsPerBlock = 2 * Shape::kRows;
+  using Results = Accumulator<kStrips, kColumns>;
   using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
-  Slots* parts;  // One for each column tile of the row.
-  int part, width, round, warp;
+  const GemmParams& p;
+  int first_block;  // Where the slots of this row of blocks start. Each column tile has its own.
+  int part, round, warp;
+  const int width = p.n, last = CeilDiv(width, kColumns) - 1;
 
   FB_DEVICE int Columns(int of_part) const { return min(kColumns, width - of_part * kColumns); }
   FB_DEVICE unsigned Tag() const { return round % 3 + 1; }
-  FB_DEVICE Word Slot(int of_part, int r) const {
-    const int row = Shape::StripStart(warp, r / 2) + StripRow(r % 2);
-    return Word(parts[of_part][round % 2][row]);
-  }
 
-  // Turns a warp's values into (value - mean) / deviation. Those past the width must be 0.
-  FB_DEVICE void Standardize(Accumulator<kStrips, kColumns>& acc, float epsilon) const {
-    constexpr int kOwn = 2 * kStrips;
+  // A thread's slots, one for each of its rows.
+  template <class Message>
+  FB_DEVICE Message* Slots(void* all, int of_part) const {
+    return static_cast<Message*>(all) + (first_block + of_part) * kSlotsPerBlock + round % 2 * Shape::kRows +
+           (8 * warp + Lane() / 4) * kOwn;
+  }
+  FB_DEVICE Word Slot(int of_part, int r) const { return Word(Slots<uint64_t>(p.moments, of_part)[r]); }
+
+  // Turns a warp's i-th values into `affine((value - mean) / deviation, i)`. Those past the width must be 0.
+  template <class Affine>
+  FB_DEVICE void Normalize(Results& acc, Affine affine) const {
     const int columns = Columns(part);
     float mean[kOwn] = {}, squares[kOwn] = {}, shift[kOwn] = {};
-    acc.ForEach([&](float x, int strip, int i) { mean[2 * strip + RowHalf(i)] += x; });
+    acc.ForEach([&](float x, int strip, int i) { mean[acc.Row(strip, i)] += x; });
 #pragma unroll
-    for (int r = 0; r < kOwn; ++r) mean[r] = LaneSum<4>(mean[r]) / columns;
+    for (int r = 0; r < kOwn; ++r) mean[r] = __fdividef(LaneSum<4>(mean[r]), columns);
     acc.ForEach([&](float& x, int strip, int i) {
-      x -= mean[2 * strip + RowHalf(i)];
-      if (i / 4 * 8 < columns) squares[2 * strip + RowHalf(i)] += x * x;
+      x -= mean[acc.Row(strip, i)];
+      if (i / 4 * 8 < columns) squares[acc.Row(strip, i)] += x * x;
     });
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
@@ -59,10 +67,10 @@ struct RowExchange {
     // The four lanes of a row share the reading. Moments are taken about this part's mean, whose
     // distance from the row's is itself part of the variance, so little cancels.
     constexpr int kAtOnce = kColumns == 64 ? 4 : kStrips == 1 ? 2 : 1;
-    const int last = CeilDiv(width, kColumns) - 1;
-    for (int first = Lane() % 4; first <= last; first += 4 * kAtOnce) {
+    for (int start = 0; start <= last; start += 4 * kAtOnce) {
+      const int first = start + Lane() % 4;
       uint64_t messages[kAtOnce][kOwn];
-      for (bool arrived = false; !arrived;) {
+      for (bool arrived = false; !__all_sync(kAllLanes, arrived);) {
         arrived = true;
 #pragma unroll
         for (int j = 0; j < kAtOnce * kOwn; ++j) {
@@ -75,27 +83,93 @@ struct RowExchange {
 #pragma unroll
       for (int j = 0; j < kAtOnce * kOwn; ++j) {
         const int other = first + j / kOwn * 4, r = j % kOwn;
-        if (other > last) break;
         const uint64_t message = messages[j / kOwn][r];
         const float count = Columns(other), distance = __uint_as_float(message >> 32) - mean[r];
-        shift[r] += count * distance;
-        squares[r] += __uint_as_float(message & ~3u) + count * distance * distance;
+        shift[r] += other > last ? 0 : count * distance;
+        squares[r] += other > last ? 0 : __uint_as_float(message & ~3u) + count * distance * distance;
       }
     }
-    __syncwarp();
 
     float scale[kOwn];
-    const float share = 1.f / width;
+    const float share = __fdividef(1, width);
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
       const float distance = LaneSum<4>(shift[r]) * share;
-      scale[r] = rsqrtf(LaneSum<4>(squares[r]) * share - distance * distance + epsilon);
+      scale[r] = rsqrtf(LaneSum<4>(squares[r]) * share - distance * distance + p.epsilon);
       shift[r] = -distance * scale[r];
     }
     acc.ForEach([&](float& x, int strip, int i) {
-      x = fmaf(x, scale[2 * strip + RowHalf(i)], shift[2 * strip + RowHalf(i)]);
+      x = affine(fmaf(x, scale[acc.Row(strip, i)], shift[acc.Row(strip, i)]), i);
     });
   }
+
+  // The largest magnitude in each of a thread's rows.
+  FB_DEVICE void FindMagnitudes(Results& acc, float (&largest)[kOwn]) const {
+#pragma unroll
+    for (float& x : largest) x = 0;
+    acc.ForEach([&](float x, int strip, int i) {
+      largest[acc.Row(strip, i)] = MaxKeepingNan(largest[acc.Row(strip, i)], fabsf(x));
+    });
+    Magnitudes message;
+#pragma unroll
+    for (int r = 0; r < kOwn; ++r) {
+      message.rows[r] = (__float_as_uint(LaneReduce<4>(largest[r], Larger())) & ~3u) | Tag();
+      largest[r] = 0;
+    }
+    if (Lane() % 4 == 0) message.Store(Slots<uint32_t>(p.magnitudes, part));
+
+    // Enough for BERT's widest rows in one round trip.
+    constexpr int kAtOnce = kColumns == 192 ? 4 : 1024 / kColumns;
+    for (int start = 0; start <= last; start += 4 * kAtOnce) {
+      const int first = start + Lane() % 4;
+      const uint32_t* const slots = Slots<uint32_t>(p.magnitudes, first);
+      Magnitudes messages[kAtOnce];
+      uint32_t strange;
+      do {
+#pragma unroll
+        for (int j = 0; j < kAtOnce; ++j) {
+#pragma unroll
+          for (uint32_t& row : messages[j].rows) row = Tag();
+          if (first + 4 * j <= last) messages[j].Load(slots + 4 * j * kSlotsPerBlock);
+        }
+        strange = 0;
+#pragma unroll
+        for (int j = 0; j < kAtOnce * kOwn; ++j) strange |= messages[j / kOwn].rows[j % kOwn] ^ Tag();
+      } while (__any_sync(kAllLanes, strange % 4));
+#pragma unroll
+      for (int j = 0; j < kAtOnce * kOwn; ++j) {
+        const float magnitude = __uint_as_float(messages[j / kOwn].rows[j % kOwn] & ~3u);
+        largest[j % kOwn] = MaxKeepingNan(largest[j % kOwn], magnitude);
+      }
+    }
+#pragma unroll
+    for (float& x : largest) x = LaneReduce<4>(x, Larger());
+  }
+
+ private:
+  // A thread's messages move together, though only each on its own is atomic.
+  struct Magnitudes {
+    uint32_t rows[kOwn];
+
+    FB_DEVICE void Load(const uint32_t* from) {
+      if constexpr (kOwn == 4) {
+        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(rows[0]), "=r"(rows[1]), "=r"(rows[2]), "=r"(rows[3])
+                     : "l"(from));
+      } else {
+        asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
+                     : "=r"(rows[0]), "=r"(rows[1])
+                     : "l"(from));
+      }
+    }
+
+    FB_DEVICE void Store(uint32_t* to) const {
+#pragma unroll
+      for (int r = 0; r < kOwn; r += 2) {
+        asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(to + r), "r"(rows[r]), "r"(rows[r + 1]));
+      }
+    }
+  };
 };
 
 }  // namespace fb

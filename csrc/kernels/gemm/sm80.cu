@@ -4,12 +4,13 @@ namespace fb {
 
 Table<GemmParams> GemmKernelsSm80() {
   using namespace portable_gemm;
+  constexpr DTypeSet kDTypes = kFloatDTypes | kByteDTypes;
   return {
-      {{"gemm_sm80_128x128", kFloatDTypes, 80, kAnyLaterSm},
+      {{"gemm_sm80_128x128", kDTypes, 80, kAnyLaterSm},
        portable_gemm::Launch<Sm80, 128>,
-       nullptr,
+       Accepts,
        PrefersLargeTiles},
-      {{"gemm_sm80_64x64", kFloatDTypes, 80, kAnyLaterSm}, portable_gemm::Launch<Sm80, 64>},
+      {{"gemm_sm80_64x64", kDTypes, 80, kAnyLaterSm}, portable_gemm::Launch<Sm80, 64>, Accepts},
   };
 }
 

@@ -51,27 +51,27 @@ template <class Shape>
 Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   const int row_tiles = CeilDiv(p.m, Shape::kRows), column_tiles = CeilDiv(p.n, Shape::kColumns);
   const int64_t tiles = int64_t{p.groups} * row_tiles * column_tiles;
-  const int steps = CeilDiv(p.k, kDepth);
-  const bool norm = bool(p.norm_gamma);
+  const int steps = CeilDiv(p.k, kSliceBytes / SizeOf(p.dtype()));
+  const bool spans = p.SpansRows();
   const int sms = std::min(gpu.multiprocessors, kMaxExchangingBlocks);
 
   Cluster cluster;
   if (Shape::kConsumers == 1) {
     while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
-           steps >= 2 * cluster.splits * kMinSplitSteps) {
+           steps >= 2 * cluster.splits * Tune("FB_SPLIT", SizeOf(p.dtype()) == 1 ? 6 : kMinSplitSteps)) {
       cluster.splits *= 2;
     }
-  } else if (steps >= kMinSharingSteps && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
-             (!norm || sms / column_tiles % 2 == 0)) {
+  } else if (steps >= Tune("FB_SHARE", kMinSharingSteps) && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+             (!spans || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;
   }
 
   const int64_t units = int64_t{p.groups} * CeilDiv(row_tiles, cluster.rows) * column_tiles;
   int clusters = sms * Shape::kBlocksPerSm / cluster.size();
   // The tiles of a row wait for each other, so they must be in the same wave.
-  if (norm) clusters -= clusters % column_tiles;
+  if (spans) clusters -= clusters % column_tiles;
   clusters = std::min<int64_t>(clusters, units);
-  const int band = norm ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
+  const int band = spans ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
 
   // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
   const double waves =
@@ -79,9 +79,9 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
   // on an H100 if its other products use them too.
   const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
-  const double epilogues = Shape::kTeamSize == 1 ? 1 : norm ? 1.5 * waves : waves;
+  const double epilogues = Shape::kTeamSize == 1 ? 1 : spans ? 1.5 * waves : waves;
   return {
-      {cluster, clusters, band},
+      {cluster, steps, clusters, band},
       units == clusters,
       int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * Shape::kEpilogueCycles) +
           (cluster.splits > 1) * kSplitCycles};
@@ -91,17 +91,28 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
 template <class Shape>
 constexpr bool kTransposes = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
 
+// That of c and out. With neither, out still names the one that other calls are likely to use.
+DType HalfDType(const GemmParams& p) {
+  if (SizeOf(p.dtype()) == 2) return p.dtype();
+  const DType dtype = p.c ? p.c.dtype : p.out.dtype;
+  return dtype == DType::kFloat16 ? dtype : DType::kBFloat16;
+}
+
 template <class Shape>
 bool Accepts(const GemmParams& p, const Gpu& gpu) {
-  // All blocks of a normalised row must run at once.
-  if (p.norm_gamma && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
+  // All blocks of a row must run at once, if they wait for each other.
+  if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;
   }
+  if (p.quantized && SizeOf(p.dtype()) > 1) return false;
+  if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
+  auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
       int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
-  return p.k > 0 && p.n % 8 == 0 && p.out.dtype == p.dtype() && tiles <= kMaxExtent / 2 &&
-         p.a.IsAligned() && p.b.IsAligned() && p.c.IsAligned() && p.out.IsAligned() &&
-         (kTransposes<Shape> || !(p.transpose_a || p.transpose_b));
+  const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
+  return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
+         p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) && p.quantized.IsAligned() &&
+         (kTransposes<Shape> || SizeOf(p.dtype()) == 1 || !(p.transpose_a || p.transpose_b));
 }
 
 template <class Shape>
@@ -118,10 +129,13 @@ template <class B>
 void LaunchBlocks(const GemmParams& p, Context& context) {
   using Shape = typename B::Shape;
   static_assert((sizeof(typename B::Storage) + 1024) * Shape::kBlocksPerSm <= 228 << 10);
-  static_assert(Shape::kTeams * 2 * sizeof(uint64_t) <= kStatisticsBytesPerRow);
+  static_assert(Shape::kTeams * 2 * sizeof(uint64_t) <= kMomentsBytesPerRow);
+  static_assert(Shape::kTeams * 2 * sizeof(uint32_t) <= kMagnitudesBytesPerRow);
   const Plan plan = MakePlan<Shape>(p, context.gpu());
-  auto strips = [&](const Matrix& matrix) { return MapMatrix(p, matrix, p.m, p.n, 16); };
-  if (p.norm_gamma) ClearScratch(context);
+  auto strips = [&]<class Strip = typename B::Strip>(const Matrix& matrix) {
+    return matrix ? MapMatrix<Strip>(p, matrix, p.m, p.n) : CUtensorMap{};
+  };
+  if (p.SpansRows()) ClearScratch(context);
   const Cluster& cluster = plan.division.cluster;
   // Early slices of b are queued ahead of the first of a. That pays only where loads are the limit.
   const int early_steps = !context.NextLaunchOverlaps() ? 0
@@ -129,8 +143,9 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
                                                         : 2;
   Arguments args{B::SliceA::Map(p, p.a, p.m, 1),
                  B::SliceB::Map(p, p.b, p.n, cluster.rows),
-                 p.c ? strips(p.c) : CUtensorMap{},
+                 strips(p.c),
                  strips(p.out),
+                 strips.template operator()<typename B::ByteStrip>({p.quantized, p.n}),
                  p,
                  plan.division,
                  early_steps,
@@ -144,20 +159,21 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
 
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
-  VisitHalf(p.dtype(), [&]<class T>(T) {
+  VisitHalf(HalfDType(p), [&]<class T>(T) {
+    if (SizeOf(p.dtype()) == 1) return LaunchBlocks<Block<T, 1, Shape, false, true>>(p, context);
     if constexpr (kTransposes<Shape>) {
       if (p.transpose_a && p.transpose_b)
-        return LaunchBlocks<Block<T, Shape, true, true>>(p, context);
-      if (p.transpose_a) return LaunchBlocks<Block<T, Shape, true, false>>(p, context);
-      if (p.transpose_b) return LaunchBlocks<Block<T, Shape, false, true>>(p, context);
+        return LaunchBlocks<Block<T, 2, Shape, true, true>>(p, context);
+      if (p.transpose_a) return LaunchBlocks<Block<T, 2, Shape, true, false>>(p, context);
+      if (p.transpose_b) return LaunchBlocks<Block<T, 2, Shape, false, true>>(p, context);
     }
-    LaunchBlocks<Block<T, Shape, false, false>>(p, context);
+    LaunchBlocks<Block<T, 2, Shape, false, false>>(p, context);
   });
 }
 
 template <class Shape>
 fb::Kernel<GemmParams> Row(const char* name) {
-  return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
+  return {{name, kHalfDTypes | kByteDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
 }
 
 }  // namespace

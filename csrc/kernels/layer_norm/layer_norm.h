@@ -7,12 +7,15 @@
 namespace fb {
 
 struct LayerNormParams {
-  Array x;         // Dense [rows, width]. It may be the memory of norm.out.
+  static constexpr DTypeSet kDTypes = kFloatDTypes | kByteDTypes;
+
+  Array x;         // Dense [rows, width]. It may be the memory of norm.out, if that is the only result.
   Array residual;  // Optional, like x.
+  Scales x_scales, residual_scales;  // For 8-bit inputs.
   RowNormParams norm;
 
   DType dtype() const { return x.dtype; }
-  bool InputsAreAligned() const { return x.IsAligned() && residual.IsAligned(); }
+  bool InputsAreAligned() const { return HasVectors(x) && HasVectors(residual); }
 };
 
 const Table<LayerNormParams>& LayerNormKernels();
