@@ -18,10 +18,11 @@ _LARGEST = {INT8: 127, FP8: 448}
 # A row of zeros gets the scale of this magnitude, so that no scale is 0.
 _LEAST_MAGNITUDE = 1e-30
 
-# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product. It is
-# orthonormal and its own inverse.
+# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product, and puts them
+# side by side. It is orthonormal.
 _H2 = np.array([[1, 1], [1, -1]])
-_ROTATION = np.kron(np.kron(np.kron(_H2, _H2), _H2), np.kron(np.eye(4), _H2)) / 4
+_MIXING = np.kron(np.kron(np.kron(_H2, _H2), _H2), np.kron(np.eye(4), _H2)) / 4
+_ROTATION = _MIXING[:, np.arange(64).reshape(4, 2, 4, 2).transpose(2, 1, 0, 3).ravel()]
 
 
 @jax.tree_util.register_dataclass
@@ -147,7 +148,7 @@ def dequantize(x: Quantized | ArrayLike, dtype: DTypeLike | None = None) -> jax.
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(x: Quantized, dtype: np.dtype) -> jax.Array:
     real = decode(x.values, x.scale)
-    return jnp.moveaxis(_rotate(real) if x.rotated else real, -1, x.axis).astype(dtype)
+    return jnp.moveaxis(_rotate(real, _ROTATION.T) if x.rotated else real, -1, x.axis).astype(dtype)
 
 
 def encode(
@@ -156,7 +157,7 @@ def encode(
     """The values and the scale of rows in 8 bits. Every reference rounds through this."""
     x, largest = x.astype(jnp.float32), _LARGEST[dtype]
     if rotate:
-        x = _rotate(x)
+        x = _rotate(x, _ROTATION)
     if scale is None:
         # A NaN reaches the scale, which is how int8 keeps it. XLA's maximum may pass over one.
         magnitude = jnp.abs(x).max(axis, initial=_LEAST_MAGNITUDE)
@@ -169,12 +170,12 @@ def decode(values: jax.Array, scale: jax.Array) -> jax.Array:
     return values.astype(jnp.float32) * aligned(scale, values.ndim)
 
 
-def _rotate(x: jax.Array) -> jax.Array:
+def _rotate(x: jax.Array, matrix: np.ndarray) -> jax.Array:
     """Columns after the last whole 64 stay, as do rows that kernels cannot move 8 at a time."""
     *rows, width = x.shape
     blocks = 0 if width % 8 else width // 64
     mixed = x[..., : 64 * blocks].reshape(*rows, blocks, 64)
-    mixed = jnp.dot(mixed, _ROTATION.astype(x.dtype), precision="highest")
+    mixed = jnp.dot(mixed, matrix.astype(x.dtype), precision="highest")
     return jnp.concatenate([mixed.reshape(*rows, 64 * blocks), x[..., 64 * blocks :]], -1)
 
 

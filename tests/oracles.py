@@ -30,7 +30,7 @@ def wide(x):
         return np.asarray(0 if x is None else x).astype(np.float64)
     scale = wide(x.scale)
     real = wide(x.values) * scale.reshape(scale.shape + (1,) * (x.ndim - scale.ndim))
-    return np.moveaxis(rotate(real) if x.rotated else real, -1, x.axis)
+    return np.moveaxis(rotate(real, ROTATION.T) if x.rotated else real, -1, x.axis)
 
 
 LARGEST = {"int8": 127, "float8_e4m3fn": 448}
@@ -49,12 +49,13 @@ def largest_fits(x, dtype, axis=-1):
 
 
 # A Hadamard transform of the columns that agree in bits 1 and 2 of their place in a block of 64.
+# Then the column with the bits abcdef moves to decabf.
 ROTATION = np.array(
     [
         [0 if (i ^ j) & 0b110 else (-1) ** (i & j & ~0b110).bit_count() / 4 for j in range(64)]
         for i in range(64)
     ]
-)
+)[:, np.argsort([(j & 0b110) << 3 | j & 0b1001 | j >> 3 & 0b110 for j in range(64)])]
 
 
 def rotate(x, matrix=ROTATION):

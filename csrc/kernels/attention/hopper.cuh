@@ -8,12 +8,12 @@
 // tensor cores sum the last tile's values.
 //
 // In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And as
-// 8-bit products cannot transpose, each consumer does that to the values, into two buffers in turn.
+// 8-bit products cannot transpose, two more warps do that to the values.
 //
-//   queries ring  an item and its queries have landed / all consumers have their last scores
-//   keys ring     a tile of keys has landed / all consumers have its scores
-//   values ring   a tile of values has landed / all consumers have summed or transposed it
-//   consumer (named)  its warps have rewritten a tile of values, and have summed the one before
+//   queries ring     an item and its queries have landed / all consumers have their last scores
+//   keys ring        a tile of keys has landed / all consumers have its scores
+//   values ring      a tile of values has landed / it is summed, or in int8 transposed
+//   transposed ring  such a tile is written / all consumers have summed it
 #pragma once
 
 #include <array>
@@ -23,6 +23,19 @@
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/hopper.cuh"
 
+#ifdef FB_TRACE
+#undef STAMP
+#define STAMP(n) do { uint32_t t_; asm volatile("mov.u32 %0, %%clock;" : "=r"(t_)::"memory"); if (warp == 0 && i < 8) shared.stamps[i][n] = t_; } while (0)
+#endif
+#ifndef PR
+#define PR (B::Shape::kBlocksPerSm == 4 ? 24 : 32)
+#endif
+#ifndef QS
+#define QS 2
+#endif
+#ifndef TS
+#define TS 2
+#endif
 namespace fb::hopper_attention {
 
 // A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
@@ -33,17 +46,20 @@ struct Block {
   using Shape = TileShape;
   static constexpr int kConsumers = Shape::kConsumers, kRows = 64 * kConsumers;
   static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kColumns = Shape::kColumns;
-  static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
-  // Only whole warpgroups can hand their registers to others.
-  static constexpr int kThreads = kConsumers * kWarpgroup + (kConsumers == 1 ? 32 : kWarpgroup);
   static constexpr bool kInteger = Byte<T>;
+  static constexpr int kConsumerWarps = 4 * kConsumers, kTransposers = kInteger ? 2 : 0;
+  static constexpr int kQueryStages = kInteger ? QS : 2, kSummedStages = kInteger ? TS : kStages;
+  static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
+  static constexpr int kStarting = 32 * (kConsumerWarps + kTransposers + 1);
+  // Only whole warpgroups can hand their registers to others.
+  static constexpr bool kLendsRegisters = kConsumers > 1 || kInteger;
+  static constexpr int kThreads = kConsumers * kWarpgroup + (kLendsRegisters ? kWarpgroup : 32);
   template <class Item, int kTileRows>
   using Tile = SwizzledTile<sizeof(Item), kTileRows, kColumns, Shape::kInterleaved ? 32 : 128>;
   using QueryTile = Tile<T, kRows>;
   using KeyTile = Tile<T, kKeys>;
   using TransposedTile = SwizzledTile<1, kColumns, kKeys>;
-  using Mask = Masking<T, kKeys, Shape::kFeatures>;
+  using Mask = Masking<kKeys, Shape::kFeatures>;
 
   struct Arguments {
     RaggedMap<Shape::kInterleaved> query, key, value, out;
@@ -53,33 +69,48 @@ struct Block {
   };
 
   struct Storage {
-    QueryTile query[2];
+    QueryTile query[kQueryStages];
     KeyTile key[kStages], value[kStages];
     Tile<Half, 16> staging[kConsumerWarps];
-    std::array<TransposedTile, kInteger ? 2 * kConsumers : 0> transposed;
-    WorkItem items[2];
-    Ring<2> queries;
+    std::array<TransposedTile, kInteger ? kSummedStages : 0> transposed_value;
+    WorkItem items[kQueryStages];
+    Ring<kQueryStages> queries;
     Ring<kStages> keys, values;
+    Ring<kSummedStages> transposed;
+#ifdef FB_TRACE
+    uint32_t stamps[8][16];
+#endif
   };
 
   const Arguments& args;
   const AttentionParams& p = args.p;
   Storage& shared = SharedStorage<Storage>();
-  RingPosition<2> query_at;
+  RingPosition<kQueryStages> query_at;
   RingPosition<kStages> key_at, value_at;
-  int turn = 0;  // Which of a consumer's transposed tiles is the newer.
+  RingPosition<kSummedStages> transposed_at;
+  int i = 0;
+
+  // The ring whose tiles the consumers sum. Without a survey it keeps step with the keys'.
+  FB_DEVICE Ring<kSummedStages>& Summed() {
+    if constexpr (kInteger) return shared.transposed; else return shared.values;
+  }
+  FB_DEVICE RingPosition<kSummedStages> SummedAt() const {
+    if constexpr (kInteger) return transposed_at; else return key_at;
+  }
+  FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(), transposed_at.Advance(); }
 
   FB_DEVICE void Produce() {
     WorkFinder<kRows> finder(p, args.max_items);
     // The finder's first loads are in flight meanwhile.
     if (Elect()) {
-      shared.queries.Init(1, 32 * kConsumerWarps);
+      shared.queries.Init(1, 32 * (kConsumerWarps + kTransposers));
       shared.keys.Init(1, kConsumerWarps);
-      shared.values.Init(1, (kInteger ? 32 : 1) * kConsumerWarps);
+      shared.values.Init(1, kInteger ? 32 * kTransposers : kConsumerWarps);
+      if (kInteger) shared.transposed.Init(32 * kTransposers, kConsumerWarps);
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
-    Arrive(kStarted, 32 * (kConsumerWarps + 1));
+    Arrive(kStarted, kStarting);
 
     int index = blockIdx.x, place = blockIdx.x;
     WorkItem item = finder.Find(index);
@@ -121,26 +152,19 @@ struct Block {
     query_at.Advance();
 
     const int head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    ForEachTile(masking, [&](Ring<kStages>& ring, RingPosition<kStages> at, int key, bool is_value) {
+    auto load = [&](Ring<kStages>& ring, RingPosition<kStages> at, KeyTile* tiles, const auto& map, int key) {
       ring.AwaitEmpty(at);
       if (Elect()) {
-        (is_value ? args.value : args.key)
-            .Load((is_value ? shared.value : shared.key)[at.stage], ring.Expect(at, sizeof(KeyTile)),
-                  item.group, item.origin + key, min(masking.End() - key, kKeys), head);
+        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group, item.origin + key,
+                 min(masking.End() - key, kKeys), head);
       }
+    };
+    auto load_keys = [&](int key) { load(shared.keys, key_at, shared.key, args.key, key); };
+    ForEachSurveyed(masking, load_keys);
+    ForEachTile(masking, [&](int key) {
+      load_keys(key);
+      load(shared.values, kInteger ? value_at : key_at, shared.value, args.value, key);
     });
-  }
-
-  // Calls `f(ring, position, key, is_value)` for an item's keys and values, in their order.
-  template <class F>
-  FB_DEVICE void ForEachTile(const Mask& masking, F f) {
-    ForEachSurveyed(masking, [&](int key) { f(shared.keys, key_at, key, false); });
-#pragma unroll 1
-    for (int key = masking.First(); key < masking.End(); key = masking.Next(key)) {
-      f(shared.keys, key_at, key, false);
-      f(shared.values, ValueAt(), key, true);
-      Advance();
-    }
   }
 
   template <class F>
@@ -151,17 +175,53 @@ struct Block {
     }
   }
 
-  // Without a survey, the two rings keep step.
-  FB_DEVICE RingPosition<kStages> ValueAt() const { return kInteger ? value_at : key_at; }
-  FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(); }
+  template <class F>
+  FB_DEVICE void ForEachTile(const Mask& masking, F f) {
+#pragma unroll 1
+    for (int key = masking.First(); key < masking.End(); key = masking.Next(key), Advance()) f(key);
+  }
 
-  FB_DEVICE void Consume(int warp) {
-    Sync(kStarted, 32 * (kConsumerWarps + 1));
+  // Each transposer takes every other 16 columns.
+  FB_DEVICE void Transpose(int transposer) {
+    Sync(kStarted, kStarting);
     for (;; query_at.Advance()) {
       shared.queries.AwaitFull(query_at);
       const WorkItem item = shared.items[query_at.stage];
+      shared.queries.ReleaseByLane(query_at);
+      if (item.rows == 0) return;
+      ForEachTile(Mask(p, item), [&](int) {
+        shared.values.AwaitFull(value_at);
+        shared.transposed.AwaitEmpty(transposed_at);
+#pragma unroll 1
+        for (int column = 16 * transposer; column < kColumns; column += 16 * kTransposers) {
+#pragma unroll
+          for (int key = 0; key < kKeys; key += 32) {
+            uint32_t own[4];
+            LoadTransposedBytes(&shared.value[value_at.stage].Unit(key + Lane(), column), own);
+            cute::SM90_U32x4_STSM_N::copy(
+                own[0], own[1], own[2], own[3],
+                shared.transposed_value[transposed_at.stage].Unit(
+                    column + Lane() % 8 * 2 + Lane() / 8 % 2, key + Lane() / 16 * 16));
+          }
+        }
+        shared.values.ReleaseByLane(value_at);
+        cutlass::arch::fence_view_async_shared();
+        shared.transposed.full[transposed_at.stage].arrive();
+      });
+    }
+  }
+
+  FB_DEVICE void Consume(int warp) {
+    Sync(kStarted, kStarting);
+    GroupScales<T> scales;
+    for (;; query_at.Advance(), ++i) {
+      STAMP(0);
+      shared.queries.AwaitFull(query_at);
+      const WorkItem item = shared.items[query_at.stage];
       if (item.rows == 0) break;
-      const Mask masking(p, item);
+      STAMP(1);
+      scales.Update(p, item.group);
+      const Mask masking(p, item, scales.scores);
       Softmax<T> softmax(masking.Log2Scale(), item.keys);
       Sum<T> sums[kColumns / 2] = {};
       if (warp / 4 * 64 < item.queries && masking.First() < masking.End()) {
@@ -171,7 +231,9 @@ struct Block {
       }
       if (16 * warp < item.rows) {
         float out[kColumns / 2];
-        softmax.Finish(sums, out, p, item, 16 * warp);
+        STAMP(7);
+        softmax.Finish(sums, out, scales.out, p, item, 16 * warp);
+        STAMP(8);
         auto store = [&]<class Out>(Out) { Store<Out>(item, warp, out); };
         if (Shape::kInterleaved || SizeOf(p.out.dtype) == 1) {
           VisitByte(p.out.dtype, store);
@@ -180,6 +242,7 @@ struct Block {
         } else if constexpr (!Shape::kInterleaved) {
           VisitHalf(p.out.dtype, store);
         }
+        STAMP(9);
       }
     }
     cute::tma_store_wait<0>();
@@ -204,13 +267,13 @@ struct Block {
       }
       cute::warpgroup_commit_batch();
     };
-    auto start_sum = [&](RingPosition<kStages> tile) {
-      if (!kInteger) shared.values.AwaitFull(tile);
+    auto start_sum = [&](RingPosition<kSummedStages> tile) {
+      Summed().AwaitFull(tile);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < kKeys; k += kDepth) {
         if constexpr (kInteger) {
-          Sums::Multiply(weights[k / kDepth], Transposed(warp).Descriptor(0, k), sums, true);
+          Sums::Multiply(weights[k / kDepth], shared.transposed_value[tile.stage].Descriptor(0, k), sums, true);
         } else {
           Sums::Multiply(weights[k / kDepth], shared.value[tile.stage].Descriptor(k, 0), sums, true);
         }
@@ -220,15 +283,16 @@ struct Block {
     auto weigh = [&](int key, bool is_first) {
       Pin(products);
       shared.keys.Release(key_at);
+      masking.Apply(products, item.first + 16 * warp, key);
+      if (kInteger && is_first) softmax.Survey(products), softmax.template Settle<Sum<T>>();
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
-      masking.Apply(scores, item.first + 16 * warp, key);
-      softmax.Weigh(scores, is_first || !kInteger);
+      softmax.template Weigh<kInteger>(scores);
     };
-    auto finish_sum = [&](RingPosition<kStages> tile) {
+    auto finish_sum = [&](RingPosition<kSummedStages> tile) {
       cute::warpgroup_wait<0>();
       Pin(sums), Pin(weights);
-      if (!kInteger) shared.values.Release(tile);
+      Summed().Release(tile);
     };
     auto prepare_sum = [&](int key) {
 #pragma unroll
@@ -236,9 +300,7 @@ struct Block {
         PackWeights<T>(scores + k / 2, weights[k / kDepth]);
         softmax.Count(weights[k / kDepth]);
       }
-      if constexpr (kInteger) {
-        Sync(warp / 4, kWarpgroup);
-      } else if (Shape::kFeatures != Features::kPlain && p.key_mask) {
+      if (!kInteger && Shape::kFeatures != Features::kPlain && p.key_mask) {
         ZeroHiddenValues(masking, key, warp / 4);
       }
       Pin(sums), Pin(weights);
@@ -252,18 +314,49 @@ struct Block {
       masking.Apply(products, item.first + 16 * warp, key);
       softmax.Survey(products);
     });
+    STAMP(2);
+#ifdef AHEAD
+    if constexpr (kInteger) {
+      int key = masking.First();
+      start_scores();
+      cute::warpgroup_wait<0>();
+      Pin(products);
+      masking.Apply(products, item.first + 16 * warp, key);
+      softmax.Survey(products), softmax.template Settle<Sum<T>>();
+      while (true) {
+        shared.keys.Release(key_at);
+#pragma unroll
+        for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
+        softmax.template Weigh<true>(scores);
+        prepare_sum(key);
+        const auto previous = SummedAt();
+        Advance();
+        if ((key = masking.Next(key)) >= masking.End()) {
+          shared.queries.ReleaseByLane(query_at);
+          start_sum(previous);
+          finish_sum(previous);
+          return;
+        }
+        start_scores();
+        start_sum(previous);
+        finish_sum(previous);
+        Pin(products);
+        masking.Apply(products, item.first + 16 * warp, key);
+      }
+    }
+#endif
     int key = masking.First();
     start_scores();
-    TransposeValues(warp);
     cute::warpgroup_wait<0>();
+    STAMP(3);
     weigh(key, true);
     prepare_sum(key);
+    STAMP(4);
     while ((key = masking.Next(key)) < masking.End()) {
-      const RingPosition<kStages> previous = ValueAt();
+      const auto previous = SummedAt();
       Advance();
       start_scores();
       start_sum(previous);
-      TransposeValues(warp);
       cute::warpgroup_wait<1>();
       weigh(key, false);
       Pin(scores);
@@ -272,43 +365,24 @@ struct Block {
       prepare_sum(key);
     }
     shared.queries.ReleaseByLane(query_at);
-    start_sum(ValueAt());
-    finish_sum(ValueAt());
+    STAMP(5);
+    start_sum(SummedAt());
+    STAMP(6);
+    finish_sum(SummedAt());
     Advance();
-  }
-
-  FB_DEVICE TransposedTile& Transposed(int warp) { return shared.transposed[warp / 4 * 2 + turn]; }
-
-  FB_DEVICE void TransposeValues(int warp) {
-    if constexpr (kInteger) {
-      turn ^= 1;
-      shared.values.AwaitFull(value_at);
-#pragma unroll
-      for (int i = 0; i < kKeys / 32 * kColumns / 16; i += 4) {
-        const int block = i + warp % 4;
-        const int key = block / (kColumns / 16) * 32, column = block % (kColumns / 16) * 16;
-        uint32_t words[4];
-        LoadTransposedBytes(&shared.value[value_at.stage].Unit(key + Lane(), column), words);
-        cute::SM90_U32x4_STSM_N::copy(
-            words[0], words[1], words[2], words[3],
-            Transposed(warp).Unit(column + Lane() % 8 * 2 + Lane() / 8 % 2, key + Lane() / 16 * 16));
-      }
-      cutlass::arch::fence_view_async_shared();
-      shared.values.ReleaseByLane(value_at);
-    }
   }
 
   // A weight of zero would not remove NaN from the values that the key mask hides. Each consumer
   // writes the same zeros, so that none has to wait for another.
   FB_DEVICE void ZeroHiddenValues(const Mask& masking, int key, int consumer) {
     if (masking.HasAllKeys(key)) return;
-    shared.values.AwaitFull(ValueAt());
+    shared.values.AwaitFull(key_at);
     constexpr int kThreadsPerRow = kWarpgroup / kKeys;
     const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
     if (!masking.HasKey(key + row)) {
       for (int column = thread % kThreadsPerRow * 8; column < kColumns;
            column += 8 * kThreadsPerRow) {
-        shared.value[ValueAt().stage].Unit(row, column) = {};
+        shared.value[key_at.stage].Unit(row, column) = {};
       }
     }
     cutlass::arch::fence_view_async_shared();
@@ -318,11 +392,13 @@ struct Block {
   // A consumer with no real query still keeps step with the rings.
   FB_DEVICE void SkipItem(const Mask& masking) {
     shared.queries.ReleaseByLane(query_at);
-    ForEachTile(masking, [&](Ring<kStages>& ring, RingPosition<kStages> at, int, bool is_value) {
+    auto pass = [](auto& ring, auto at) {
       ring.AwaitFull(at);
       __syncwarp();
-      if ((kInteger && is_value) || Lane() == 0) ring.ReleaseByLane(at);
-    });
+      ring.Release(at);
+    };
+    ForEachSurveyed(masking, [&](int) { pass(shared.keys, key_at); });
+    ForEachTile(masking, [&](int) { pass(shared.keys, key_at), pass(Summed(), SummedAt()); });
   }
 
   template <class Out>
@@ -352,7 +428,7 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
     Kernel(const __grid_constant__ typename B::Arguments args) {
   // What the block starts with, less the producer's, shared among the consumers.
   constexpr int kLaunchRegisters = 65536 / (B::kThreads * B::Shape::kBlocksPerSm) / 8 * 8;
-  constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : 32;
+  constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : PR;
   constexpr int kConsumerRegisters =
       (kLaunchRegisters * (B::kConsumers + 1) - kProducerRegisters) / B::kConsumers / 8 * 8;
   B block{args};
@@ -367,11 +443,18 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
 
   // Consumers touch the call's results only for items that the producer sent after its wait.
   if (warp >= B::kConsumerWarps) {
-    if constexpr (B::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (B::kLendsRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == B::kConsumerWarps) block.Produce();
+    if constexpr (B::kInteger) {
+      const int transposer = warp - B::kConsumerWarps - 1;
+      if (0 <= transposer && transposer < B::kTransposers) block.Transpose(transposer);
+    }
   } else {
-    if constexpr (B::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (B::kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     block.Consume(warp);
+#ifdef FB_TRACE
+    if (warp == 0 && blockIdx.x == 5) for (int j = Lane(); j < 128; j += 32) trace[0][0][j] = block.shared.stamps[0][j];
+#endif
   }
 }
 

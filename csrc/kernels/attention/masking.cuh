@@ -5,19 +5,20 @@
 #pragma once
 
 #include "kernels/attention/work.cuh"
-#include "kernels/common/bytes.cuh"
 
 namespace fb {
 
 inline constexpr float kLog2E = 1.44269504f;
 
-template <class Input, int kTileKeys, Features kFeatures>
+template <int kTileKeys, Features kFeatures>
 class Masking {
   static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
   static constexpr int kWords = kTileKeys / 32;
 
  public:
-  FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item) : p_(p), item_(item) {}
+  // `input_scale` is the product of the queries' and the keys'.
+  FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item, float input_scale = 1)
+      : p_(p), item_(item), input_scale_(input_scale) {}
 
   // Key tiles start at First(), then Next(key), and so on, while that is below End().
   FB_DEVICE int First() const {
@@ -48,11 +49,7 @@ class Masking {
   }
 
   // What turns the scores that Apply leaves into exponents of 2.
-  FB_DEVICE float Log2Scale() const {
-    if constexpr (kAll) return kLog2E;
-    // Tiny input scales must not make it 0, which would turn hidden scores into NaN.
-    return Byte<Input> ? MaxKeepingNan(p_.scale * kLog2E * InputScale(), 1e-30f) : p_.scale * kLog2E;
-  }
+  FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E * input_scale_; }
 
   // Finishes a warp's strip of products, for the queries from position `query` and the keys from
   // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further.
@@ -66,7 +63,7 @@ class Masking {
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
     if constexpr (kAll) {
       const float scale =
-          InputScale() * (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
+          input_scale_ * (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
       ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {
@@ -114,10 +111,6 @@ class Masking {
     for (int i = 0; i < kTileKeys / 2; ++i) f(i);
   }
 
-  FB_DEVICE float InputScale() const {
-    return Byte<Input> ? p_.query_scale.At(item_.group) * p_.key_scale.At(item_.group) : 1;
-  }
-
   FB_DEVICE int SkipHidden(int key) const {
     if (!p_.key_mask) return key;
     while (key < End() && Word(key) == 0) key += 32;
@@ -136,6 +129,7 @@ class Masking {
 
   const AttentionParams& p_;
   const WorkItem& item_;
+  const float input_scale_;
 };
 
 }  // namespace fb

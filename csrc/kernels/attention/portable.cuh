@@ -59,12 +59,14 @@ __global__ void __launch_bounds__(kThreads)
   const int row = 16 * Warp();
 
   WorkFinder<kRows> finder(p, max_items);
+  GroupScales<T> scales;
   ReleaseNextKernel();
   WaitForPreviousKernel();
   for (int index = blockIdx.x;; index += gridDim.x) {
     const WorkItem item = finder.Find(index);
     if (item.rows == 0) return;
-    const Masking<T, kKeys, Features::kAll> masking(p, item);
+    scales.Update(p, item.group);
+    const Masking<kKeys, Features::kAll> masking(p, item, scales.scores);
     const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
     auto copy_keys = [&](T* tile, const Heads& from, int key) {
       const uint64_t present = masking.Word(key) | uint64_t{masking.Word(key + 32)} << 32;
@@ -98,12 +100,13 @@ __global__ void __launch_bounds__(kThreads)
       CopyTile<Arch, kThreads, kRows, kColumns>(
           shared.query, p.query.At<const T>(item.group, token, item.head), p.query.token_stride,
           p.head_size, [&](int i) { return i < item.queries; }, Byte<T> ? p.query.slab_stride : 32);
-      for (int later = key; Byte<T> && (later = masking.Next(later)) < masking.End();) {
-        copy_keys(key_tile, p.key, later);
+      for (int each = key; Byte<T> && each < masking.End(); each = masking.Next(each)) {
+        copy_keys(key_tile, p.key, each);
         AwaitCopies<Arch, 0>();
-        if (row < item.queries) score(scores, later), softmax.Survey(scores);
+        if (row < item.queries) score(scores, each), softmax.Survey(scores);
         __syncthreads();
       }
+      if (Byte<T>) softmax.template Settle<float>();
       copy_keys(key_tile, p.key, key);
     }
     while (key < masking.End()) {
@@ -142,7 +145,7 @@ __global__ void __launch_bounds__(kThreads)
     }
 
     float out[kColumns / 2];
-    softmax.Finish(sums, out, p, item, row);
+    softmax.Finish(sums, out, scales.out, p, item, row);
     Store<Byte<T>>(out, p, item, row);
   }
 }

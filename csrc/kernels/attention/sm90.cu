@@ -89,6 +89,7 @@ bool NeedsBalancing(const AttentionParams& p) {
 
 template <class B>
 void LaunchBlocks(const AttentionParams& p, Context& context) {
+  static_assert((sizeof(typename B::Storage) + 1024) * B::Shape::kBlocksPerSm <= 228 << 10);
   typename B::Arguments args{.p = p, .max_items = int(p.MaxWorkItems(B::kRows))};
   auto map = [&]<class Tile>(const Heads& x, int tokens, int heads) {
     return decltype(args.out)::template Make<Tile>(x, p.groups, tokens, heads, p.head_size);
@@ -137,17 +138,12 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
       Row<WideGeneral>("attention_sm90_wide_general"),
-      Int8Row<Narrow>("attention_sm90_int8_narrow"),
+      Int8Row<V<Serves<32, Features::kPlain>, 1, 64, 4, 4>>("attention_sm90_int8_narrow"),
       Int8Row<Tall>("attention_sm90_int8_tall", PrefersTall),
-      Int8Row<V<P64, 1, 64, 4, 4>>("attention_sm90_int8_short"),
-      Int8Row<V<P64, 1, 64, 6, 3>>("attention_sm90_int8_short3"),
-      Int8Row<V<P64, 1, 128, 3, 3>>("attention_sm90_int8_long"),
-      Int8Row<V<P64, 2, 64, 6, 2>>("attention_sm90_int8_two"),
-      Int8Row<V<P64, 3, 64, 8, 1>>("attention_sm90_int8_three"),
+      Int8Row<V<P64, 1, 64, 3, 4>>("attention_sm90_int8_short"),
       Int8Row<Masked>("attention_sm90_int8_masked"),
       Int8Row<Wide>("attention_sm90_int8_wide"),
       Int8Row<V<I64, 3, 128, 4, 1>>("attention_sm90_int8_interleaved_tall", PrefersTall),
-      Int8Row<V<I64, 1, 64, 4, 4>>("attention_sm90_int8_interleaved"),
-      Int8Row<V<I64, 2, 64, 6, 2>>("attention_sm90_int8_interleaved_two"),
+      Int8Row<V<I64, 1, 64, 3, 4>>("attention_sm90_int8_interleaved"),
   };
 }

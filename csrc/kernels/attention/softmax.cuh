@@ -10,6 +10,26 @@
 
 namespace fb {
 
+// The scales of 8-bit arrays, kept from one item to the next since a load would delay each.
+template <class T>
+struct GroupScales {
+  float scores = 1;  // Turns a product of queries and keys into a real one.
+  float out = 1;     // Turns a mean of the values into the result.
+  int group = -1;
+
+  FB_DEVICE void Update(const AttentionParams& p, int of_group) {
+    if (of_group == group) return;
+    group = of_group;
+    out = __fdividef(1, p.out_scale.At(group));
+    if constexpr (Byte<T>) {
+      // It must not underflow to 0, which would turn hidden scores into NaN.
+      scores = MaxKeepingNan(p.query_scale.At(group) * p.key_scale.At(group), 1e-30f);
+      // Integer weights cannot carry NaN to the result.
+      out *= isnan(scores) ? NAN : p.value_scale.At(group);
+    }
+  }
+};
+
 template <class T>
 class Softmax {
   static constexpr bool kExact = sizeof(T) == 4, kInteger = Byte<T>;
@@ -21,7 +41,7 @@ class Softmax {
     if (kInteger) log2_steps_ = keys <= (1 << 24) / 255 ? 7.99435344f : __log2f(max((1 << 24) / keys, 1));
   }
 
-  // Takes note of a tile's largest scores. A call of Weigh that may raise them must follow.
+  // Takes note of a tile's largest scores.
   template <class Score, int N>
   FB_DEVICE void Survey(const Score (&scores)[N]) {
     using Signed = std::conditional_t<std::is_integral_v<Score>, int, float>;
@@ -36,24 +56,37 @@ class Softmax {
     }
   }
 
-  // Turns a tile's scores into weights, relative to the largest score so far.
-  template <int N>
-  FB_DEVICE void Weigh(float (&scores)[N], bool may_raise = true) {
+  // Ends a survey. Integer scores that were all hidden count as minus infinity.
+  template <class Score>
+  FB_DEVICE void Settle() {
+#pragma unroll
+    for (float& top : top_) {
+      top = LaneMax<4>(top);
+      if (std::is_integral_v<Score> && top == kHiddenInteger) top = -INFINITY;
+    }
+  }
+
+  // Turns a tile's scores into weights, relative to the largest score so far. In int8 that must be
+  // settled, and kConverted says that the scores were masked as integers.
+  template <bool kConverted = false, int N>
+  FB_DEVICE void Weigh(float (&scores)[N]) {
     const float old_top[2] = {top_[0], top_[1]};
-    if (may_raise) Survey(scores);
+    if (!kInteger) Survey(scores), Settle<float>();
     float offset[2], shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (may_raise) top_[half] = LaneMax<4>(top_[half]);
       shift[half] = top_[half] == -INFINITY ? 0 : top_[half];
       if (!kInteger) decay_[half] = Exp2((old_top[half] - shift[half]) * log2_scale_);
       offset[half] = shift[half] * log2_scale_;
     }
     // Subtracting the offset in the same instruction as scaling is cheaper, but its rounding error
     // lands in the exponent. That matters only for huge scores.
-    if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024) {
+    // Likewise, only a tiny scale leaves the least integer any weight.
+    if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 || (kConverted && log2_scale_ < 1e-8f)) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) scores[i] -= shift[RowHalf(i)];
+      for (int i = 0; i < N; ++i) {
+        scores[i] = kConverted && scores[i] == kHiddenInteger ? -INFINITY : scores[i] - shift[RowHalf(i)];
+      }
       offset[0] = offset[1] = 0;
     }
     if (!kInteger) total_[0] *= decay_[0], total_[1] *= decay_[1];
@@ -84,35 +117,37 @@ class Softmax {
 
   // Normalises the strip that starts at `row` of the item's tile, and writes its log-sum-exp.
   template <int N>
-  FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], const AttentionParams& p,
+  FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], float out_scale, const AttentionParams& p,
                         const WorkItem& item, int row) const {
-    const float value_scale = kInteger ? p.value_scale.At(item.group) : 1;
-    const float out_scale = p.out_scale.At(item.group);
-    const bool lost = kInteger && isnan(p.query_scale.At(item.group) * p.key_scale.At(item.group));
-    float factor[2];
+    float total[2], factor[2];
     bool blind[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int own = row + StripRow(half);
-      const float total = LaneSum<4>(ToFloat(total_[half]));
-      // Integer weights cannot be NaN, so scales that are must not look like having no key.
-      blind[half] = (total == 0 && !lost) || own >= item.queries;
-      factor[half] = kExact ? 1 / (total * out_scale) : __fdividef(value_scale, total * out_scale);
-      if (p.lse && own < item.rows && Lane() % 4 == 0) {
-        const int64_t token = item.origin + item.first + own;
-        p.lse.Group<float>(item.group)[token * p.heads + item.head] =
-            blind[half] ? -INFINITY
-                        : top_[half] * (log2_scale_ * kLn2) + (__logf(total) - log2_steps_ * kLn2);
-      }
+      total[half] = LaneSum<4>(ToFloat(total_[half]));
+      const bool no_key = (total[half] == 0) & !(kInteger && isnan(out_scale));
+      blind[half] = no_key | (row + StripRow(half) >= item.queries);
+      factor[half] = kExact ? out_scale / total[half] : out_scale * Reciprocal(total[half]);
+      if (kInteger) factor[half] = blind[half] ? 0 : factor[half];
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      out[i] = blind[RowHalf(i)] ? 0 : ToFloat(sums[i]) * factor[RowHalf(i)];
+      // Floats may hold NaN, which a factor of 0 would not remove.
+      out[i] = !kInteger && blind[RowHalf(i)] ? 0 : ToFloat(sums[i]) * factor[RowHalf(i)];
+    }
+    if (!p.lse || Lane() % 4) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = row + StripRow(half);
+      if (own >= item.rows) break;
+      const int64_t token = item.origin + item.first + own;
+      p.lse.Group<float>(item.group)[token * p.heads + item.head] =
+          blind[half] ? -INFINITY
+                      : top_[half] * (log2_scale_ * kLn2) + (__logf(total[half]) - log2_steps_ * kLn2);
     }
   }
 
  private:
-  static constexpr float kLn2 = 0.69314718f;
+  static constexpr float kLn2 = 0.69314718f, kHiddenInteger = -0x1p31f;
 
   const float log2_scale_;
   float log2_steps_ = 0;

@@ -61,11 +61,12 @@ struct alignas(1024) SwizzledTile {
   FB_DEVICE void StoreResults(int column, const float* c) {
     static_assert(sizeof(T) == kItemBytes);
     if constexpr (Byte<T>) {
-      auto* pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(0), column)) + Lane() % 4;
-      auto* lower_pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(1), column)) + Lane() % 4;
+      // Written so that all chunks, and both of a lane's rows, visibly share their addresses.
+      auto* pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(0), column % kChunkColumns));
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        (RowHalf(i) ? lower_pairs : pairs)[i & 4] = PackBytes<T>(c[i], c[i + 1]);
+        const int offset = Offset(8 * RowHalf(i), column / kChunkColumns * kChunkColumns + i / 4 * 8);
+        pairs[Lane() % 4 + offset / 2] = PackBytes<T>(c[i], c[i + 1]);
       }
     } else {
       cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),

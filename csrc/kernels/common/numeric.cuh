@@ -91,6 +91,11 @@ FB_DEVICE float Exp2(float x) {
   return x;
 }
 
+FB_DEVICE float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Reductions over aligned runs of kLanes lanes, with the result in each.
 template <int kLanes, class Combine>
 FB_DEVICE float LaneReduce(float x, Combine combine) {

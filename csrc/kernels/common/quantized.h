@@ -20,7 +20,8 @@ struct QuantizedOut : Array {
   // Optional float32 [rows]. In place of `scale`, each row gets the one at which its largest
   // magnitude just fits, or NaN if it holds one, and that is written here.
   Array row_scales;
-  // Whether each 64 columns are first multiplied by kron(H8, I4, H2) / 4, of Hadamard matrices.
+  // Whether each 64 columns are first multiplied by kron(H8, I4, H2) / 4, of Hadamard matrices, and
+  // the column with the bits abcdef is moved to decabf.
   bool rotated = false;
 
   // Later columns stay as they are.

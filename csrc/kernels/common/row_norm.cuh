@@ -27,12 +27,13 @@ struct RowNormStorage {
 
   // As floats, and thread by thread, so that reading them has no bank conflicts.
   Vector<float, kRun> parameters[3][Shape::kValues / kRun][Shape::kThreads];
-  float partial[4][kRowNormWarps];
+  alignas(16) float partial[4][32 / Shape::kLanes][kRowNormWarps];
 
-  // Warps that have the same columns take a parameter each.
+  // Threads that have the same columns take a parameter each.
   FB_DEVICE void Keep(Parameter which, const Array& array, int group,
                       const Columns<Shape>& columns) {
-    if (Shape::kThreads <= 32 && threadIdx.x / Shape::kThreads != which * 32 / Shape::kThreads) return;
+    const int row = Shape::kWarps == 1 ? threadIdx.x / 32 : Shape::RowInWarp();
+    if (Shape::kThreads <= 32 && row != which) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
       const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
       ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = values[i]; });
@@ -40,7 +41,7 @@ struct RowNormStorage {
   }
 
   FB_DEVICE Vector<float, kRun>& Run(Parameter which, int i) {
-    return parameters[which][i / kRun][threadIdx.x % Shape::kThreads];
+    return parameters[which][i / kRun][Shape::Thread()];
   }
   FB_DEVICE float Get(Parameter which, int i) { return Run(which, i)[i % kRun]; }
 
@@ -59,10 +60,11 @@ struct RowNormStorage {
   template <class Combine>
   FB_DEVICE float OverRow(float x, int turn, Combine combine) {
     x = LaneReduce<Shape::kLanes>(x, combine);
-    if constexpr (Shape::kThreads > 32) {
-      if (Lane() == 0) partial[turn][threadIdx.x / 32] = x;
+    if constexpr (Shape::kWarps > 1) {
+      float* const parts = partial[turn][Shape::RowInWarp()];
+      if (Lane() % Shape::kLanes == 0) parts[threadIdx.x / 32] = x;
       __syncthreads();
-      x = LaneReduce<kRowNormWarps>(partial[turn][Lane() % kRowNormWarps], combine);
+      x = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
     }
     return x;
   }
@@ -84,9 +86,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
             step = group_blocks * kRowsAtOnce;
   const int rows = RowCount(p.row_count, group, p.rows);
   // Where a warp has several rows, those past the last repeat it, so that all lanes stay together.
-  const int place = Lane() / Shape::kLanes;
+  const int place = Shape::RowInWarp();
   auto own_row = [&](int warp_row) { return place ? min(warp_row + place, rows - 1) : warp_row; };
-  int warp_row = first + threadIdx.x / Shape::kThreads - place, row = own_row(warp_row);
+  int warp_row = first + threadIdx.x / 32 / Shape::kWarps, row = own_row(warp_row);
   ReleaseNextKernel();
   WaitForPreviousKernel();
   if (first >= rows) return;
@@ -168,7 +170,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
 
     if (quantized.row_scales) {
       const float row_scale = RowScale(quantized, shared.OverRow(magnitude, turn, Larger()));
-      if (threadIdx.x % Shape::kThreads == 0) quantized.row_scales.Group<float>(group)[row] = row_scale;
+      if (Shape::Thread() == 0) quantized.row_scales.Group<float>(group)[row] = row_scale;
       factor = Factor(quantized, row_scale);
     }
     for_each_segment([&] {
@@ -222,24 +224,25 @@ class RowNormTable {
       auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kEightBits>(p, context); };
       const int width = p.norm.width;
       if constexpr (Byte<T>) {
-        const int lanes = Tune("FB_LN_LANES", 32);
-        if (lanes == 16 && width <= 768) return launch(RowShape<16, 8, 6>{});
-        if (lanes == 16) return launch(RowShape<16, 8, 8>{});
-        if (lanes == 8 && width <= 768) return launch(RowShape<8, 8, 12>{});
+        // Four rows to a warp make whole cache lines of each slab.
+        const int lanes = Tune("FB_LN_LANES", p.norm.interleaved ? 8 : 32);
+        if (lanes == 8 && width <= 768) return launch(RowShape<8, 4, 8, 3>{});
+        if (lanes == 8) return launch(RowShape<8, 4, 8, 4>{});
+        if (lanes == 4 && width <= 768) return launch(RowShape<4, 4, 8, 6>{});
       }
       if constexpr (!kEightBits) {
-        if (width <= 256) return launch(RowShape<32, 8, 1>{});
+        if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});
       }
-      if (width <= 512) return launch(RowShape<32, 8, 2>{});
-      if (width <= 768) return launch(RowShape<32, 8, 3>{});
-      launch(RowShape<32, 8, 4>{});
+      if (width <= 512) return launch(RowShape<32, 1, 8, 2>{});
+      if (width <= 768) return launch(RowShape<32, 1, 8, 3>{});
+      launch(RowShape<32, 1, 8, 4>{});
     });
   }
 
   template <int kSize, int kCount>
   static void LaunchBlocks(const Params& p, Context& context) {
-    using Shape = RowShape<kRowNormThreads, kSize, kCount>;
-    using Narrow = RowShape<kRowNormThreads, kSize, kCount / 2>;
+    using Shape = RowShape<32, kRowNormWarps, kSize, kCount>;
+    using Narrow = RowShape<32, kRowNormWarps, kSize, kCount / 2>;
     Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
       if constexpr (!kEightBits) {
         if (p.norm.width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, false>(p, context);
@@ -253,14 +256,20 @@ class RowNormTable {
 
   template <class T, class Shape, bool kResident, bool kEightBits>
   static void LaunchShape(const Params& p, Context& context) {
-    // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
-    // 27.3 us at 16,384 x 768, against 28.0 with four.
-    int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
-    if (int64_t{p.norm.groups} * group_blocks > 8 * context.gpu().multiprocessors) {
-      group_blocks = CeilDiv(group_blocks, Byte<T> ? Tune("FB_LN_ROWS", 8) : Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
-    }
     // 16-bit rows of 768 fit in the registers of six blocks, if the compiler is told to try.
     constexpr int kMinBlocks = sizeof(T) <= 2 && Shape::kValues == 24 ? (kEightBits ? 5 : 6) : Byte<T> && Shape::kThreads == 32 ? 4 : Shape::kValues == 48 ? 3 : 1;
+    int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
+    const int64_t blocks = int64_t{p.norm.groups} * group_blocks;
+    const int sms = context.gpu().multiprocessors;
+    if (Byte<T>) {
+      // Short rows need more turns to pay for the parameters. On an H100 at 131,072 x 768, 110 us
+      // with eight, against 127 with two and 121 with 24.
+      group_blocks = CeilDiv(group_blocks, std::min<int64_t>(CeilDiv(blocks, kMinBlocks * sms), Tune("FB_LN_ROWS", 8)));
+    } else if (blocks > 8 * sms) {
+      // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
+      // 27.3 us at 16,384 x 768, against 28.0 with four.
+      group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
+    }
     Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
            p, group_blocks);

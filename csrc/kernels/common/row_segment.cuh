@@ -1,15 +1,20 @@
-// How a row is spread over the threads of a block, of a warp, or of a part of one.
+// How a row is spread over the threads of a warp or a block.
 #pragma once
 
 #include "kernels/common/quantize.cuh"
 
 namespace fb {
 
-template <int kThreadsPerRow, int kVectorSize, int kVectorsPerThread>
+// A row has kLaneCount lanes in each of kWarpCount warps. Their other lanes have the next rows.
+template <int kLaneCount, int kWarpCount, int kVectorSize, int kVectorsPerThread>
 struct RowShape {
-  static constexpr int kThreads = kThreadsPerRow, kSize = kVectorSize, kCount = kVectorsPerThread;
+  static constexpr int kLanes = kLaneCount, kWarps = kWarpCount, kThreads = kLanes * kWarps;
+  static constexpr int kSize = kVectorSize, kCount = kVectorsPerThread;
   static constexpr int kValues = kSize * kCount, kColumns = kThreads * kValues;
-  static constexpr int kLanes = kThreads < 32 ? kThreads : 32;  // Of one warp.
+
+  // This thread's place among those of its row, and that row's among those of its warp.
+  FB_DEVICE static int Thread() { return threadIdx.x / 32 % kWarps * kLanes + threadIdx.x % kLanes; }
+  FB_DEVICE static int RowInWarp() { return threadIdx.x % 32 / kLanes; }
 };
 
 // One thread's share of Shape::kColumns consecutive columns.
@@ -40,7 +45,7 @@ struct Columns {
   int slab_rows = 0;
 
   FB_DEVICE int OfVector(int v) const {
-    return first + (v * Shape::kThreads + threadIdx.x % Shape::kThreads) * Shape::kSize;
+    return first + (v * Shape::kThreads + Shape::Thread()) * Shape::kSize;
   }
   FB_DEVICE bool HasValue(int i) const { return OfVector(i / Shape::kSize) < width; }
 
@@ -74,14 +79,23 @@ struct Columns {
     for (int v = 0; v < Shape::kCount; ++v) {
       Vector<float, Shape::kSize> mixed = z.vectors[v];
       if constexpr (Shape::kSize == 8) {
-#pragma unroll
-        for (int i = 0; i < 8; i += 2) Butterfly(mixed.items[i], mixed.items[i + 1]);
+        float* const x = mixed.items;
 #pragma unroll
         for (int step = 1; step < 8; step *= 2) {
-          const float sign = Lane() & step ? -1 : 1;
 #pragma unroll
-          for (float& x : mixed.items) x = fmaf(sign, x, __shfl_xor_sync(kAllLanes, x, step));
+          for (int i = 0; i < 8; ++i) {
+            if (i & step) continue;
+            if (step > 1) {
+              // Trades this bit of the lane for that of the index, which also reorders the columns.
+              const bool upper = Lane() & step;
+              const float other = __shfl_xor_sync(kAllLanes, upper ? x[i] : x[i + step], step);
+              x[i] = upper ? other : x[i], x[i + step] = upper ? x[i + step] : other;
+            }
+            Butterfly(x[i], x[i + step]);
+          }
         }
+#pragma unroll
+        for (float& own : mixed.items) own = fmaf(Lane() % 2 ? -1 : 1, own, __shfl_xor_sync(kAllLanes, own, 1));
       }
 #pragma unroll
       for (int i = 0; i < Shape::kSize; ++i) {

@@ -7,7 +7,12 @@
 
 namespace fb {
 
-// With kFast, the functions are accurate to the rounding of a 16-bit result, not of a float.
+// What an activation's argument must be multiplied by beforehand. Its scales take that up for free.
+FB_DEVICE float ArgumentScale(Activation activation) {
+  return activation == Activation::kGelu || activation == Activation::kGeluTanh ? 0.5f : 1.f;
+}
+
+// The GELUs take h = x / 2, and are h + h tanh(u) for a polynomial u.
 template <bool kFast>
 struct Activations {
   FB_DEVICE static float Tanh(float x) {
@@ -16,18 +21,17 @@ struct Activations {
     return x;
   }
 
-  // x (1 + tanh(u)) / 2
-  FB_DEVICE static float Gate(float x, float u) { return fmaf(0.5f * x, Tanh(u), 0.5f * x); }
-
-  FB_DEVICE static float Gelu(float x) {
-    if constexpr (!kFast) return 0.5f * x * erfcf(-0.70710678f * x);
+  FB_DEVICE static float Gelu(float h) {
+    if constexpr (!kFast) return h * erfcf(-1.41421356f * h);
     // A fit of the erf form, within 3e-5 of it, that costs one hardware tanh.
-    const float s = fminf(x * x, 49.f);
-    return Gate(x, x * (0.7975079f + s * (0.0370056f - 0.00035152f * s)));
+    const float s = fminf(h * h, 12.25f);
+    return fmaf(h, Tanh(h * (1.5950158f + s * (0.2960448f - 0.01124864f * s))), h);
   }
 
-  FB_DEVICE static float GeluTanh(float x) {
-    return Gate(x, x * (0.79788456f + 0.035677408f * x * x));
+  // With `coarse` it is a fit of the erf form too, within 3e-4, which is enough for 8 bits.
+  FB_DEVICE static float GeluTanh(float h, bool coarse) {
+    const float linear = coarse ? 1.6003142f : 1.5957691f, cubic = coarse ? 0.2776072f : 0.2854193f;
+    return fmaf(h, Tanh(h * fmaf(cubic, h * h, linear)), h);
   }
 
   // Unlike fmaxf, this keeps NaN.
@@ -64,10 +68,15 @@ struct Accumulator {
     ForEach([&](float& x, int strip, int i) { x = ToFloat(sums.values[strip][i]); });
   }
 
-  // row_scale(row) * scale(i) * value + bias(i), where the last two are of the i-th value's column.
-  template <class RowScale, class ColumnScale, class Bias>
-  FB_DEVICE void Scale(RowScale row_scale, ColumnScale scale, Bias bias) {
-    ForEach([&](float& x, int strip, int i) { x = fmaf(scale(i), row_scale(Row(strip, i)) * x, bias(i)); });
+  template <class RowScale>
+  FB_DEVICE void ScaleRows(RowScale scale) {
+    ForEach([&](float& x, int strip, int i) { x *= scale(Row(strip, i)); });
+  }
+
+  // scale(i) * value + bias(i), where both are those of the i-th value's column.
+  template <class ColumnScale, class Bias>
+  FB_DEVICE void Scale(ColumnScale scale, Bias bias) {
+    ForEach([&](float& x, int, int i) { x = fmaf(scale(i), x, bias(i)); });
   }
 
   // The butterflies of a rotation. A thread holds all the columns that they mix.
@@ -88,16 +97,18 @@ struct Accumulator {
     }
   }
 
+  // With kFast it is accurate to the rounding of a 16-bit result, or with `coarse` of an 8-bit one.
   template <bool kFast>
-  FB_DEVICE void Activate(Activation activation) {
+  FB_DEVICE void Activate(Activation activation, bool coarse = false) {
     using F = Activations<kFast>;
-    switch (activation) {
+    coarse &= activation == Activation::kGelu;
+    switch (coarse ? Activation::kGeluTanh : activation) {
       case Activation::kNone:
         return;
       case Activation::kGelu:
         return ForEach([](float& x, int, int) { x = F::Gelu(x); });
       case Activation::kGeluTanh:
-        return ForEach([](float& x, int, int) { x = F::GeluTanh(x); });
+        return ForEach([&](float& x, int, int) { x = F::GeluTanh(x, coarse); });
       case Activation::kRelu:
         return ForEach([](float& x, int, int) { x = F::Relu(x); });
       case Activation::kSilu:
@@ -108,8 +119,9 @@ struct Accumulator {
   }
 };
 
+// It includes the ArgumentScale.
 FB_DEVICE float Alpha(const GemmParams& p, int group) {
-  return p.alpha ? *p.alpha.Group<const float>(group) : 1.f;
+  return ArgumentScale(p.activation) * (p.alpha ? *p.alpha.Group<const float>(group) : 1.f);
 }
 
 // The weight of c, which is 0 if it must not be read.

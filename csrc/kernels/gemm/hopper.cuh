@@ -20,41 +20,30 @@
 //   received[warp]   the other blocks' parts of that warp's strip are in the inbox
 #pragma once
 
-#include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/hopper_slice.cuh"
-#include "kernels/gemm/row_exchange.cuh"
+#include "kernels/gemm/hopper_epilogue.cuh"
 
+#ifndef PF
+#define PF 5
+#endif
 namespace fb::hopper_gemm {
 
-struct Arguments {
-  CUtensorMap a, b, c, out, quantized;
-  GemmParams p;
-  Division division;
-  int early_steps;  // How many slices of b to load while the previous kernel finishes.
-  Region clear;     // Scratch to zero for later kernels.
-};
-
 // c and out are of type Element, and so are a and b unless they have 8 bits.
-template <class Element, int kItemBytes, class TileShape, bool kTransposeA, bool kTransposeB>
+template <class Element, int kItemBytes, class TileShape, bool kTransposeA, bool kTransposeB,
+ Steps kSteps = Steps{}>
 struct Block {
   using T = Element;
   using Shape = TileShape;
   using SliceA = Slice<kItemBytes, Shape::kRows, kTransposeA>;
   using SliceB = Slice<kItemBytes, Shape::kColumns, !kTransposeB>;
-  using Strip = SwizzledTile<2, 16, Shape::kColumns>;
-  using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
-  using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
   using Position = RingPosition<Shape::kStages>;
   static constexpr int kDepth = kSliceBytes / kItemBytes;
   static constexpr bool kMaySplit = Shape::kConsumers == 1, kScaled = kItemBytes == 1;
-
-  struct Brief {
-    Tile tile;
-    float alpha, beta, out_scale;
-    alignas(16) float bias[Shape::kColumns];
-    float norm_gamma[Shape::kColumns], norm_beta[Shape::kColumns];
-    float column_scales[Shape::kColumns], row_scales[Shape::kRows];  // If kScaled.
-  };
+  using Finisher = Epilogue<T, Shape, kScaled, kSteps>;
+  using Strip = typename Finisher::Strip;
+  using Results = typename Finisher::Results;
+  // Consumers that share a tile have the registers to keep rotated results through the next tile's
+  // products, by when the other blocks' magnitudes have long arrived.
+  static constexpr bool kDefers = Shape::kTeamSize == 2 && kSteps.scaling == Scaling::kRotated;
 
   struct Storage {
     SliceA a[Shape::kStages];
@@ -62,7 +51,7 @@ struct Block {
     // Teams take turns, warp by warp. A block of a split needs only the first one or two,
     // and keeps its inbox in the rest.
     Strip staging[kMaySplit ? 7 : Shape::kTeamWarps][Shape::kStrips];
-    Brief brief[2];
+    Brief<Shape, kScaled> brief[2];
     Ring<2> briefs;
     Ring<Shape::kStages> ring;
     Barrier staged[Shape::kTeams][Shape::kTeamWarps], received[4];
@@ -88,10 +77,6 @@ struct Block {
   FB_DEVICE int Owner(int warp) const { return warp & (args.division.cluster.splits - 1); }
   FB_DEVICE bool Finishes(int warp) const { return !Splits() || Owner(warp) == schedule.rank; }
 
-  FB_DEVICE static int RowInTile(int warp, int own_row) {
-    return Shape::StripStart(warp, own_row / 2) + StripRow(own_row % 2);
-  }
-
   FB_DEVICE Strip* Staging(int warp) {
     return shared.staging[Splits() ? warp >> args.division.cluster.splits / 2 : warp];
   }
@@ -115,11 +100,21 @@ struct Block {
     Position at;
     for (int i = 0; i < schedule.tiles; ++i) {
       if (i > 0) tile = schedule.At(i);
+#ifdef PF
+      const Tile next = i + 1 < schedule.tiles ? schedule.At(i + 1) : Tile{0, -1, 0};
+#endif
 #pragma unroll 1
       for (int step = 0; step < schedule.steps; ++step, at.Advance()) {
         if (i > 0 || step >= early_steps) start_slice(at, tile, step);
         shared.a[at.stage].Load(args.a, GroupCoordinate(p.a, tile.group), tile.row, depth(step), 1,
                                 0, Address(shared.ring.full[at.stage]));
+#ifdef PF
+        if (kScaled && args.prefetches) {
+          int ahead = step + PF; Tile t = tile;
+          if (ahead >= schedule.steps) ahead -= schedule.steps, t = next;
+          if (ahead < schedule.steps && t.row >= 0 && ahead % 4 == t.column / Shape::kColumns % 4) shared.a[0].Prefetch(args.a, GroupCoordinate(p.a, t.group), t.row, depth(ahead));
+        }
+#endif
       }
     }
   }
@@ -139,34 +134,8 @@ struct Block {
     RingPosition<2> at;
     for (int i = 0; i < schedule.tiles; ++i, at.Advance()) {
       const Tile tile = schedule.At(i);
-      Brief& brief = shared.brief[at.stage];
-      auto fetch = [&](float* to, const Array& from) {
-        float values[Shape::kColumns / 32];
-        LoadColumns(values, from, tile.group, p.n,
-                    [&](int j) { return tile.column + 32 * j + Lane(); });
-#pragma unroll
-        for (int j = 0; j < Shape::kColumns / 32; ++j) to[32 * j + Lane()] = values[j];
-      };
       shared.briefs.AwaitEmpty(at);
-      fetch(brief.bias, p.bias);
-      if (p.norm_gamma) fetch(brief.norm_gamma, p.norm_gamma), fetch(brief.norm_beta, p.norm_beta);
-      const float alpha = Alpha(p, tile.group);
-      if (Lane() == 0) {
-        brief.tile = tile, brief.alpha = alpha, brief.beta = Beta(p, tile.group);
-        brief.out_scale = p.quantized.scale.At(tile.group);
-      }
-      if constexpr (kScaled) {
-        auto fetch_scales = [&]<int N>(float(&to)[N], const Scales& from, int first, int end, float factor) {
-          float values[N / 32];
-#pragma unroll
-          for (int j = 0; j < N / 32; ++j) values[j] = from.At(tile.group, min(first + 32 * j + Lane(), end - 1));
-#pragma unroll
-          for (int j = 0; j < N / 32; ++j) to[32 * j + Lane()] = factor * values[j];
-        };
-        fetch_scales(brief.column_scales, p.b_scales, tile.column, p.n, alpha);
-        if (i == 0) WaitForPreviousKernel();
-        fetch_scales(brief.row_scales, p.a_scales, tile.row, p.m, 1);
-      }
+      shared.brief[at.stage].Write(p, tile);
       shared.briefs.full[at.stage].arrive();
     }
   }
@@ -174,16 +143,22 @@ struct Block {
   FB_DEVICE void Consume(int team, int warp) {
     WaitForPreviousKernel();
     if (team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect()) Stage(0, warp);
+    Results acc;
+    Tile tile;
+    auto store_rotated = [&](int i) { Finisher{args, schedule, i, warp}.StoreRotated(acc, tile); };
     for (int i = team; i < schedule.tiles; i += Shape::kTeams) {
       __syncwarp();
-      Results acc;
+      const auto at = RingPosition<2>::After(i);
       auto compute = [&]<class Operand>(Operand) {
         Accumulator<Shape::kStrips, Shape::kColumns, Sum<Operand>> sums = {};
-        Multiply<Operand>(i, team, warp, sums);
+        Multiply<Operand>(i, team, warp, sums, [&] {
+          if (kDefers && i > 0) store_rotated(i - 1);
+        });
+        if (kSteps.fixed) shared.briefs.AwaitFull(at);
         acc.Convert(sums);
       };
       if constexpr (kScaled) {
-        VisitByte(p.a.dtype, compute);
+        VisitByte(Finisher::StepsOf(p).operands, compute);
       } else {
         compute(T{});
       }
@@ -191,15 +166,19 @@ struct Block {
         if (Splits()) SumSplits(warp, acc);
         if (!Finishes(warp)) return;
       }
-      const auto at = RingPosition<2>::After(i);
-      shared.briefs.AwaitFull(at);
-      Finish(shared.brief[at.stage], i, warp, acc);
+      if (!kSteps.fixed) shared.briefs.AwaitFull(at);
+      const auto& brief = shared.brief[at.stage];
+      if (Finisher{args, schedule, i, warp}.Finish(acc, brief, Staging(warp), shared.staged[team][warp])) {
+        tile = brief.tile;
+        if (!kDefers) store_rotated(i);
+      }
       __syncwarp();
       shared.briefs.ReleaseByLane(at);
       cute::tma_store_wait<0>();
       if (i + 1 < schedule.tiles && Elect()) Stage(i + 1, warp);
     }
     __syncwarp();
+    if (kDefers && schedule.tiles > 0) store_rotated(schedule.tiles - 1);
   }
 
   // Hands a warp's free staging strips to the team of tile i, with c loaded into them.
@@ -221,8 +200,9 @@ struct Block {
     }
   }
 
-  template <class Operand, class Sums>
-  FB_DEVICE void Multiply(int i, int team, int warp, Sums& acc) {
+  // Calls `meanwhile` once the last products are issued.
+  template <class Operand, class Sums, class F>
+  FB_DEVICE void Multiply(int i, int team, int warp, Sums& acc, F meanwhile) {
     using Mma = Wgmma<Operand, Shape::kColumns, SliceA::kTransposed, SliceB::kTransposed>;
     Pin(acc.values);
     if (Shape::kTeams == 2 && i > 0) Sync(team, 2 * kWarpgroup);
@@ -249,6 +229,7 @@ struct Block {
     if (Shape::kTeams == 2 && i + 1 < schedule.tiles) {
       Arrive(team ^ 1, 2 * kWarpgroup);
     }
+    meanwhile();
     cute::warpgroup_wait<0>();
     Pin(acc.values);
     release(previous);
@@ -278,104 +259,6 @@ struct Block {
       for (int i = 0; i < Results::kValues; i += 4) {
         const float4 x = inbox(slot, i);
         values[i] += x.x, values[i + 1] += x.y, values[i + 2] += x.z, values[i + 3] += x.w;
-      }
-    }
-  }
-
-  FB_DEVICE void Finish(const Brief& brief, int i, int warp, Results& acc) {
-    const Tile& tile = brief.tile;
-    auto parameter = [](const float* columns, int value) {
-      const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
-      return value % 2 ? pair.y : pair.x;
-    };
-    const float alpha = brief.alpha;
-    acc.Scale([&](int row) { return kScaled ? brief.row_scales[RowInTile(warp, row)] : 1; },
-              [&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
-              [&](int value) { return parameter(brief.bias, value); });
-    acc.template Activate<true>(p.activation);
-
-    Strip* const staging = Staging(warp);
-    const int round = i / Shape::kTeams, team = i % Shape::kTeams;
-    auto await_staging = [&] { shared.staged[team][warp].wait(round % 2); };
-    if (const float beta = brief.beta; beta != 0) {
-      await_staging();
-#pragma unroll
-      for (int strip = 0; strip < Shape::kStrips; ++strip) {
-#pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += 16) {
-          const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
-#pragma unroll
-          for (int j = 0; j < 8; ++j) acc.values[strip][column / 2 + j] += beta * c[j];
-        }
-      }
-    }
-
-    const RowExchange<Shape> exchange{
-        p, (schedule.RowOfBlocks() * Shape::kTeams + team) * schedule.column_tiles,
-        tile.column / Shape::kColumns, round, warp};
-    if (p.norm_gamma) {
-      exchange.Normalize(acc, [&](float x, int value) {
-        return fmaf(x, parameter(brief.norm_gamma, value), parameter(brief.norm_beta, value));
-      });
-    }
-    if (!kScaled || p.out) {
-      await_staging();
-      Store<T, Strip>(args.out, tile, warp, acc);
-    }
-    if (kScaled && p.quantized) {
-      float row_scales[Results::kRows] = {};
-      ScaleToEightBits(exchange, brief.out_scale, acc, row_scales);
-      await_staging();
-      cute::tma_store_wait<0>();
-      __syncwarp();
-      VisitByte(p.quantized.dtype,
-                [&]<class Out>(Out) { Store<Out, ByteStrip>(args.quantized, tile, warp, acc); });
-      // Last, since the fence before a store would wait for these.
-      if (p.quantized.row_scales && exchange.part == 0 && Lane() % 4 == 0) {
-#pragma unroll
-        for (int r = 0; r < Results::kRows; ++r) {
-          const int row = tile.row + RowInTile(warp, r);
-          if (row < p.m) p.quantized.row_scales.Group<float>(tile.group)[row] = row_scales[r];
-        }
-      }
-    }
-  }
-
-  FB_DEVICE void ScaleToEightBits(const RowExchange<Shape>& exchange, float static_scale, Results& acc,
-                                  float (&row_scales)[Results::kRows]) {
-    const QuantizedOut& out = p.quantized;
-    if (out.rotated) acc.Rotate();
-    if (out.row_scales) {
-      exchange.FindMagnitudes(acc, row_scales);
-#pragma unroll
-      for (float& x : row_scales) x = RowScale(out, x);
-      acc.ForEach([&](float& x, int strip, int i) { x *= Factor(out, row_scales[acc.Row(strip, i)]); });
-    } else {
-      if (const float factor = Factor(out, static_scale); factor != 1) {
-        acc.ForEach([&](float& x, int, int) { x *= factor; });
-      }
-      if (out.dtype == DType::kInt8) acc.ForEach([](float& x, int, int) { x = Symmetric<int8_t>(x); });
-    }
-  }
-
-  template <class Out, class OutStrip>
-  FB_DEVICE void Store(const CUtensorMap& map, const Tile& tile, int warp, const Results& acc) {
-#pragma unroll
-    for (int strip = 0; strip < Shape::kStrips; ++strip) {
-      auto& staging = reinterpret_cast<OutStrip&>(Staging(warp)[strip]);
-#pragma unroll
-      for (int column = 0; column < Shape::kColumns; column += 16) {
-        staging.template StoreResults<Out>(column, acc.values[strip] + column / 2);
-      }
-      cute::tma_store_fence();
-      __syncwarp();
-      if (Elect()) {
-#pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += OutStrip::kChunkColumns) {
-          cute::SM90_TMA_STORE_3D::copy(&map, staging.Box(0, column), tile.column + column,
-                                        tile.row + Shape::StripStart(warp, strip), tile.group);
-        }
-        cute::tma_store_arrive();
       }
     }
   }

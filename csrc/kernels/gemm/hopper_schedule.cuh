@@ -42,6 +42,15 @@ struct Division {
   cutlass::FastDivmod band;      // Tiles go row by row through bands of this many columns.
 };
 
+struct Arguments {
+  CUtensorMap a, b, c, out, quantized;
+  GemmParams p;
+  Division division;
+  int early_steps;  // How many slices of b to load while the previous kernel finishes.
+  bool prefetches;
+  Region clear;     // Scratch to zero for later kernels.
+};
+
 struct Tile {
   int group, row, column;
 };

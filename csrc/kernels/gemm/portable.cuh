@@ -129,8 +129,9 @@ struct Block {
     const float alpha = Alpha(p, group) * kSumScale<Mma>;
     Strip acc;
     acc.Convert(sums);
-    acc.Scale([&](int half) { return Byte<T> ? p.a_scales.At(group, read_row(half)) : 1; },[&](int i) { return Byte<T> ? alpha * p.b_scales.At(group, read_column(i)) : alpha; },
-              [&](int i) { return biases[i / 4 * 2 + i % 2]; });
+    if (Byte<T>) acc.ScaleRows([&](int half) { return p.a_scales.At(group, read_row(half)); });
+    acc.Scale([&](int i) { return Byte<T> ? alpha * p.b_scales.At(group, read_column(i)) : alpha; },
+              [&](int i) { return ArgumentScale(p.activation) * biases[i / 4 * 2 + i % 2]; });
     if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
       acc.template Activate<true>(p.activation);
     } else {

@@ -103,10 +103,9 @@ struct RowExchange {
     });
   }
 
-  // The largest magnitude in each of a thread's rows.
-  FB_DEVICE void FindMagnitudes(Results& acc, float (&largest)[kOwn]) const {
-#pragma unroll
-    for (float& x : largest) x = 0;
+  // Tells the other blocks the largest magnitude in this part of each of a thread's rows.
+  FB_DEVICE void PublishMagnitudes(Results& acc) const {
+    float largest[kOwn] = {};
     acc.ForEach([&](float x, int strip, int i) {
       largest[acc.Row(strip, i)] = MaxKeepingNan(largest[acc.Row(strip, i)], fabsf(x));
     });
@@ -114,10 +113,13 @@ struct RowExchange {
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
       message.rows[r] = (__float_as_uint(LaneReduce<4>(largest[r], Larger())) & ~3u) | Tag();
-      largest[r] = 0;
     }
     if (Lane() % 4 == 0) message.Store(Slots<uint32_t>(p.magnitudes, part));
+  }
 
+  FB_DEVICE void CollectMagnitudes(float (&largest)[kOwn]) const {
+#pragma unroll
+    for (float& x : largest) x = 0;
     // Enough for BERT's widest rows in one round trip.
     constexpr int kAtOnce = kColumns == 192 ? 4 : 1024 / kColumns;
     for (int start = 0; start <= last; start += 4 * kAtOnce) {

@@ -61,7 +61,7 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
            steps >= 2 * cluster.splits * Tune("FB_SPLIT", SizeOf(p.dtype()) == 1 ? 6 : kMinSplitSteps)) {
       cluster.splits *= 2;
     }
-  } else if (steps >= Tune("FB_SHARE", kMinSharingSteps) && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+  } else if (steps >= Tune("FB_SHARE", SizeOf(p.dtype()) == 1 ? 6 : kMinSharingSteps) && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
              (!spans || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;
   }
@@ -105,6 +105,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
     return false;
   }
   if (p.quantized && SizeOf(p.dtype()) > 1) return false;
+  if (p.quantized.rotated && (p.quantized.dtype != DType::kInt8 || !p.quantized.row_scales)) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
@@ -117,6 +118,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
 
 template <class Shape>
 bool Prefers(const GemmParams& p, const Gpu& gpu) {
+  if (int want = Tune(p.norm_gamma ? (p.k > p.n ? "FB_DOWN" : "FB_OUT") : p.n == 3 * p.k ? "FB_QKV" : "FB_UP", 0)) return want == Shape::kColumns * 10 + Shape::kTeamSize;
   auto cycles = [&]<class S>(S) {
     return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
   };
@@ -145,10 +147,11 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
                  B::SliceB::Map(p, p.b, p.n, cluster.rows),
                  strips(p.c),
                  strips(p.out),
-                 strips.template operator()<typename B::ByteStrip>({p.quantized, p.n}),
+                 strips.template operator()<typename B::Finisher::ByteStrip>({p.quantized, p.n}),
                  p,
                  plan.division,
                  early_steps,
+ Tune("FB_PF", 0) && p.norm_gamma,
                  context.TakeUncleared()};
   // Tiles that all run at once end no sooner for being fewer, and reading the count delays them.
   if (plan.is_one_wave) args.p.row_count = {};
@@ -157,10 +160,38 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
          args);
 }
 
+// The epilogues of a quantised encoder layer that gain from kernels of their own.
+constexpr Steps kGeluToFloat8{.fixed = true, .operands = DType::kFloat8, .activation = Activation::kGelu, .scaling = Scaling::kStaticFloat8};
+constexpr Steps kGeluToInt8{.fixed = true, .scales_rows = true, .activation = Activation::kGelu, .scaling = Scaling::kRotated};
+template <DType kOperands>
+constexpr Steps kNormToInt8{.fixed = true, .operands = kOperands, .scales_rows = kOperands == DType::kInt8, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kRotated};
+
+// Launches the kernel with these steps, if they are the call's.
+template <class T, class Shape, Steps kSteps>
+bool LaunchFixed(const GemmParams& p, Context& context) {
+  if (Steps::Of(p, true) != kSteps || Tune("FB_GENERAL", 0)) return false;
+  using Floats = std::conditional_t<kSteps.stores_floats, T, BFloat16>;
+  LaunchBlocks<Block<Floats, 1, Shape, false, true, kSteps>>(p, context);
+  return true;
+}
+
+template <class T, class Shape>
+void LaunchBytes(const GemmParams& p, Context& context) {
+  if constexpr (Shape::kColumns >= 128) {
+    if (LaunchFixed<T, Shape, kGeluToFloat8>(p, context)) return;
+    if (LaunchFixed<T, Shape, kGeluToInt8>(p, context)) return;
+  }
+  if constexpr (Shape::kColumns >= 128 && Shape::kTeamSize == 2) {
+    if (LaunchFixed<T, Shape, kNormToInt8<DType::kFloat8>>(p, context)) return;
+    if (LaunchFixed<T, Shape, kNormToInt8<DType::kInt8>>(p, context)) return;
+  }
+  LaunchBlocks<Block<T, 1, Shape, false, true>>(p, context);
+}
+
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
   VisitHalf(HalfDType(p), [&]<class T>(T) {
-    if (SizeOf(p.dtype()) == 1) return LaunchBlocks<Block<T, 1, Shape, false, true>>(p, context);
+    if (SizeOf(p.dtype()) == 1) return LaunchBytes<T, Shape>(p, context);
     if constexpr (kTransposes<Shape>) {
       if (p.transpose_a && p.transpose_b)
         return LaunchBlocks<Block<T, 2, Shape, true, true>>(p, context);

@@ -1,0 +1,235 @@
+// The Hopper GEMM's epilogue, from a warp's sums to its results in global memory.
+//
+// Floats and plain 8-bit results leave through staging strips and TMA, which also bring c. Rotated
+// ones are in the order in which threads hold them, and leave from registers.
+#pragma once
+
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/hopper_slice.cuh"
+#include "kernels/gemm/row_exchange.cuh"
+
+namespace fb::hopper_gemm {
+
+enum class Scaling { kNoBytes, kStaticFloat8, kStaticInt8, kByRow, kRotated };
+
+// What an epilogue does. Most kernels read that from the call. One that has it `fixed` has no
+// branch between steps, so that their loads, special functions and arithmetic overlap.
+struct Steps {
+  bool fixed = false;
+  DType operands = DType::kInt8;
+  bool scales_rows = false;
+  Activation activation = Activation::kNone;
+  bool adds = false, norms = false, stores_floats = false;
+  Scaling scaling = Scaling::kNoBytes;
+
+  FB_HOST_DEVICE static Steps Of(const GemmParams& p, bool fixed) {
+    const QuantizedOut& out = p.quantized;
+    const Scaling scaling = !out                                         ? Scaling::kNoBytes
+                            : out.rotated                                ? Scaling::kRotated
+                            : out.row_scales                             ? Scaling::kByRow
+                            : out.dtype == DType::kFloat8 ? Scaling::kStaticFloat8
+                                                                         : Scaling::kStaticInt8;
+    return {fixed,     p.a.dtype,          bool(p.a_scales), p.activation,
+            bool(p.c), bool(p.norm_gamma), bool(p.out),      scaling};
+  }
+
+  bool operator==(const Steps&) const = default;
+};
+
+// A tile's scalars and parameters. Only 8-bit operands, kScaled, have scales.
+template <class Shape, bool kScaled>
+struct Brief {
+  static constexpr int kColumns = Shape::kColumns;
+  Tile tile;
+  float alpha, beta, out_scale;
+  alignas(16) float bias[kColumns];
+  float norm_gamma[kColumns], norm_beta[kColumns];
+  float column_scales[kColumns], row_scales[Shape::kRows];
+
+  // By one warp. All but the rows' scales are inputs of the call.
+  FB_DEVICE void Write(const GemmParams& p, const Tile& of) {
+    auto write = [](auto& to, float factor, auto load) {
+      constexpr int kCount = sizeof(to) / sizeof(float) / 32;
+      float values[kCount];
+      load(values);
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) to[32 * j + Lane()] = factor * values[j];
+    };
+    auto columns = [&](const Array& array) {
+      return [&](auto& values) {
+        LoadColumns(values, array, of.group, p.n, [&](int j) { return of.column + 32 * j + Lane(); });
+      };
+    };
+    auto scales = [&](const Scales& array, int first, int end) {
+      return [&, first, end]<int kCount>(float(&values)[kCount]) {
+#pragma unroll
+        for (int j = 0; j < kCount; ++j) values[j] = array.At(of.group, min(first + 32 * j + Lane(), end - 1));
+      };
+    };
+    write(bias, ArgumentScale(p.activation), columns(p.bias));
+    if (p.norm_gamma) write(norm_gamma, 1, columns(p.norm_gamma)), write(norm_beta, 1, columns(p.norm_beta));
+    const float product_scale = Alpha(p, of.group);
+    if (Lane() == 0) {
+      tile = of, alpha = product_scale, beta = Beta(p, of.group);
+      if (kScaled) out_scale = p.quantized.scale.At(of.group);
+    }
+    if constexpr (kScaled) {
+      write(column_scales, product_scale, scales(p.b_scales, of.column, p.n));
+      WaitForPreviousKernel();
+      if (p.a_scales) write(row_scales, 1, scales(p.a_scales, of.row, p.m));
+    }
+  }
+};
+
+// One warp's part in finishing the i-th tile of its block. c and out are of type T.
+template <class T, class Shape, bool kScaled, Steps kSteps>
+struct Epilogue {
+  using Strip = SwizzledTile<2, 16, Shape::kColumns>;
+  using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
+  using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
+
+  const Arguments& args;
+  const Schedule<Shape>& schedule;
+  const int i, warp;
+  const GemmParams& p = args.p;
+
+  FB_DEVICE static Steps StepsOf(const GemmParams& p) { return kSteps.fixed ? kSteps : Steps::Of(p, false); }
+
+  // Returns whether the results are rotated, and left for StoreRotated. `staged` says when the
+  // strips are the warp's, and hold c if it is read.
+  FB_DEVICE bool Finish(Results& acc, const Brief<Shape, kScaled>& brief, Strip* staging,
+                        Barrier& staged) const {
+    const Steps steps = StepsOf(p);
+    auto await_staging = [&] { staged.wait(i / Shape::kTeams % 2); };
+    auto parameter = [](const float* columns, int value) {
+      const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
+      return value % 2 ? pair.y : pair.x;
+    };
+    if (kScaled && steps.scales_rows) acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
+    const float alpha = brief.alpha;
+    acc.Scale([&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
+              [&](int value) { return parameter(brief.bias, value); });
+    acc.template Activate<true>(steps.activation, kScaled && !steps.stores_floats && !steps.norms);
+
+    if (const float beta = brief.beta; steps.adds && beta != 0) {
+      await_staging();
+#pragma unroll
+      for (int strip = 0; strip < Shape::kStrips; ++strip) {
+#pragma unroll
+        for (int column = 0; column < Shape::kColumns; column += 16) {
+          const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
+#pragma unroll
+          for (int j = 0; j < 8; ++j) acc.values[strip][column / 2 + j] += beta * c[j];
+        }
+      }
+    }
+    if (steps.norms) {
+      Exchange(brief.tile).Normalize(acc, [&](float x, int value) {
+        return fmaf(x, parameter(brief.norm_gamma, value), parameter(brief.norm_beta, value));
+      });
+    }
+    if (!kScaled || steps.stores_floats) {
+      await_staging();
+      Store<T, Strip>(acc, args.out, brief.tile, staging);
+    }
+    if (!kScaled || steps.scaling == Scaling::kNoBytes) return false;
+
+    if (steps.scaling == Scaling::kRotated) {
+      acc.Rotate();
+      Exchange(brief.tile).PublishMagnitudes(acc);
+      await_staging();  // The next tile's turn must not overtake this one's.
+      return true;
+    }
+    float scales[Results::kRows] = {};
+    if (steps.scaling == Scaling::kByRow) {
+      Exchange(brief.tile).PublishMagnitudes(acc);
+      FindScales(acc, brief.tile, scales);
+    } else if (const float factor = Factor(p.quantized, brief.out_scale); steps.scaling == Scaling::kStaticInt8) {
+      acc.ForEach([&](float& x, int, int) { x = Symmetric<int8_t>(x * factor); });
+    } else if (kSteps.fixed || factor != 1) {
+      acc.ScaleRows([&](int) { return factor; });
+    }
+    await_staging();
+    if (steps.stores_floats) cute::tma_store_wait<0>();
+    __syncwarp();
+    VisitByte(steps.scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
+              [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, brief.tile, staging); });
+    // Last, since the fence before a store would wait for these.
+    if (steps.scaling == Scaling::kByRow) StoreScales(brief.tile, scales);
+    return false;
+  }
+
+  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile) const {
+    float scales[Results::kRows];
+    FindScales(acc, tile, scales);
+#pragma unroll
+    for (int r = 0; r < Results::kRows; ++r) {
+      const int row = tile.row + RowInTile(r);
+      int8_t* const to = p.quantized.Group<int8_t>(tile.group) + int64_t{row} * p.n + tile.column;
+#pragma unroll
+      for (int column = 0; column < Shape::kColumns; column += 64) {
+        uint32_t words[4];
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          const float* c = acc.values[r / 2] + column / 2 + r % 2 * 2 + w % 2 * 16 + w / 2 * 4;
+          words[w] = PackBytes<int8_t>(c[0], c[1], PackBytes<int8_t>(c[8], c[9]));
+        }
+        if (row < p.m && tile.column + column < p.n) {
+          reinterpret_cast<uint4*>(to + column)[Lane() % 4] = {words[0], words[1], words[2], words[3]};
+        }
+      }
+    }
+    StoreScales(tile, scales);
+  }
+
+  FB_DEVICE int RowInTile(int own_row) const {
+    return Shape::StripStart(warp, own_row / 2) + StripRow(own_row % 2);
+  }
+
+  FB_DEVICE RowExchange<Shape> Exchange(const Tile& tile) const {
+    const int row_of_slots = schedule.RowOfBlocks() * Shape::kTeams + i % Shape::kTeams;
+    return {p, row_of_slots * schedule.column_tiles, tile.column / Shape::kColumns, i / Shape::kTeams, warp};
+  }
+
+  // Gives each row its scale, once all its parts have published their magnitudes, and divides by it.
+  FB_DEVICE void FindScales(Results& acc, const Tile& tile, float (&scales)[Results::kRows]) const {
+    Exchange(tile).CollectMagnitudes(scales);
+#pragma unroll
+    for (float& x : scales) x = RowScale(p.quantized, x);
+    acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
+  }
+
+  FB_DEVICE void StoreScales(const Tile& tile, const float (&scales)[Results::kRows]) const {
+#pragma unroll
+    for (int r = 0; r < Results::kRows; ++r) {
+      const int row = tile.row + RowInTile(r);
+      if (tile.column == 0 && Lane() % 4 == 0 && row < p.m) {
+        p.quantized.row_scales.Group<float>(tile.group)[row] = scales[r];
+      }
+    }
+  }
+
+  template <class Out, class OutStrip>
+  FB_DEVICE void Store(const Results& acc, const CUtensorMap& map, const Tile& tile, Strip* staging) const {
+#pragma unroll
+    for (int strip = 0; strip < Shape::kStrips; ++strip) {
+      auto& staged = reinterpret_cast<OutStrip&>(staging[strip]);
+#pragma unroll
+      for (int column = 0; column < Shape::kColumns; column += 16) {
+        staged.template StoreResults<Out>(column, acc.values[strip] + column / 2);
+      }
+      cute::tma_store_fence();
+      __syncwarp();
+      if (Elect()) {
+#pragma unroll
+        for (int column = 0; column < Shape::kColumns; column += OutStrip::kChunkColumns) {
+          cute::SM90_TMA_STORE_3D::copy(&map, staged.Box(0, column), tile.column + column,
+                                        tile.row + Shape::StripStart(warp, strip), tile.group);
+        }
+        cute::tma_store_arrive();
+      }
+    }
+  }
+};
+
+}  // namespace fb::hopper_gemm
