@@ -14,6 +14,7 @@ void EncoderLayerOp(const Call& call, Context& context) {
   Require(sequences >= 0, "cu_seqlens is empty");
   const Array x = call.Get("x", shape);
   const bool quantized = call.Has("operand");
+  const int terms = quantized && call.Shape("out_weight", 3)[2] == 2 * int64_t{width} ? 2 : 1;
 
   auto vector = [&](const std::string& name, int64_t size, DTypeSet dtypes = kFloatDTypes) {
     return call.Get(name, {layers, size}, dtypes).Offset(index * size);
@@ -53,9 +54,10 @@ void EncoderLayerOp(const Call& call, Context& context) {
                 .sequences = sequences,
                 .max_seqlen = call.Int("max_seqlen"),
                 .qkv = qkv,
-                .attention_out = projection("out", width, width, "attention"),
+                .attention_out = projection("out", terms * width, width, "attention"),
                 .up = projection("up", width, inner),
                 .down = projection("down", inner, width, "output"),
+                .attention_terms = terms,
                 .activation = ReadActivation(call),
                 .epsilon = call.Float("epsilon"),
                 .tf32 = call.Int("tf32") != 0,

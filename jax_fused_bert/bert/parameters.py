@@ -23,7 +23,8 @@ class Embeddings(NamedTuple):
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
     """The shape of each field of `Embeddings` and `Layers`."""
     depth, width = config.num_hidden_layers, config.hidden_size
-    sizes = {"width": width, "qkv_width": 3 * width, "inner": config.intermediate_size}
+    sizes = {"width": width, "attended": width, "qkv_width": 3 * width}
+    sizes["inner"] = config.intermediate_size
     return {
         "word_table": (config.vocab_size, width),
         "position_table": (config.max_position_embeddings, width),

@@ -7,6 +7,7 @@ With 8-bit weights, each kernel emits the operand that the next weight takes: fp
 int8 rotated and with a scale for each token. The residual stream and attention stay in floats.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,11 @@ from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
 from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output
-from jax_fused_bert.quantization import FP8, INT8, Quantized, quantize
+from jax_fused_bert.quantization import FP8, INT8, Quantized, dequantize, quantize
+
+# fp8's rounding of the output projection is most of an int8 model's error, the more so on long texts.
+# A second term, after the first along `in`, removes it. That is cheap where the product is short.
+_WIDEST_WITH_TWO_TERMS = 512
 
 
 class Layers(NamedTuple):
@@ -44,12 +49,19 @@ class Layers(NamedTuple):
 
     def quantize(self, dtype: np.dtype) -> "Layers":
         """With weights in 8 bits, and a scale for each of their columns."""
+        rounded: dict[str, Any] = {
+            name: quantize(getattr(self, name), dtype, axis=-2, rotate=dtype == INT8)
+            for name in WEIGHTS
+            if name != "out_weight"
+        }
         # Attention never sees a whole token, so it cannot find the scale that int8 needs.
-        dtypes = dict.fromkeys(WEIGHTS, dtype) | {"out_weight": FP8}
-        return Layers._make(
-            quantize(x, dtypes[name], axis=-2, rotate=dtypes[name] == INT8) if name in dtypes else x
-            for name, x in self._asdict().items()
-        )
+        weight = dequantize(self.out_weight)
+        out = quantize(weight, FP8, axis=-2)
+        if dtype == INT8 and out.shape[-1] <= _WIDEST_WITH_TWO_TERMS:
+            error = weight - dequantize(out, jnp.float32)
+            second = quantize(error, FP8, axis=-2, scale=out.scale)
+            out = dataclasses.replace(out, values=jnp.concatenate([out.values, second.values], -1))
+        return self._replace(out_weight=out, **rounded)
 
 
 WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))
@@ -58,7 +70,7 @@ WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))
 AXES = dict.fromkeys(Layers._fields, ("width",)) | {
     "qkv_weight": ("width", "qkv_width"),
     "qkv_bias": ("qkv_width",),
-    "out_weight": ("width", "width"),
+    "out_weight": ("attended", "width"),
     "up_weight": ("width", "inner"),
     "up_bias": ("inner",),
     "down_weight": ("inner", "width"),
@@ -136,6 +148,9 @@ def _reference(
             max_seqlen=max_seqlen,
             out_dtype=p.out_weight.dtype,
         ).reshape(tokens, width)
+        if isinstance(context, Quantized):
+            terms = p.out_weight.shape[0] // width
+            context = dataclasses.replace(context, values=jnp.tile(context.values, (1, terms)))
         norm = p.attention_gamma, p.attention_beta
         s = project(context, p.out_weight, p.out_bias, s.x, norm, to=p.up_weight)
         options = feeding(p.down_weight)

@@ -23,19 +23,6 @@
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/hopper.cuh"
 
-#ifdef FB_TRACE
-#undef STAMP
-#define STAMP(n) do { uint32_t t_; asm volatile("mov.u32 %0, %%clock;" : "=r"(t_)::"memory"); if (warp == 0 && i < 8) shared.stamps[i][n] = t_; } while (0)
-#endif
-#ifndef PR
-#define PR (B::Shape::kBlocksPerSm == 4 ? 24 : 32)
-#endif
-#ifndef QS
-#define QS 2
-#endif
-#ifndef TS
-#define TS 2
-#endif
 namespace fb::hopper_attention {
 
 // A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
@@ -48,7 +35,7 @@ struct Block {
   static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kColumns = Shape::kColumns;
   static constexpr bool kInteger = Byte<T>;
   static constexpr int kConsumerWarps = 4 * kConsumers, kTransposers = kInteger ? 2 : 0;
-  static constexpr int kQueryStages = kInteger ? QS : 2, kSummedStages = kInteger ? TS : kStages;
+  static constexpr int kSummedStages = kInteger ? 2 : kStages;
   static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
   static constexpr int kStarting = 32 * (kConsumerWarps + kTransposers + 1);
   // Only whole warpgroups can hand their registers to others.
@@ -69,26 +56,22 @@ struct Block {
   };
 
   struct Storage {
-    QueryTile query[kQueryStages];
+    QueryTile query[2];
     KeyTile key[kStages], value[kStages];
     Tile<Half, 16> staging[kConsumerWarps];
     std::array<TransposedTile, kInteger ? kSummedStages : 0> transposed_value;
-    WorkItem items[kQueryStages];
-    Ring<kQueryStages> queries;
+    WorkItem items[2];
+    Ring<2> queries;
     Ring<kStages> keys, values;
     Ring<kSummedStages> transposed;
-#ifdef FB_TRACE
-    uint32_t stamps[8][16];
-#endif
   };
 
   const Arguments& args;
   const AttentionParams& p = args.p;
   Storage& shared = SharedStorage<Storage>();
-  RingPosition<kQueryStages> query_at;
+  RingPosition<2> query_at;
   RingPosition<kStages> key_at, value_at;
   RingPosition<kSummedStages> transposed_at;
-  int i = 0;
 
   // The ring whose tiles the consumers sum. Without a survey it keeps step with the keys'.
   FB_DEVICE Ring<kSummedStages>& Summed() {
@@ -214,12 +197,10 @@ struct Block {
   FB_DEVICE void Consume(int warp) {
     Sync(kStarted, kStarting);
     GroupScales<T> scales;
-    for (;; query_at.Advance(), ++i) {
-      STAMP(0);
+    for (;; query_at.Advance()) {
       shared.queries.AwaitFull(query_at);
       const WorkItem item = shared.items[query_at.stage];
       if (item.rows == 0) break;
-      STAMP(1);
       scales.Update(p, item.group);
       const Mask masking(p, item, scales.scores);
       Softmax<T> softmax(masking.Log2Scale(), item.keys);
@@ -231,9 +212,7 @@ struct Block {
       }
       if (16 * warp < item.rows) {
         float out[kColumns / 2];
-        STAMP(7);
         softmax.Finish(sums, out, scales.out, p, item, 16 * warp);
-        STAMP(8);
         auto store = [&]<class Out>(Out) { Store<Out>(item, warp, out); };
         if (Shape::kInterleaved || SizeOf(p.out.dtype) == 1) {
           VisitByte(p.out.dtype, store);
@@ -242,7 +221,6 @@ struct Block {
         } else if constexpr (!Shape::kInterleaved) {
           VisitHalf(p.out.dtype, store);
         }
-        STAMP(9);
       }
     }
     cute::tma_store_wait<0>();
@@ -314,44 +292,11 @@ struct Block {
       masking.Apply(products, item.first + 16 * warp, key);
       softmax.Survey(products);
     });
-    STAMP(2);
-#ifdef AHEAD
-    if constexpr (kInteger) {
-      int key = masking.First();
-      start_scores();
-      cute::warpgroup_wait<0>();
-      Pin(products);
-      masking.Apply(products, item.first + 16 * warp, key);
-      softmax.Survey(products), softmax.template Settle<Sum<T>>();
-      while (true) {
-        shared.keys.Release(key_at);
-#pragma unroll
-        for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
-        softmax.template Weigh<true>(scores);
-        prepare_sum(key);
-        const auto previous = SummedAt();
-        Advance();
-        if ((key = masking.Next(key)) >= masking.End()) {
-          shared.queries.ReleaseByLane(query_at);
-          start_sum(previous);
-          finish_sum(previous);
-          return;
-        }
-        start_scores();
-        start_sum(previous);
-        finish_sum(previous);
-        Pin(products);
-        masking.Apply(products, item.first + 16 * warp, key);
-      }
-    }
-#endif
     int key = masking.First();
     start_scores();
     cute::warpgroup_wait<0>();
-    STAMP(3);
     weigh(key, true);
     prepare_sum(key);
-    STAMP(4);
     while ((key = masking.Next(key)) < masking.End()) {
       const auto previous = SummedAt();
       Advance();
@@ -365,9 +310,7 @@ struct Block {
       prepare_sum(key);
     }
     shared.queries.ReleaseByLane(query_at);
-    STAMP(5);
     start_sum(SummedAt());
-    STAMP(6);
     finish_sum(SummedAt());
     Advance();
   }
@@ -417,8 +360,11 @@ struct Block {
     cute::tma_store_fence();
     __syncwarp();
     if (Elect()) {
-      args.out.Store(strip, item.group, item.origin + item.first + 16 * warp,
-                     min(item.rows - 16 * warp, 16), item.head);
+#pragma unroll 1
+      for (int copy = 0; copy < (Byte<Out> && !kInteger ? p.copies : 1); ++copy) {
+        args.out.Store(strip, item.group, item.origin + item.first + 16 * warp,
+                       min(item.rows - 16 * warp, 16), copy * p.heads + item.head);
+      }
     }
   }
 };
@@ -428,7 +374,7 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
     Kernel(const __grid_constant__ typename B::Arguments args) {
   // What the block starts with, less the producer's, shared among the consumers.
   constexpr int kLaunchRegisters = 65536 / (B::kThreads * B::Shape::kBlocksPerSm) / 8 * 8;
-  constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : PR;
+  constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : kLaunchRegisters > 64 ? 32 : 24;
   constexpr int kConsumerRegisters =
       (kLaunchRegisters * (B::kConsumers + 1) - kProducerRegisters) / B::kConsumers / 8 * 8;
   B block{args};
@@ -452,9 +398,6 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
   } else {
     if constexpr (B::kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     block.Consume(warp);
-#ifdef FB_TRACE
-    if (warp == 0 && blockIdx.x == 5) for (int j = Lane(); j < 128; j += 32) trace[0][0][j] = block.shared.stamps[0][j];
-#endif
   }
 }
 

@@ -29,9 +29,9 @@ struct Storage {
 
 // Writes the strip from `row` of an item's tile. Integer sums have each 16 columns' even ones first.
 template <bool kEvenFirst, int N>
-FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row) {
+FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row, int head) {
   VisitNumber<PortableFloat8>(p.out.dtype, [&]<class Out>(Out) {
-    Out* const tile = p.out.At<Out>(item.group, item.origin + item.first, item.head);
+    Out* const tile = p.out.At<Out>(item.group, item.origin + item.first, head);
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int own = row + StripRow(RowHalf(i)), even = (i & ~4) + i / 4 % 2;
@@ -146,7 +146,8 @@ __global__ void __launch_bounds__(kThreads)
 
     float out[kColumns / 2];
     softmax.Finish(sums, out, scales.out, p, item, row);
-    Store<Byte<T>>(out, p, item, row);
+#pragma unroll 1
+    for (int copy = 0; copy < p.copies; ++copy) Store<Byte<T>>(out, p, item, row, copy * p.heads + item.head);
   }
 }
 

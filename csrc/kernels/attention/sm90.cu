@@ -41,11 +41,18 @@ struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
 
-template <class Base, int C, int K, int S, int B> struct V : Base {
-  static constexpr int kConsumers = C, kKeys = K, kStages = S, kBlocksPerSm = B;
+// In int8, tiles are half the size. On an H100 a fourth block gains 6% on ragged batches.
+template <int kColumns, bool kInterleaved = false>
+struct ShortInt8 : Serves<kColumns, Features::kPlain, kInterleaved> {
+  static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 4;
 };
-using P64 = Serves<64, Features::kPlain>;
-using I64 = Serves<64, Features::kPlain, true>;
+// TMA is slow with rows of 32 bytes, so these share their keys among more queries.
+struct MediumInterleaved : Serves<64, Features::kPlain, true> {
+  static constexpr int kConsumers = 2, kKeys = 64, kStages = 6, kBlocksPerSm = 2;
+};
+struct TallInterleaved : Tall {
+  static constexpr bool kInterleaved = true;
+};
 
 template <class Shape>
 bool Accepts(const AttentionParams& p, const Gpu&) {
@@ -81,6 +88,12 @@ bool PrefersLong(const AttentionParams& p, const Gpu&) {
   return (p.cu_seqlens ? MeanLength(p) : p.key_tokens) > 512;
 }
 
+bool PrefersTallInt8(const AttentionParams& p, const Gpu& gpu) {
+  return PrefersTall(p, gpu) || PrefersLong(p, gpu);
+}
+
+bool PrefersMedium(const AttentionParams& p, const Gpu&) { return MeanLength(p) > 64; }
+
 // Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
 bool NeedsBalancing(const AttentionParams& p) {
   if (p.cu_seqlens && !IsDense(p)) return true;
@@ -98,7 +111,7 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   args.key = map.template operator()<typename B::KeyTile>(p.key, p.key_tokens, p.key_heads);
   args.value = map.template operator()<typename B::KeyTile>(p.value, p.key_tokens, p.key_heads);
   VisitNumber(p.out.dtype, [&]<class Out>(Out) {
-    args.out = map.template operator()<typename B::template Tile<Out, 16>>(p.out, p.tokens, p.heads);
+    args.out = map.template operator()<typename B::template Tile<Out, 16>>(p.out, p.tokens, p.copies * p.heads);
   });
   const int blocks =
       std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
@@ -138,12 +151,13 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
       Row<WideGeneral>("attention_sm90_wide_general"),
-      Int8Row<V<Serves<32, Features::kPlain>, 1, 64, 4, 4>>("attention_sm90_int8_narrow"),
-      Int8Row<Tall>("attention_sm90_int8_tall", PrefersTall),
-      Int8Row<V<P64, 1, 64, 3, 4>>("attention_sm90_int8_short"),
+      Int8Row<ShortInt8<32>>("attention_sm90_int8_narrow"),
+      Int8Row<Tall>("attention_sm90_int8_tall", PrefersTallInt8),
+      Int8Row<ShortInt8<64>>("attention_sm90_int8_short"),
       Int8Row<Masked>("attention_sm90_int8_masked"),
       Int8Row<Wide>("attention_sm90_int8_wide"),
-      Int8Row<V<I64, 3, 128, 4, 1>>("attention_sm90_int8_interleaved_tall", PrefersTall),
-      Int8Row<V<I64, 1, 64, 3, 4>>("attention_sm90_int8_interleaved"),
+      Int8Row<TallInterleaved>("attention_sm90_int8_interleaved_tall", PrefersTallInt8),
+      Int8Row<MediumInterleaved>("attention_sm90_int8_interleaved_medium", PrefersMedium),
+      Int8Row<ShortInt8<64, true>>("attention_sm90_int8_interleaved_short"),
   };
 }

@@ -31,12 +31,12 @@ struct RowNormStorage {
 
   // Threads that have the same columns take a parameter each.
   FB_DEVICE void Keep(Parameter which, const Array& array, int group,
-                      const Columns<Shape>& columns) {
+                      const Columns<Shape>& columns, float factor = 1) {
     const int row = Shape::kWarps == 1 ? threadIdx.x / 32 : Shape::RowInWarp();
     if (Shape::kThreads <= 32 && row != which) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
       const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
-      ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = values[i]; });
+      ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = factor * values[i]; });
     });
   }
 
@@ -96,9 +96,14 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   Source source(params, group);
   Columns<Shape> columns{0, p.width, p.interleaved ? p.rows : 0};
   Segment<float, Shape> z;
+  const QuantizedOut& quantized = p.quantized;
+  const bool norms = !kEightBits || p.gamma;
+  float factor = kEightBits && quantized ? Factor(quantized, quantized.scale.At(group)) : 0;
+  // A static scale can be part of gamma and beta, if nothing else is made from them.
+  const bool prescaled = kEightBits && norms && !p.out && !quantized.row_scales;
   auto keep_affine = [&] {
-    shared.Keep(Storage::kGamma, p.gamma, group, columns);
-    shared.Keep(Storage::kBeta, p.beta, group, columns);
+    shared.Keep(Storage::kGamma, p.gamma, group, columns, prescaled ? factor : 1);
+    shared.Keep(Storage::kBeta, p.beta, group, columns, prescaled ? factor : 1);
   };
   auto assemble = [&] {
     ForEachValue<Shape>([&](int i) { z.Set(i, shared.Get(Storage::kBias, i)); });
@@ -123,10 +128,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     __syncthreads();
   }
 
-  const QuantizedOut& quantized = p.quantized;
   const float share = 1.f / p.width;
-  const bool norms = !kEightBits || p.gamma;
-  float factor = kEightBits && quantized ? Factor(quantized, quantized.scale.At(group)) : 0;
   for (int turn = 2; warp_row < rows; warp_row += step, row = own_row(warp_row), turn ^= 1) {
     if constexpr (kResident) {
       assemble();
@@ -175,7 +177,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     }
     for_each_segment([&] {
       if constexpr (!kResident) normalize(), rotate();
-      ForEachValue<Shape>([&](int i) { z.Set(i, z[i] * factor); });
+      if (!prescaled) ForEachValue<Shape>([&](int i) { z.Set(i, z[i] * factor); });
       VisitByte(quantized.dtype,
                 [&]<class T>(T) { columns.Store(z, quantized.Group<T>(group), row); });
     });
@@ -229,6 +231,8 @@ class RowNormTable {
         if (lanes == 8 && width <= 768) return launch(RowShape<8, 4, 8, 3>{});
         if (lanes == 8) return launch(RowShape<8, 4, 8, 4>{});
         if (lanes == 4 && width <= 768) return launch(RowShape<4, 4, 8, 6>{});
+        if (lanes == 16 && width <= 768) return launch(RowShape<4, 4, 16, 3>{});
+        if (lanes == 16) return launch(RowShape<8, 4, 16, 2>{});
       }
       if constexpr (!kEightBits) {
         if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});

@@ -46,7 +46,7 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
   void* const wide = allocate(std::max(3 * p.width, p.inner), dtype).data;
   const Rows x{{p.x, p.width}, p.operand}, out{{p.out, p.width}, p.next_operand};
   const Rows qkv{floats_at(wide, 3 * p.width)}, inner = only_operand_at(wide, p.inner, p.down);
-  const Rows attended = only_operand_at(p.out.data, p.width, p.attention_out);
+  const Rows attended = only_operand_at(p.out.data, p.attention_terms * p.width, p.attention_out);
   const Rows normed{{allocate(p.width, dtype), p.width},
                     operand_at(allocate(quantized * p.width, DType::kInt8).data, p.width, p.up)};
 
@@ -91,6 +91,7 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
                             .key = heads_of(qkv.floats, p.width),
                             .value = heads_of(qkv.floats, 2 * p.width),
                             .out = heads_of(attended.Operand(), 0),
+                            .copies = p.attention_terms,
                             .scale = float(1 / std::sqrt(head_size)),
                             .tf32 = p.tf32,
                             .cu_seqlens = p.cu_seqlens,

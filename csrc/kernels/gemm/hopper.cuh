@@ -22,9 +22,6 @@
 
 #include "kernels/gemm/hopper_epilogue.cuh"
 
-#ifndef PF
-#define PF 5
-#endif
 namespace fb::hopper_gemm {
 
 // c and out are of type Element, and so are a and b unless they have 8 bits.
@@ -100,21 +97,11 @@ struct Block {
     Position at;
     for (int i = 0; i < schedule.tiles; ++i) {
       if (i > 0) tile = schedule.At(i);
-#ifdef PF
-      const Tile next = i + 1 < schedule.tiles ? schedule.At(i + 1) : Tile{0, -1, 0};
-#endif
 #pragma unroll 1
       for (int step = 0; step < schedule.steps; ++step, at.Advance()) {
         if (i > 0 || step >= early_steps) start_slice(at, tile, step);
         shared.a[at.stage].Load(args.a, GroupCoordinate(p.a, tile.group), tile.row, depth(step), 1,
                                 0, Address(shared.ring.full[at.stage]));
-#ifdef PF
-        if (kScaled && args.prefetches) {
-          int ahead = step + PF; Tile t = tile;
-          if (ahead >= schedule.steps) ahead -= schedule.steps, t = next;
-          if (ahead < schedule.steps && t.row >= 0 && ahead % 4 == t.column / Shape::kColumns % 4) shared.a[0].Prefetch(args.a, GroupCoordinate(p.a, t.group), t.row, depth(ahead));
-        }
-#endif
       }
     }
   }
@@ -142,16 +129,29 @@ struct Block {
 
   FB_DEVICE void Consume(int team, int warp) {
     WaitForPreviousKernel();
-    if (team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect()) Stage(0, warp);
+    if (Finisher::kStages && team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect()) Stage(0, warp);
     Results acc;
     Tile tile;
-    auto store_rotated = [&](int i) { Finisher{args, schedule, i, warp}.StoreRotated(acc, tile); };
+    float scales[Results::kRows];
+    auto find_scales = [&](int i) { Finisher{args, schedule, i, warp}.FindScales(tile, scales); };
+    auto store_rotated = [&](int i) { Finisher{args, schedule, i, warp}.StoreRotated(acc, tile, scales); };
+    auto pass_staging = [&](int to) {
+      if (!Finisher::kStages) return;
+      cute::tma_store_wait<0>();
+      if (to < schedule.tiles && Elect()) Stage(to, warp);
+      __syncwarp();
+    };
     for (int i = team; i < schedule.tiles; i += Shape::kTeams) {
       __syncwarp();
       const auto at = RingPosition<2>::After(i);
+      // A single team ends its last tile while the tensor cores work on this one.
+      auto midway = [&] {
+        if (Shape::kTeams == 1 && i > 0) pass_staging(i);
+        if (kDefers && i > 0) find_scales(i - 1);
+      };
       auto compute = [&]<class Operand>(Operand) {
         Accumulator<Shape::kStrips, Shape::kColumns, Sum<Operand>> sums = {};
-        Multiply<Operand>(i, team, warp, sums, [&] {
+        Multiply<Operand>(i, team, warp, sums, midway, [&] {
           if (kDefers && i > 0) store_rotated(i - 1);
         });
         if (kSteps.fixed) shared.briefs.AwaitFull(at);
@@ -170,15 +170,15 @@ struct Block {
       const auto& brief = shared.brief[at.stage];
       if (Finisher{args, schedule, i, warp}.Finish(acc, brief, Staging(warp), shared.staged[team][warp])) {
         tile = brief.tile;
-        if (!kDefers) store_rotated(i);
+        if (!kDefers) find_scales(i), store_rotated(i);
       }
       __syncwarp();
       shared.briefs.ReleaseByLane(at);
-      cute::tma_store_wait<0>();
-      if (i + 1 < schedule.tiles && Elect()) Stage(i + 1, warp);
+      if (Shape::kTeams > 1) pass_staging(i + 1);
     }
     __syncwarp();
-    if (kDefers && schedule.tiles > 0) store_rotated(schedule.tiles - 1);
+    if (kDefers && schedule.tiles > 0) find_scales(schedule.tiles - 1), store_rotated(schedule.tiles - 1);
+    cute::tma_store_wait<0>();
   }
 
   // Hands a warp's free staging strips to the team of tile i, with c loaded into them.
@@ -200,9 +200,9 @@ struct Block {
     }
   }
 
-  // Calls `meanwhile` once the last products are issued.
-  template <class Operand, class Sums, class F>
-  FB_DEVICE void Multiply(int i, int team, int warp, Sums& acc, F meanwhile) {
+  // Calls `midway` once the fourth step's products are issued, and `meanwhile` once the last are.
+  template <class Operand, class Sums, class Midway, class F>
+  FB_DEVICE void Multiply(int i, int team, int warp, Sums& acc, Midway midway, F meanwhile) {
     using Mma = Wgmma<Operand, Shape::kColumns, SliceA::kTransposed, SliceB::kTransposed>;
     Pin(acc.values);
     if (Shape::kTeams == 2 && i > 0) Sync(team, 2 * kWarpgroup);
@@ -225,6 +225,7 @@ struct Block {
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (step > 0) release(previous);
+      if (Shape::kTeams == 1 && step == min(3, schedule.steps - 1)) midway();
     }
     if (Shape::kTeams == 2 && i + 1 < schedule.tiles) {
       Arrive(team ^ 1, 2 * kWarpgroup);

@@ -33,6 +33,17 @@ struct Steps {
             bool(p.c), bool(p.norm_gamma), bool(p.out),      scaling};
   }
 
+  bool either_operands = false;  // Whether the first two are left to the call even so.
+
+  FB_HOST_DEVICE Steps For(const GemmParams& p) const {
+    const Steps called = Of(p, fixed);
+    if (!fixed) return called;
+    Steps own = *this;
+    if (either_operands) own.operands = called.operands, own.scales_rows = called.scales_rows;
+    own.either_operands = false;
+    return own;
+  }
+
   bool operator==(const Steps&) const = default;
 };
 
@@ -88,12 +99,14 @@ struct Epilogue {
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
 
+  static constexpr bool kStages = !kSteps.fixed || kSteps.adds || kSteps.stores_floats || kSteps.scaling != Scaling::kRotated;
+
   const Arguments& args;
   const Schedule<Shape>& schedule;
   const int i, warp;
   const GemmParams& p = args.p;
 
-  FB_DEVICE static Steps StepsOf(const GemmParams& p) { return kSteps.fixed ? kSteps : Steps::Of(p, false); }
+  FB_DEVICE static Steps StepsOf(const GemmParams& p) { constexpr Steps kOwn = kSteps; return kOwn.For(p); }
 
   // Returns whether the results are rotated, and left for StoreRotated. `staged` says when the
   // strips are the warp's, and hold c if it is read.
@@ -137,13 +150,14 @@ struct Epilogue {
     if (steps.scaling == Scaling::kRotated) {
       acc.Rotate();
       Exchange(brief.tile).PublishMagnitudes(acc);
-      await_staging();  // The next tile's turn must not overtake this one's.
+      if (kStages) await_staging();  // The next tile's turn must not overtake this one's.
       return true;
     }
     float scales[Results::kRows] = {};
     if (steps.scaling == Scaling::kByRow) {
       Exchange(brief.tile).PublishMagnitudes(acc);
-      FindScales(acc, brief.tile, scales);
+      FindScales(brief.tile, scales);
+      acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
     } else if (const float factor = Factor(p.quantized, brief.out_scale); steps.scaling == Scaling::kStaticInt8) {
       acc.ForEach([&](float& x, int, int) { x = Symmetric<int8_t>(x * factor); });
     } else if (kSteps.fixed || factor != 1) {
@@ -159,9 +173,8 @@ struct Epilogue {
     return false;
   }
 
-  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile) const {
-    float scales[Results::kRows];
-    FindScales(acc, tile, scales);
+  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile, const float (&scales)[Results::kRows]) const {
+    acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
 #pragma unroll
     for (int r = 0; r < Results::kRows; ++r) {
       const int row = tile.row + RowInTile(r);
@@ -191,12 +204,11 @@ struct Epilogue {
     return {p, row_of_slots * schedule.column_tiles, tile.column / Shape::kColumns, i / Shape::kTeams, warp};
   }
 
-  // Gives each row its scale, once all its parts have published their magnitudes, and divides by it.
-  FB_DEVICE void FindScales(Results& acc, const Tile& tile, float (&scales)[Results::kRows]) const {
+  // Gives each row its scale, once all its parts have published their magnitudes.
+  FB_DEVICE void FindScales(const Tile& tile, float (&scales)[Results::kRows]) const {
     Exchange(tile).CollectMagnitudes(scales);
 #pragma unroll
     for (float& x : scales) x = RowScale(p.quantized, x);
-    acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
   }
 
   FB_DEVICE void StoreScales(const Tile& tile, const float (&scales)[Results::kRows]) const {

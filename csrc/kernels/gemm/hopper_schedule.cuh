@@ -47,7 +47,6 @@ struct Arguments {
   GemmParams p;
   Division division;
   int early_steps;  // How many slices of b to load while the previous kernel finishes.
-  bool prefetches;
   Region clear;     // Scratch to zero for later kernels.
 };
 

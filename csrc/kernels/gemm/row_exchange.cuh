@@ -118,37 +118,41 @@ struct RowExchange {
   }
 
   FB_DEVICE void CollectMagnitudes(float (&largest)[kOwn]) const {
-#pragma unroll
-    for (float& x : largest) x = 0;
+    // Magnitudes order as their bits do, with NaN above all.
+    uint32_t bits[kOwn] = {};
     // Enough for BERT's widest rows in one round trip.
-    constexpr int kAtOnce = kColumns == 192 ? 4 : 1024 / kColumns;
-    for (int start = 0; start <= last; start += 4 * kAtOnce) {
-      const int first = start + Lane() % 4;
-      const uint32_t* const slots = Slots<uint32_t>(p.magnitudes, first);
-      Magnitudes messages[kAtOnce];
-      uint32_t strange;
-      do {
-#pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-#pragma unroll
-          for (uint32_t& row : messages[j].rows) row = Tag();
-          if (first + 4 * j <= last) messages[j].Load(slots + 4 * j * kSlotsPerBlock);
-        }
-        strange = 0;
-#pragma unroll
-        for (int j = 0; j < kAtOnce * kOwn; ++j) strange |= messages[j / kOwn].rows[j % kOwn] ^ Tag();
-      } while (__any_sync(kAllLanes, strange % 4));
-#pragma unroll
-      for (int j = 0; j < kAtOnce * kOwn; ++j) {
-        const float magnitude = __uint_as_float(messages[j / kOwn].rows[j % kOwn] & ~3u);
-        largest[j % kOwn] = MaxKeepingNan(largest[j % kOwn], magnitude);
-      }
+    constexpr int kAtOnce = kColumns >= 192 ? 4 : kColumns == 128 ? 8 : 12;
+    if (last < 4 * (kAtOnce / 4)) {
+      Collect<kAtOnce / 4>(0, bits);
+    } else {
+      for (int first = 0; first <= last; first += 4 * kAtOnce) Collect<kAtOnce>(first, bits);
     }
 #pragma unroll
-    for (float& x : largest) x = LaneReduce<4>(x, Larger());
+    for (int r = 0; r < kOwn; ++r) largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Larger());
   }
 
  private:
+  // Each of a row's four lanes takes kCount parts.
+  template <int kCount>
+  FB_DEVICE void Collect(int first, uint32_t (&bits)[kOwn]) const {
+    Magnitudes messages[kCount];
+    uint32_t in_all, in_any;
+    do {
+      in_all = in_any = Tag();
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        messages[j].Load(Slots<uint32_t>(p.magnitudes, 0) + min(first + 4 * j + Lane() % 4, last) * kSlotsPerBlock);
+      }
+#pragma unroll
+      for (const Magnitudes& message : messages) {
+#pragma unroll
+        for (uint32_t row : message.rows) in_all &= row, in_any |= row;
+      }
+    } while (__any_sync(kAllLanes, (in_all ^ in_any) % 4));
+#pragma unroll
+    for (int j = 0; j < kCount * kOwn; ++j) bits[j % kOwn] = max(bits[j % kOwn], messages[j / kOwn].rows[j % kOwn]);
+  }
+
   // A thread's messages move together, though only each on its own is atomic.
   struct Magnitudes {
     uint32_t rows[kOwn];

@@ -36,7 +36,7 @@ struct Small : TileShape<64, 64, 6, 1> {
 
 // On an H100, splitting BERT's depth of 768 gains nothing for one sequence, and sharing b gains
 // 1% at that depth but loses 3% at 384.
-constexpr int kMinSplitSteps = 8, kMinSharingSteps = 8;
+constexpr int kMinSplitDepth = 512, kMinSharingDepth = 512;
 
 // So much of b stays in L2 while all of a passes by.
 constexpr int kBandColumns = 4096;
@@ -58,10 +58,10 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   Cluster cluster;
   if (Shape::kConsumers == 1) {
     while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
-           steps >= 2 * cluster.splits * Tune("FB_SPLIT", SizeOf(p.dtype()) == 1 ? 6 : kMinSplitSteps)) {
+           p.k >= 2 * cluster.splits * kMinSplitDepth) {
       cluster.splits *= 2;
     }
-  } else if (steps >= Tune("FB_SHARE", SizeOf(p.dtype()) == 1 ? 6 : kMinSharingSteps) && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+  } else if (p.k >= kMinSharingDepth && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
              (!spans || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;
   }
@@ -79,7 +79,9 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
   // on an H100 if its other products use them too.
   const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
-  const double epilogues = Shape::kTeamSize == 1 ? 1 : spans ? 1.5 * waves : waves;
+  // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
+  const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
+  const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1) : spans ? 1.5 * waves : waves;
   return {
       {cluster, steps, clusters, band},
       units == clusters,
@@ -90,6 +92,10 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
 // Transposed operands are rare in an encoder, so only two shapes are compiled for them.
 template <class Shape>
 constexpr bool kTransposes = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
+
+// The largest tile would spill in 8 bits, and measured no faster.
+template <class Shape>
+constexpr bool kTakesBytes = !std::is_same_v<Shape, Large>;
 
 // That of c and out. With neither, out still names the one that other calls are likely to use.
 DType HalfDType(const GemmParams& p) {
@@ -104,7 +110,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;
   }
-  if (p.quantized && SizeOf(p.dtype()) > 1) return false;
+  if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
   if (p.quantized.rotated && (p.quantized.dtype != DType::kInt8 || !p.quantized.row_scales)) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
@@ -118,7 +124,6 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
 
 template <class Shape>
 bool Prefers(const GemmParams& p, const Gpu& gpu) {
-  if (int want = Tune(p.norm_gamma ? (p.k > p.n ? "FB_DOWN" : "FB_OUT") : p.n == 3 * p.k ? "FB_QKV" : "FB_UP", 0)) return want == Shape::kColumns * 10 + Shape::kTeamSize;
   auto cycles = [&]<class S>(S) {
     return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
   };
@@ -151,7 +156,6 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
                  p,
                  plan.division,
                  early_steps,
- Tune("FB_PF", 0) && p.norm_gamma,
                  context.TakeUncleared()};
   // Tiles that all run at once end no sooner for being fewer, and reading the count delays them.
   if (plan.is_one_wave) args.p.row_count = {};
@@ -160,38 +164,49 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
          args);
 }
 
-// The epilogues of a quantised encoder layer that gain from kernels of their own.
-constexpr Steps kGeluToFloat8{.fixed = true, .operands = DType::kFloat8, .activation = Activation::kGelu, .scaling = Scaling::kStaticFloat8};
-constexpr Steps kGeluToInt8{.fixed = true, .scales_rows = true, .activation = Activation::kGelu, .scaling = Scaling::kRotated};
+// The epilogues of a quantised encoder layer. On an H100, kernels of their own make BERT-base 10%
+// faster. Its two norms share one, since a layer's instructions hardly fit the cache.
 template <DType kOperands>
-constexpr Steps kNormToInt8{.fixed = true, .operands = kOperands, .scales_rows = kOperands == DType::kInt8, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kRotated};
+constexpr Steps kToFloats{.fixed = true,
+                          .operands = kOperands,
+                          .scales_rows = kOperands == DType::kInt8,
+                          .stores_floats = true};
+constexpr Steps kGeluToFloat8{.fixed = true, .operands = DType::kFloat8, .activation = Activation::kGelu, .scaling = Scaling::kStaticFloat8,};
+constexpr Steps kGeluToInt8{.fixed = true, .scales_rows = true, .activation = Activation::kGelu, .scaling = Scaling::kRotated,};
+constexpr Steps kNormToFloat8{.fixed = true, .operands = DType::kFloat8, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kStaticFloat8,};
+constexpr Steps kNormToInt8{.fixed = true, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kRotated, .either_operands = true,};
 
-// Launches the kernel with these steps, if they are the call's.
-template <class T, class Shape, Steps kSteps>
-bool LaunchFixed(const GemmParams& p, Context& context) {
-  if (Steps::Of(p, true) != kSteps || Tune("FB_GENERAL", 0)) return false;
-  using Floats = std::conditional_t<kSteps.stores_floats, T, BFloat16>;
-  LaunchBlocks<Block<Floats, 1, Shape, false, true, kSteps>>(p, context);
-  return true;
+// Launches the first kernel whose steps are the call's.
+template <class T, class Shape, Steps... kChoices>
+void LaunchFirstOf(const GemmParams& p, Context& context) {
+  auto launched = [&]<Steps kSteps>() {
+    if (Steps::Of(p, kSteps.fixed) != kSteps.For(p)) return false;
+    using Floats = std::conditional_t<kSteps.fixed && !kSteps.stores_floats, BFloat16, T>;
+    LaunchBlocks<Block<Floats, 1, Shape, false, true, kSteps>>(p, context);
+    return true;
+  };
+  (... || launched.template operator()<kChoices>());
 }
 
 template <class T, class Shape>
 void LaunchBytes(const GemmParams& p, Context& context) {
-  if constexpr (Shape::kColumns >= 128) {
-    if (LaunchFixed<T, Shape, kGeluToFloat8>(p, context)) return;
-    if (LaunchFixed<T, Shape, kGeluToInt8>(p, context)) return;
+  constexpr Steps kInt8 = kToFloats<DType::kInt8>, kFloat8 = kToFloats<DType::kFloat8>, kAny;
+  if constexpr (Shape::kColumns == 64) {
+    // One sequence is 20% faster if its four products run the same instructions.
+    LaunchFirstOf<T, Shape, kAny>(p, context);
+  } else if constexpr (Shape::kTeams == 2) {
+    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kAny>(p, context);
+  } else {
+    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kGeluToInt8, kNormToInt8, kAny>(p, context);
   }
-  if constexpr (Shape::kColumns >= 128 && Shape::kTeamSize == 2) {
-    if (LaunchFixed<T, Shape, kNormToInt8<DType::kFloat8>>(p, context)) return;
-    if (LaunchFixed<T, Shape, kNormToInt8<DType::kInt8>>(p, context)) return;
-  }
-  LaunchBlocks<Block<T, 1, Shape, false, true>>(p, context);
 }
 
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
   VisitHalf(HalfDType(p), [&]<class T>(T) {
-    if (SizeOf(p.dtype()) == 1) return LaunchBytes<T, Shape>(p, context);
+    if constexpr (kTakesBytes<Shape>) {
+      if (SizeOf(p.dtype()) == 1) return LaunchBytes<T, Shape>(p, context);
+    }
     if constexpr (kTransposes<Shape>) {
       if (p.transpose_a && p.transpose_b)
         return LaunchBlocks<Block<T, 2, Shape, true, true>>(p, context);
@@ -204,7 +219,8 @@ void LaunchShape(const GemmParams& p, Context& context) {
 
 template <class Shape>
 fb::Kernel<GemmParams> Row(const char* name) {
-  return {{name, kHalfDTypes | kByteDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
+  constexpr DTypeSet kDTypes = kTakesBytes<Shape> ? kHalfDTypes | kByteDTypes : kHalfDTypes;
+  return {{name, kDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
 }
 
 }  // namespace
