@@ -54,7 +54,7 @@ def _convert(
 ) -> Quantized | jax.Array:
     x = quantization.checked(op, "x", x) if isinstance(x, Quantized) else checks.array(op, "x", x)
     rank = x.ndim - slab_axes
-    if not isinstance(token_axis, int) or token_axis not in (*range(-rank, -1), *range(rank - 1)):
+    if token_axis not in (*range(-rank, -1), *range(rank - 1)):
         raise ValueError(
             f"{op}: token_axis must precede the channels of x, of {x.shape}, got {token_axis!r}."
         )

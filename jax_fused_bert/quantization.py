@@ -35,9 +35,10 @@ class Quantized:
     Attributes:
       values: int8 or float8_e4m3fn.
       scale: float32, with the first axes of `values`: none for one scale, or all but the last for
-        one a row.
-      float_dtype: The dtype that it stands for, which results have by default.
-      axis: The axis that `values` has last, counted from the end.
+        one a row. `vmap` and `scan` cannot map over one scale, so quantise inside them.
+      float_dtype: The dtype that it stands for, which results have by default. Hopper's kernels
+        give results of 8 and 16 bits only.
+      axis: Which axis of the array `values` has last. It is negative.
       rotated: Whether that axis was rotated before rounding.
 
     Example:
@@ -68,15 +69,16 @@ class Quantized:
         return tuple(others)
 
     def reshape(self, *shape: Any) -> "Quantized":
-        """Like an array's. With a scale for each row, or a rotation, rows must stay whole."""
+        """Like an array's. It must keep either the rows whole, or the axes that have scales."""
         values, scale = self.values.reshape(*shape), self.scale
-        by_row = self.rotated or jnp.ndim(scale) > 0
-        if self.axis != -1 or (by_row and values.shape[-1:] != self.values.shape[-1:]):
+        keeps_rows = values.shape[-1:] == self.values.shape[-1:]
+        keeps_scale = values.shape[:-1][: jnp.ndim(scale)] == jnp.shape(scale)
+        if self.axis != -1 or not (keeps_rows or (keeps_scale and not self.rotated)):
             raise ValueError(
                 f"Quantized.reshape: the quantised axis, {self.axis} of {self.shape}, must be last "
                 f"and stay whole, got {values.shape}."
             )
-        if jnp.ndim(scale):
+        if not keeps_scale:
             scale = row_scales(self.values, scale).reshape(values.shape[:-1])
         return dataclasses.replace(self, values=values, scale=scale)
 
@@ -106,9 +108,9 @@ def quantize(
     """
     op = "quantize"
     x, dtype = checks.floating(op, "x", x), eight_bit_dtype(op, "dtype", dtype)
-    if not isinstance(axis, int | None) or not -x.ndim <= (axis or 0) < x.ndim:
+    if not isinstance(axis, int | np.integer | None) or not -x.ndim <= (axis or 0) < x.ndim:
         raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
-    last = -1 if axis is None else axis % x.ndim - x.ndim
+    last = -1 if axis is None else int(axis) % x.ndim - x.ndim
     static = None
     if scale is not None:
         static = checked_scale(op, "scale", scale)
@@ -209,7 +211,8 @@ def checked_scale(op: str, name: str, scale: Any) -> jax.Array:
     if not jnp.isdtype(result.dtype, ("real floating", "integral")):
         raise TypeError(f"{op}: {name} must be real numbers, got {result.dtype}.")
     if (known := checks.concrete(scale)) is not None:
-        wrong = known[~(np.isfinite(known) & (known > 0))]
+        limits, known = np.finfo(np.float32), known.astype(np.float64)
+        wrong = known[~((limits.tiny <= known) & (known <= limits.max))]
         if wrong.size:
             raise ValueError(f"{op}: {name} must be positive and finite, got {wrong.flat[0]}.")
     return jnp.asarray(result, jnp.float32)
@@ -222,6 +225,11 @@ def checked(op: str, name: str, x: Quantized) -> Quantized:
     # Reading a scale that is on the device would make every eager call wait for it.
     if not isinstance(scale, jax.Array):
         scale = checked_scale(op, f"{name}.scale", scale)
+    if x.axis not in range(-values.ndim, 0):
+        raise ValueError(
+            f"{op}: {name}.axis must say, counting from the end, which axis {name}.values, of "
+            f"{values.shape}, has last, got {x.axis}."
+        )
     if scale.ndim >= values.ndim or scale.shape != values.shape[: scale.ndim]:
         raise ValueError(
             f"{op}: {name}.scale must have the first axes of {name}.values, {values.shape}, and "

@@ -63,9 +63,17 @@ def packed(model, ids, cu_seqlens):
     return model.packed(ids, cu_seqlens).last_hidden_state
 
 
+def summed_terms(weight):
+    """A narrow model's output projection has two terms, one after the other."""
+    layers, _, width = weight.shape
+    return oracles.wide(weight).reshape(layers, -1, width, width).sum(1)
+
+
 def noise_of(states, model, ids, cu_seqlens):
     """The largest relative error on the first few sequences."""
     model = jax.tree.map(oracles.wide, model, is_leaf=lambda x: isinstance(x, fb.Quantized))
+    layers = model.layers._replace(out_weight=summed_terms(model.layers.out_weight))
+    model = dataclasses.replace(model, layers=layers)
     expected = np.concatenate(
         [
             models.plain_bert(model, ids[begin:end], np.arange(end - begin), 0)
@@ -220,12 +228,26 @@ def test_quantize_rounds_the_weights_and_nothing_else(dtype):
         if name not in WEIGHTS:
             assert_array_equal(actual, original, strict=True)
             continue
-        assert (actual.shape, actual.dtype) == (
-            original.shape,
-            FP8 if name == "out_weight" else dtype,
-        )
+        if name == "out_weight":
+            # Two roundings to fp8 leave a sixteenth of a sixteenth.
+            assert actual.dtype == FP8
+            error = summed_terms(actual) - original
+            assert (np.abs(error) <= np.abs(original) / 256 + actual.scale[:, None] / 1024).all()
+            continue
+        assert (actual.shape, actual.dtype) == (original.shape, dtype)
         columns = oracles.wide(original).swapaxes(1, 2)
         support.fail_on(rounding_complaints(name, actual, columns, float32_slack(columns)), dtype)
+
+
+@support.needs_extension
+def test_strict_promotion_and_scales_that_were_cast():
+    def cast(x):
+        return x.astype(BF16) if x.dtype == F32 else x
+
+    with jax.numpy_dtype_promotion("strict"):
+        model = jax.tree.map(cast, jax.tree.map(cast, MODEL).quantize("int8"))
+        lowered = Call(packed, model, IDS[0], int32([0, 6])).lower_for_cuda()
+    assert lowered.as_text().count("@jax_fused_bert_encoder_layer") == TINY.num_hidden_layers
 
 
 def test_a_head_trains_on_a_frozen_padded_encoder():

@@ -127,6 +127,10 @@ def test_reshape_keeps_each_row_s_scale():
     for axis, shape in [(-1, (2, 3, 8)), (None, (4, 3, 4))]:
         actual = fb.quantize(x, INT8, axis=axis)
         assert_array_equal(oracles.wide(actual.reshape(shape)), oracles.wide(actual).reshape(shape))
+    grouped = jax.vmap(lambda x: fb.quantize(x, INT8, axis=None))(x)
+    assert_array_equal(
+        oracles.wide(grouped.reshape(6, 2, 4)), oracles.wide(grouped).reshape(6, 2, 4)
+    )
     for options in [{}, {"axis": 0}, {"axis": None, "rotate": True}]:
         with pytest.raises(ValueError, match="must be last and stay whole"):
             fb.quantize(x, INT8, **options).reshape(12, 4)
@@ -181,6 +185,7 @@ VALUES = X.astype(INT8)
     ({"axis": 2}, ValueError, "axis must be None or an axis of x, of (4, 64), got 2"),
     ({"axis": (0, 1)}, ValueError, "got (0, 1)"),
     ({"scale": 0}, ValueError, "scale must be positive and finite, got 0"),
+    ({"scale": 1e-50}, ValueError, "scale must be positive and finite, got 1e-50"),
     ({"scale": [1, 1, np.nan, 1]}, ValueError, "scale must be positive and finite, got nan"),
     ({"scale": 1j}, TypeError, "scale must be real numbers"),
     ({"scale": np.ones(64)}, ValueError, "a shape among [(), (4,), (4, 1)], got (64,)"),
@@ -196,6 +201,7 @@ def test_bad_input_to_quantize(arguments, error, message):
     ({"x": fb.Quantized(VALUES, -1.0)}, ValueError, "x.scale must be positive and finite, got -1"),
     ({"x": fb.Quantized(VALUES, np.ones(64))}, ValueError, "x.scale must have the first axes of"),
     ({"x": fb.Quantized(VALUES, 1.0, INT8)}, TypeError, "x.float_dtype must be float16"),
+    ({"x": fb.Quantized(VALUES, 1.0, axis=0)}, ValueError, "x.axis must say, counting from the"),
     ({"x": X, "dtype": INT8}, TypeError, "dtype must be float16"),
 )
 def test_bad_input_to_dequantize(arguments, error, message):

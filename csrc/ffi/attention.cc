@@ -36,7 +36,8 @@ struct Lettered {
 
   // Queries, keys or values, for `part` 0, 1 or 2.
   Heads Part(int part) const {
-    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N'), Size('C') > 1 ? Stride('C') : 32};
+    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N'),
+            Size('C') > 1 ? Stride('C') : 32};
   }
 };
 
@@ -47,8 +48,9 @@ struct Buffers {
 Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
   const std::string& layout = call.String("layout");
   const bool fused = call.Has("qkv");
-  const Lettered query(call, fused ? "qkv" : "query", layout,
-   layout.find('C') == std::string::npos ? kFloatDTypes | kInt8DType : kInt8DType);
+  const Lettered query(
+      call, fused ? "qkv" : "query", layout,
+      layout.find('C') == std::string::npos ? kFloatDTypes | kInt8DType : kInt8DType);
   const DTypeSet same{query.array.dtype};
   const Buffers b{query, fused ? query : Lettered(call, "key", layout, same),
                   fused ? query : Lettered(call, "value", layout, same),
@@ -65,7 +67,9 @@ Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
 }
 
 AttentionParams ReadCommon(const Call& call, const Buffers& b, Context& context) {
-  auto scale_of = [&](const char* name) { return ReadScales(call, call.Has("qkv") ? "qkv" : name); };
+  auto scale_of = [&](const char* name) {
+    return ReadScales(call, call.Has("qkv") ? "qkv" : name);
+  };
   AttentionParams p{.groups = call.groups(),
                     .tokens = b.query.Size('T'),
                     .key_tokens = b.key.Size('T'),

@@ -36,10 +36,11 @@ void EncoderLayerOp(const Call& call, Context& context) {
   auto operand = [&](const std::string& name) {
     if (!call.Has(name)) return QuantizedOut{};
     const bool integer = qkv.weight.dtype == DType::kInt8;
-    return QuantizedOut{call.Get(name, shape, {qkv.weight.dtype}),
-                        {},
-                        integer ? call.Get(name + "_scale", {shape[0]}, {DType::kFloat32}) : Array{},
-                        integer};
+    return QuantizedOut{
+        call.Get(name, shape, {qkv.weight.dtype}),
+        {},
+        integer ? call.Get(name + "_scale", {shape[0]}, {DType::kFloat32}) : Array{},
+        integer};
   };
   EncoderLayer({.groups = call.groups(),
                 .tokens = int(shape[0]),

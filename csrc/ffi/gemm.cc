@@ -24,7 +24,8 @@ GemmParams ReadProduct(const Call& call, const char* a, const char* b, const cha
           .b = matrix(b, k, n, transpose_b, {first.dtype}),
           .a_scales = ReadScales(call, a, m),
           .b_scales = ReadScales(call, b, n),
-          .c = call.Has(c) ? matrix(c, m, n, false, bytes ? kFloatDTypes : DTypeSet{first.dtype}) : Matrix{},
+          .c = call.Has(c) ? matrix(c, m, n, false, bytes ? kFloatDTypes : DTypeSet{first.dtype})
+                           : Matrix{},
           .out = {results.floats, n},
           .quantized = results.quantized,
           .transpose_a = transpose_a,

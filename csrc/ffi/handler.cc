@@ -16,7 +16,8 @@ namespace {
 namespace ffi = xla::ffi;
 
 std::string_view NameOf(ffi::DataType dtype) {
-  constexpr ffi::DataType kInOrder[] = {ffi::PRED, ffi::S8, ffi::F8E4M3FN, ffi::F16, ffi::BF16, ffi::F32, ffi::S32, ffi::U32};
+  constexpr ffi::DataType kInOrder[] = {ffi::PRED, ffi::S8,  ffi::F8E4M3FN, ffi::F16,
+                                        ffi::BF16, ffi::F32, ffi::S32,      ffi::U32};
   static_assert(std::size(kInOrder) == std::size(kDTypeNames));
   const auto* known = std::ranges::find(kInOrder, dtype);
   return known == std::end(kInOrder) ? "this dtype" : kDTypeNames[known - kInOrder];

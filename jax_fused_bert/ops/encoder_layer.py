@@ -22,7 +22,7 @@ from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.quantization import FP8, INT8, Quantized, dequantize, quantize
 
-# fp8's rounding of the output projection is most of an int8 model's error, the more so on long texts.
+# Rounding the output projection to fp8 is most of MiniLM's error in int8, the more so on long texts.
 # A second term, after the first along `in`, removes it. That is cheap where the product is short.
 _WIDEST_WITH_TWO_TERMS = 512
 
@@ -55,10 +55,10 @@ class Layers(NamedTuple):
             if name != "out_weight"
         }
         # Attention never sees a whole token, so it cannot find the scale that int8 needs.
-        weight = dequantize(self.out_weight)
+        weight = dequantize(self.out_weight, jnp.float32)
         out = quantize(weight, FP8, axis=-2)
-        if dtype == INT8 and out.shape[-1] <= _WIDEST_WITH_TWO_TERMS:
-            error = weight - dequantize(out, jnp.float32)
+        if out.shape[-1] <= _WIDEST_WITH_TWO_TERMS:
+            error = weight - dequantize(out)
             second = quantize(error, FP8, axis=-2, scale=out.scale)
             out = dataclasses.replace(out, values=jnp.concatenate([out.values, second.values], -1))
         return self._replace(out_weight=out, **rounded)
@@ -199,7 +199,9 @@ def encoder_layer(
     operand, rows = stream.operand, "* tokens width"
     operands: inputs.Operands = {"x": (stream.x, rows), "cu_seqlens": (cu_seqlens, "* offsets")}
     for name, array in layers._asdict().items():
-        axes = AXES[name][:: -1 if isinstance(array, Quantized) else 1]
+        axes = AXES[name]
+        if isinstance(array, Quantized):
+            array, axes = inputs.checked(_encoder_layer.name, name, array), axes[::-1]
         operands |= inputs.by_row(name, array, " ".join(["layers", *axes]))
     results: dict[str, tuple[Any, str]] = {"out": (stream.x.dtype, rows)}
     if operand is not None:

@@ -101,7 +101,7 @@ def linear(
     rotate: bool = False,
     return_unquantized: bool = False,
 ) -> Any:
-    """Computes `norm(activation(x @ weight + bias) + residual)`, accumulating in float32.
+    """Computes `norm(activation(x @ weight + bias) + residual)`, with sums of 32 bits.
 
     Args:
       x: `[..., in]`, which may be `Quantized`. In float32 and fp8, the product follows
@@ -169,7 +169,7 @@ def gemm(
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
 ) -> Any:
-    """Computes `alpha * a @ b + beta * c`, accumulating in float32.
+    """Computes `alpha * a @ b + beta * c`, with sums of 32 bits.
 
     Leading axes broadcast, and an operand that the whole batch shares is not copied.
 

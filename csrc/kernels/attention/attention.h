@@ -49,7 +49,7 @@ enum class Features {
 struct AttentionParams {
   int groups = 1, tokens = 0, key_tokens = 0, heads = 0, key_heads = 0, head_size = 0;
   Heads query, key, value;
-  Heads out;                                            // In any floating-point or 8-bit dtype.
+  Heads out;  // In any floating-point or 8-bit dtype.
   // From floats to 8 bits, out may have several times the heads, and gets the result in each set.
   int copies = 1;
   Scales query_scale, key_scale, value_scale, out_scale;  // Positive scalars, for 8 bits.

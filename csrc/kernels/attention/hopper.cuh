@@ -7,10 +7,12 @@
 // Each consumer warpgroup takes 64 of an item's queries, and computes one tile's scores while the
 // tensor cores sum the last tile's values.
 //
-// In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And as
-// 8-bit products cannot transpose, two more warps do that to the values.
+// In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And
+// as 8-bit products cannot transpose, two more warps do that to the values.
 //
-//   queries ring     an item and its queries have landed / all consumers have their last scores
+//   queries ring     an item and its queries have landed / consumers have their last scores, and
+//   transposers
+//                    the item
 //   keys ring        a tile of keys has landed / all consumers have its scores
 //   values ring      a tile of values has landed / it is summed, or in int8 transposed
 //   transposed ring  such a tile is written / all consumers have summed it
@@ -75,10 +77,16 @@ struct Block {
 
   // The ring whose tiles the consumers sum. Without a survey it keeps step with the keys'.
   FB_DEVICE Ring<kSummedStages>& Summed() {
-    if constexpr (kInteger) return shared.transposed; else return shared.values;
+    if constexpr (kInteger)
+      return shared.transposed;
+    else
+      return shared.values;
   }
   FB_DEVICE RingPosition<kSummedStages> SummedAt() const {
-    if constexpr (kInteger) return transposed_at; else return key_at;
+    if constexpr (kInteger)
+      return transposed_at;
+    else
+      return key_at;
   }
   FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(), transposed_at.Advance(); }
 
@@ -135,7 +143,8 @@ struct Block {
     query_at.Advance();
 
     const int head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    auto load = [&](Ring<kStages>& ring, RingPosition<kStages> at, KeyTile* tiles, const auto& map, int key) {
+    auto load = [&](Ring<kStages>& ring, RingPosition<kStages> at, KeyTile* tiles, const auto& map,
+                    int key) {
       ring.AwaitEmpty(at);
       if (Elect()) {
         map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group, item.origin + key,
@@ -154,7 +163,8 @@ struct Block {
   FB_DEVICE void ForEachSurveyed(const Mask& masking, F f) {
     if constexpr (kInteger) {
 #pragma unroll 1
-      for (int key = masking.First(); (key = masking.Next(key)) < masking.End(); key_at.Advance()) f(key);
+      for (int key = masking.First(); (key = masking.Next(key)) < masking.End(); key_at.Advance())
+        f(key);
     }
   }
 
@@ -233,7 +243,12 @@ struct Block {
     constexpr int kDepth = Scores::kDepth;
     Sum<T> products[kKeys / 2];
     float converted[kKeys / 2];
-    auto& scores = *[&] { if constexpr (kInteger) return &converted; else return &products; }();
+    auto& scores = *[&] {
+      if constexpr (kInteger)
+        return &converted;
+      else
+        return &products;
+    }();
     uint32_t weights[kKeys / kDepth][4];
     auto start_scores = [&] {
       shared.keys.AwaitFull(key_at);
@@ -251,9 +266,11 @@ struct Block {
 #pragma unroll
       for (int k = 0; k < kKeys; k += kDepth) {
         if constexpr (kInteger) {
-          Sums::Multiply(weights[k / kDepth], shared.transposed_value[tile.stage].Descriptor(0, k), sums, true);
+          Sums::Multiply(weights[k / kDepth], shared.transposed_value[tile.stage].Descriptor(0, k),
+                         sums, true);
         } else {
-          Sums::Multiply(weights[k / kDepth], shared.value[tile.stage].Descriptor(k, 0), sums, true);
+          Sums::Multiply(weights[k / kDepth], shared.value[tile.stage].Descriptor(k, 0), sums,
+                         true);
         }
       }
       cute::warpgroup_commit_batch();

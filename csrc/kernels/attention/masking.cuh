@@ -63,7 +63,8 @@ class Masking {
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
     if constexpr (kAll) {
       const float scale =
-          input_scale_ * (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
+          input_scale_ *
+          (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
       ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {

@@ -27,9 +27,11 @@ struct Storage {
   T key_value[kSharesBuffer ? 1 : 2][kKeys * Pitch<T>(kColumns)];
 };
 
-// Writes the strip from `row` of an item's tile. Integer sums have each 16 columns' even ones first.
+// Writes the strip from `row` of an item's tile. Integer sums have each 16 columns' even ones
+// first.
 template <bool kEvenFirst, int N>
-FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row, int head) {
+FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row,
+                     int head) {
   VisitNumber<PortableFloat8>(p.out.dtype, [&]<class Out>(Out) {
     Out* const tile = p.out.At<Out>(item.group, item.origin + item.first, head);
 #pragma unroll
@@ -76,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
       CommitCopies<Arch>();
     };
 
-    auto score = [&](float(&scores)[kKeys / 2], int key) {
+    auto score = [&](float (&scores)[kKeys / 2], int key) {
       Sum<T> products[kKeys / 2] = {};
 #pragma unroll(sizeof(T) <= 2 ? 8 : 1)
       for (int k = 0; k < kColumns; k += Mma::kDepth) {
@@ -147,7 +149,8 @@ __global__ void __launch_bounds__(kThreads)
     float out[kColumns / 2];
     softmax.Finish(sums, out, scales.out, p, item, row);
 #pragma unroll 1
-    for (int copy = 0; copy < p.copies; ++copy) Store<Byte<T>>(out, p, item, row, copy * p.heads + item.head);
+    for (int copy = 0; copy < p.copies; ++copy)
+      Store<Byte<T>>(out, p, item, row, copy * p.heads + item.head);
   }
 }
 

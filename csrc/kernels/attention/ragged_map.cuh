@@ -18,7 +18,9 @@ inline constexpr int kFar = 1 << 30;
 inline int64_t WrappingStride(const Heads& x) { return (int64_t{1} << 34) / SizeOf(x.dtype); }
 
 // The stride of the axis that heads, groups and slabs share.
-inline int64_t SharedStride(const Heads& x) { return x.IsInterleaved() ? x.slab_stride : x.head_stride; }
+inline int64_t SharedStride(const Heads& x) {
+  return x.IsInterleaved() ? x.slab_stride : x.head_stride;
+}
 
 inline bool HasRaggedMap(const Heads& x, int groups) {
   const int64_t stride = SharedStride(x);
@@ -34,7 +36,8 @@ struct RaggedMap {
 
   template <class Tile>
   static RaggedMap Make(const Heads& x, int groups, int tokens, int heads, int head_size) {
-    const int per_group = x.group_stride / SharedStride(x), slabs = kInterleaved ? head_size / 32 : 1;
+    const int per_group = x.group_stride / SharedStride(x),
+              slabs = kInterleaved ? head_size / 32 : 1;
     return {MakeTensorMap(x, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           {{head_size / slabs, 1, Tile::kChunkColumns},
                            {kFar, x.token_stride, Tile::kRows},

@@ -3,7 +3,8 @@
 namespace fb {
 
 Table<AttentionParams> AttentionKernelsSm75() {
-  return {{{"attention_sm75", kTuringDTypes | kInt8DType, 75, kAnyLaterSm}, portable_attention::Launch<Sm75>}};
+  return {{{"attention_sm75", kTuringDTypes | kInt8DType, 75, kAnyLaterSm},
+           portable_attention::Launch<Sm75>}};
 }
 
 }  // namespace fb

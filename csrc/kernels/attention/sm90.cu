@@ -60,7 +60,8 @@ bool Accepts(const AttentionParams& p, const Gpu&) {
   const int out_bytes = SizeOf(p.out.dtype);
   if (p.query.IsInterleaved() != Shape::kInterleaved) return false;
   if (Shape::kInterleaved && (p.head_size != Shape::kColumns || out_bytes != 1)) return false;
-  if (out_bytes != 1 && (p.dtype() == DType::kInt8 ? out_bytes != 2 : p.out.dtype != p.dtype())) return false;
+  if (out_bytes != 1 && (p.dtype() == DType::kInt8 ? out_bytes != 2 : p.out.dtype != p.dtype()))
+    return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns && p.key_tokens > 0 &&
          p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
 }
@@ -111,7 +112,8 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   args.key = map.template operator()<typename B::KeyTile>(p.key, p.key_tokens, p.key_heads);
   args.value = map.template operator()<typename B::KeyTile>(p.value, p.key_tokens, p.key_heads);
   VisitNumber(p.out.dtype, [&]<class Out>(Out) {
-    args.out = map.template operator()<typename B::template Tile<Out, 16>>(p.out, p.tokens, p.copies * p.heads);
+    args.out = map.template operator()<typename B::template Tile<Out, 16>>(p.out, p.tokens,
+                                                                           p.copies * p.heads);
   });
   const int blocks =
       std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);

@@ -2,7 +2,8 @@
 //
 // In floats it is online: when a tile raises the largest score, earlier sums are rescaled. Weights
 // that were rounded to 8 bits cannot be, so for int8 the scores are first surveyed. That costs a
-// second product of queries and keys, but no rescaling, and the result does not depend on the tiles.
+// second product of queries and keys, but no rescaling, and the result does not depend on the
+// tiles.
 #pragma once
 
 #include "kernels/attention/work.cuh"
@@ -36,9 +37,9 @@ class Softmax {
 
  public:
   // A weight is 2^(log2_scale * score). Very many keys get fewer steps, so that sums fit in int32.
-  FB_DEVICE Softmax(float log2_scale, int keys)
-      : log2_scale_(log2_scale) {
-    if (kInteger) log2_steps_ = keys <= (1 << 24) / 255 ? 7.99435344f : __log2f(max((1 << 24) / keys, 1));
+  FB_DEVICE Softmax(float log2_scale, int keys) : log2_scale_(log2_scale) {
+    if (kInteger)
+      log2_steps_ = keys <= (1 << 24) / 255 ? 7.99435344f : __log2f(max((1 << 24) / keys, 1));
   }
 
   // Takes note of a tile's largest scores.
@@ -82,10 +83,12 @@ class Softmax {
     // Subtracting the offset in the same instruction as scaling is cheaper, but its rounding error
     // lands in the exponent. That matters only for huge scores.
     // Likewise, only a tiny scale leaves the least integer any weight.
-    if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 || (kConverted && log2_scale_ < 1e-8f)) {
+    if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 ||
+        (kConverted && log2_scale_ < 1e-8f)) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        scores[i] = kConverted && scores[i] == kHiddenInteger ? -INFINITY : scores[i] - shift[RowHalf(i)];
+        scores[i] =
+            kConverted && scores[i] == kHiddenInteger ? -INFINITY : scores[i] - shift[RowHalf(i)];
       }
       offset[0] = offset[1] = 0;
     }
@@ -117,8 +120,8 @@ class Softmax {
 
   // Normalises the strip that starts at `row` of the item's tile, and writes its log-sum-exp.
   template <int N>
-  FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], float out_scale, const AttentionParams& p,
-                        const WorkItem& item, int row) const {
+  FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], float out_scale,
+                        const AttentionParams& p, const WorkItem& item, int row) const {
     float total[2], factor[2];
     bool blind[2];
 #pragma unroll
@@ -141,8 +144,9 @@ class Softmax {
       if (own >= item.rows) break;
       const int64_t token = item.origin + item.first + own;
       p.lse.Group<float>(item.group)[token * p.heads + item.head] =
-          blind[half] ? -INFINITY
-                      : top_[half] * (log2_scale_ * kLn2) + (__logf(total[half]) - log2_steps_ * kLn2);
+          blind[half]
+              ? -INFINITY
+              : top_[half] * (log2_scale_ * kLn2) + (__logf(total[half]) - log2_steps_ * kLn2);
     }
   }
 

@@ -92,7 +92,8 @@ FB_DEVICE float Symmetric(float x) {
 template <Byte T, int N>
 struct alignas(N) Vector<T, N> {
   static constexpr int kRun = N < 4 ? N : 4;
-  std::conditional_t<N == 1, uint8_t, std::conditional_t<N == 2, uint16_t, uint32_t>> runs[N / kRun];
+  std::conditional_t<N == 1, uint8_t, std::conditional_t<N == 2, uint16_t, uint32_t>>
+      runs[N / kRun];
 
   FB_DEVICE static Vector From(const float* values) {
     Vector vector;

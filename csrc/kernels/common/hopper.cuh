@@ -21,9 +21,9 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns one
-// after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as they can
-// be, up to kMostRowBytes.
+// Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns
+// one after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as
+// they can be, up to kMostRowBytes.
 template <int kItemBytes, int kRowCount, int kColumnCount, int kMostRowBytes = 128>
 struct alignas(1024) SwizzledTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
@@ -65,12 +65,14 @@ struct alignas(1024) SwizzledTile {
       auto* pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(0), column % kChunkColumns));
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        const int offset = Offset(8 * RowHalf(i), column / kChunkColumns * kChunkColumns + i / 4 * 8);
+        const int offset =
+            Offset(8 * RowHalf(i), column / kChunkColumns * kChunkColumns + i / 4 * 8);
         pairs[Lane() % 4 + offset / 2] = PackBytes<T>(c[i], c[i + 1]);
       }
     } else {
       cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),
-                                    Pack<T>(c[6], c[7]), Unit(Lane() % 16, column + Lane() / 16 * 8));
+                                    Pack<T>(c[6], c[7]),
+                                    Unit(Lane() % 16, column + Lane() / 16 * 8));
     }
   }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "kernels/common/context.h"
-#include "kernels/common/tune.h"
 
 namespace fb {
 

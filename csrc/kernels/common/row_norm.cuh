@@ -4,8 +4,8 @@
 // read once and the variance comes from centred values. The next row loads meanwhile. A block reads
 // a row that is too wide for its registers three or four times instead.
 //
-// Params has `norm`, `dtype()`, `InputsAreAligned()` and kDTypes. A Source<T, Shape> supplies rows from
-// inputs of type T: `Fetch(row, columns)` starts its loads, and `AddTo(z, columns)` uses them.
+// Params has `norm`, `dtype()`, `InputsAreAligned()` and kDTypes. A Source<T, Shape> supplies rows
+// from inputs of type T: `Fetch(row, columns)` starts its loads, and `AddTo(z, columns)` uses them.
 #pragma once
 
 #include <algorithm>
@@ -30,8 +30,8 @@ struct RowNormStorage {
   alignas(16) float partial[4][32 / Shape::kLanes][kRowNormWarps];
 
   // Threads that have the same columns take a parameter each.
-  FB_DEVICE void Keep(Parameter which, const Array& array, int group,
-                      const Columns<Shape>& columns, float factor = 1) {
+  FB_DEVICE void Keep(Parameter which, const Array& array, int group, const Columns<Shape>& columns,
+                      float factor = 1) {
     const int row = Shape::kWarps == 1 ? threadIdx.x / 32 : Shape::RowInWarp();
     if (Shape::kThreads <= 32 && row != which) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
@@ -223,16 +223,16 @@ class RowNormTable {
 
   static void LaunchWarps(const Params& p, Context& context) {
     Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
-      auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kEightBits>(p, context); };
+      auto launch = [&]<class Shape>(Shape) {
+        LaunchShape<T, Shape, true, kEightBits>(p, context);
+      };
       const int width = p.norm.width;
       if constexpr (Byte<T>) {
-        // Four rows to a warp make whole cache lines of each slab.
-        const int lanes = Tune("FB_LN_LANES", p.norm.interleaved ? 8 : 32);
-        if (lanes == 8 && width <= 768) return launch(RowShape<8, 4, 8, 3>{});
-        if (lanes == 8) return launch(RowShape<8, 4, 8, 4>{});
-        if (lanes == 4 && width <= 768) return launch(RowShape<4, 4, 8, 6>{});
-        if (lanes == 16 && width <= 768) return launch(RowShape<4, 4, 16, 3>{});
-        if (lanes == 16) return launch(RowShape<8, 4, 16, 2>{});
+        // Several rows to a warp make whole cache lines of each slab. On an H100 that is a quarter
+        // faster on many rows, and a quarter slower on few.
+        if (p.norm.interleaved && p.norm.rows >= 4096) {
+          return width <= 768 ? launch(RowShape<4, 4, 16, 3>{}) : launch(RowShape<8, 4, 16, 2>{});
+        }
       }
       if constexpr (!kEightBits) {
         if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});
@@ -249,32 +249,44 @@ class RowNormTable {
     using Narrow = RowShape<32, kRowNormWarps, kSize, kCount / 2>;
     Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
       if constexpr (!kEightBits) {
-        if (p.norm.width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, false>(p, context);
+        if (p.norm.width <= Narrow::kColumns)
+          return LaunchShape<T, Narrow, true, false>(p, context);
       }
       if constexpr (!kEightBits || kSize > 1) {
-        if (p.norm.width <= Shape::kColumns) return LaunchShape<T, Shape, true, kEightBits>(p, context);
+        if (p.norm.width <= Shape::kColumns)
+          return LaunchShape<T, Shape, true, kEightBits>(p, context);
       }
       LaunchShape<T, std::conditional_t<kEightBits, Narrow, Shape>, false, kEightBits>(p, context);
     });
   }
 
+  // So many fit in the registers, if the compiler is told to try. It is 1 where that matters
+  // little.
+  template <class T, class Shape, bool kEightBits>
+  static constexpr int BlocksPerSm() {
+    if (sizeof(T) <= 2 && Shape::kValues == 24) return kEightBits ? 5 : 6;
+    if (!Byte<T>) return 1;
+    return Shape::kValues < 24 ? 5 : Shape::kThreads == 32 ? 4 : 3;
+  }
+
   template <class T, class Shape, bool kResident, bool kEightBits>
   static void LaunchShape(const Params& p, Context& context) {
-    // 16-bit rows of 768 fit in the registers of six blocks, if the compiler is told to try.
-    constexpr int kMinBlocks = sizeof(T) <= 2 && Shape::kValues == 24 ? (kEightBits ? 5 : 6) : Byte<T> && Shape::kThreads == 32 ? 4 : Shape::kValues == 48 ? 3 : 1;
+    constexpr int kMinBlocks = BlocksPerSm<T, Shape, kEightBits>();
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
     const int64_t blocks = int64_t{p.norm.groups} * group_blocks;
     const int sms = context.gpu().multiprocessors;
     if (Byte<T>) {
-      // Short rows need more turns to pay for the parameters. On an H100 at 131,072 x 768, 110 us
-      // with eight, against 127 with two and 121 with 24.
-      group_blocks = CeilDiv(group_blocks, std::min<int64_t>(CeilDiv(blocks, kMinBlocks * sms), Tune("FB_LN_ROWS", 8)));
+      // Short rows need more turns to pay for the parameters, so blocks come in few, whole waves.
+      const int wave = kMinBlocks * sms;
+      const int64_t waves = CeilDiv(blocks, wave * 16);
+      group_blocks = std::min<int64_t>(group_blocks, CeilDiv(waves * wave, p.norm.groups));
     } else if (blocks > 8 * sms) {
       // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
       // 27.3 us at 16,384 x 768, against 28.0 with four.
       group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
     }
-    Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
+    Launch(context,
+           RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
            p, group_blocks);
   }

@@ -13,7 +13,9 @@ struct RowShape {
   static constexpr int kValues = kSize * kCount, kColumns = kThreads * kValues;
 
   // This thread's place among those of its row, and that row's among those of its warp.
-  FB_DEVICE static int Thread() { return threadIdx.x / 32 % kWarps * kLanes + threadIdx.x % kLanes; }
+  FB_DEVICE static int Thread() {
+    return threadIdx.x / 32 % kWarps * kLanes + threadIdx.x % kLanes;
+  }
   FB_DEVICE static int RowInWarp() { return threadIdx.x % 32 / kLanes; }
 };
 
@@ -95,7 +97,8 @@ struct Columns {
           }
         }
 #pragma unroll
-        for (float& own : mixed.items) own = fmaf(Lane() % 2 ? -1 : 1, own, __shfl_xor_sync(kAllLanes, own, 1));
+        for (float& own : mixed.items)
+          own = fmaf(Lane() % 2 ? -1 : 1, own, __shfl_xor_sync(kAllLanes, own, 1));
       }
 #pragma unroll
       for (int i = 0; i < Shape::kSize; ++i) {

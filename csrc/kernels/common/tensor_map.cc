@@ -31,7 +31,8 @@ CUtensorMap MakeTensorMap(const Array& array, CUtensorMapL2promotion fetch,
     boxes[rank++] = axis.box;
   }
 
-  const auto type = item_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type =
+      item_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const int row_bytes = boxes[0] * item_bytes;
   const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

@@ -25,7 +25,7 @@ FB_DEVICE int UnitBytes(const T* source, int64_t stride, int columns) {
 // start `slab_stride` after the last.
 template <class Arch, int kThreads, int kRows, int kColumns, class T, class HasRow>
 FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, HasRow has_row,
- int64_t slab_stride = 32) {
+                        int64_t slab_stride = 32) {
   auto copy = [&]<class Unit>(Unit) {
     constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
     static_assert(kThreads % kUnits == 0 && kRows * kUnits % kThreads == 0);

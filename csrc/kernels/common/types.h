@@ -14,7 +14,16 @@
 namespace fb {
 
 // In order of size.
-enum class DType : uint8_t { kBool, kInt8, kFloat8, kFloat16, kBFloat16, kFloat32, kInt32, kUInt32 };
+enum class DType : uint8_t {
+  kBool,
+  kInt8,
+  kFloat8,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kInt32,
+  kUInt32
+};
 
 // NumPy's names, in the order of the enum.
 inline constexpr const char* kDTypeNames[] = {"bool",     "int8",    "float8_e4m3fn", "float16",

@@ -17,13 +17,14 @@ struct EncoderLayerParams {
   };
 
   int groups = 1, tokens = 0, width = 0, inner = 0, heads = 0;
-  Array x, out;      // Dense [tokens, width].
+  Array x, out;  // Dense [tokens, width].
   // x as the 8-bit operand of qkv, and optionally out as that of the next layer's.
   QuantizedOut operand, next_operand;
   Array cu_seqlens;  // int32 [sequences + 1].
   int sequences = 0, max_seqlen = 0;
   Projection qkv, attention_out, up, down;
-  int attention_terms = 1;  // 2 if an 8-bit attention_out has two terms, one after the other in depth.
+  int attention_terms =
+      1;  // 2 if an 8-bit attention_out has two terms, one after the other in depth.
   Activation activation = Activation::kGelu;
   float epsilon = 0;
   bool tf32 = false;

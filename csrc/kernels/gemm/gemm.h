@@ -1,4 +1,5 @@
-// out = norm(activation(alpha * a @ b + bias) + beta * c), accumulated in float32, for each group.
+// out = norm(activation(alpha * a @ b + bias) + beta * c), for each group.
+// Sums have 32 bits, but for those of fp8 where `tf32` allows less.
 #pragma once
 
 #include "kernels/common/quantized.h"
@@ -61,7 +62,8 @@ const Table<GemmParams>& GemmKernels();
 
 void ReserveScratch(GemmParams& params, Context& context);
 
-// One kernel, or two where none can also norm, rotate or find scales.
+// One kernel, or two where none can also norm or quantise. What is quantised then passes through
+// the dtype of out.
 void Gemm(GemmParams params, Context& context);
 
 }  // namespace fb

@@ -7,8 +7,7 @@
 // TMA. Two consumer warpgroups either take alternate tiles, so that one's epilogue hides behind the
 // other's products, or share each tile. The smallest tile has one consumer, and two blocks to a
 // multiprocessor. One more warp briefs the consumers: it fetches each tile's scalars and per-column
-// parameters ahead of time. One kernel serves int8 and fp8, since a layer that mixes them would
-// otherwise fetch the epilogue's instructions twice.
+// parameters ahead of time.
 //
 // A cluster either shares b, of which each block fetches half and multicasts it, or splits
 // the depth of a single tile. Each 16-row strip of that is then summed and finished by one block.
@@ -26,7 +25,7 @@ namespace fb::hopper_gemm {
 
 // c and out are of type Element, and so are a and b unless they have 8 bits.
 template <class Element, int kItemBytes, class TileShape, bool kTransposeA, bool kTransposeB,
- Steps kSteps = Steps{}>
+          Steps kSteps = Steps{}>
 struct Block {
   using T = Element;
   using Shape = TileShape;
@@ -129,12 +128,15 @@ struct Block {
 
   FB_DEVICE void Consume(int team, int warp) {
     WaitForPreviousKernel();
-    if (Finisher::kStages && team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect()) Stage(0, warp);
+    if (Finisher::kStages && team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect())
+      Stage(0, warp);
     Results acc;
     Tile tile;
     float scales[Results::kRows];
     auto find_scales = [&](int i) { Finisher{args, schedule, i, warp}.FindScales(tile, scales); };
-    auto store_rotated = [&](int i) { Finisher{args, schedule, i, warp}.StoreRotated(acc, tile, scales); };
+    auto store_rotated = [&](int i) {
+      Finisher{args, schedule, i, warp}.StoreRotated(acc, tile, scales);
+    };
     auto pass_staging = [&](int to) {
       if (!Finisher::kStages) return;
       cute::tma_store_wait<0>();
@@ -168,7 +170,8 @@ struct Block {
       }
       if (!kSteps.fixed) shared.briefs.AwaitFull(at);
       const auto& brief = shared.brief[at.stage];
-      if (Finisher{args, schedule, i, warp}.Finish(acc, brief, Staging(warp), shared.staged[team][warp])) {
+      if (Finisher{args, schedule, i, warp}.Finish(acc, brief, Staging(warp),
+                                                   shared.staged[team][warp])) {
         tile = brief.tile;
         if (!kDefers) find_scales(i), store_rotated(i);
       }
@@ -177,7 +180,8 @@ struct Block {
       if (Shape::kTeams > 1) pass_staging(i + 1);
     }
     __syncwarp();
-    if (kDefers && schedule.tiles > 0) find_scales(schedule.tiles - 1), store_rotated(schedule.tiles - 1);
+    if (kDefers && schedule.tiles > 0)
+      find_scales(schedule.tiles - 1), store_rotated(schedule.tiles - 1);
     cute::tma_store_wait<0>();
   }
 

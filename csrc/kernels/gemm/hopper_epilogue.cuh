@@ -24,16 +24,16 @@ struct Steps {
 
   FB_HOST_DEVICE static Steps Of(const GemmParams& p, bool fixed) {
     const QuantizedOut& out = p.quantized;
-    const Scaling scaling = !out                                         ? Scaling::kNoBytes
-                            : out.rotated                                ? Scaling::kRotated
-                            : out.row_scales                             ? Scaling::kByRow
+    const Scaling scaling = !out                          ? Scaling::kNoBytes
+                            : out.rotated                 ? Scaling::kRotated
+                            : out.row_scales              ? Scaling::kByRow
                             : out.dtype == DType::kFloat8 ? Scaling::kStaticFloat8
-                                                                         : Scaling::kStaticInt8;
+                                                          : Scaling::kStaticInt8;
     return {fixed,     p.a.dtype,          bool(p.a_scales), p.activation,
             bool(p.c), bool(p.norm_gamma), bool(p.out),      scaling};
   }
 
-  bool either_operands = false;  // Whether the first two are left to the call even so.
+  bool either_operands = false;  // Whether `operands` and `scales_rows` are still the call's.
 
   FB_HOST_DEVICE Steps For(const GemmParams& p) const {
     const Steps called = Of(p, fixed);
@@ -68,17 +68,20 @@ struct Brief {
     };
     auto columns = [&](const Array& array) {
       return [&](auto& values) {
-        LoadColumns(values, array, of.group, p.n, [&](int j) { return of.column + 32 * j + Lane(); });
+        LoadColumns(values, array, of.group, p.n,
+                    [&](int j) { return of.column + 32 * j + Lane(); });
       };
     };
     auto scales = [&](const Scales& array, int first, int end) {
-      return [&, first, end]<int kCount>(float(&values)[kCount]) {
+      return [&, first, end]<int kCount>(float (&values)[kCount]) {
 #pragma unroll
-        for (int j = 0; j < kCount; ++j) values[j] = array.At(of.group, min(first + 32 * j + Lane(), end - 1));
+        for (int j = 0; j < kCount; ++j)
+          values[j] = array.At(of.group, min(first + 32 * j + Lane(), end - 1));
       };
     };
     write(bias, ArgumentScale(p.activation), columns(p.bias));
-    if (p.norm_gamma) write(norm_gamma, 1, columns(p.norm_gamma)), write(norm_beta, 1, columns(p.norm_beta));
+    if (p.norm_gamma)
+      write(norm_gamma, 1, columns(p.norm_gamma)), write(norm_beta, 1, columns(p.norm_beta));
     const float product_scale = Alpha(p, of.group);
     if (Lane() == 0) {
       tile = of, alpha = product_scale, beta = Beta(p, of.group);
@@ -99,14 +102,18 @@ struct Epilogue {
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
 
-  static constexpr bool kStages = !kSteps.fixed || kSteps.adds || kSteps.stores_floats || kSteps.scaling != Scaling::kRotated;
+  static constexpr bool kStages =
+      !kSteps.fixed || kSteps.adds || kSteps.stores_floats || kSteps.scaling != Scaling::kRotated;
 
   const Arguments& args;
   const Schedule<Shape>& schedule;
   const int i, warp;
   const GemmParams& p = args.p;
 
-  FB_DEVICE static Steps StepsOf(const GemmParams& p) { constexpr Steps kOwn = kSteps; return kOwn.For(p); }
+  FB_DEVICE static Steps StepsOf(const GemmParams& p) {
+    constexpr Steps kOwn = kSteps;
+    return kOwn.For(p);
+  }
 
   // Returns whether the results are rotated, and left for StoreRotated. `staged` says when the
   // strips are the warp's, and hold c if it is read.
@@ -118,7 +125,8 @@ struct Epilogue {
       const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
       return value % 2 ? pair.y : pair.x;
     };
-    if (kScaled && steps.scales_rows) acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
+    if (kScaled && steps.scales_rows)
+      acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
     const float alpha = brief.alpha;
     acc.Scale([&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
               [&](int value) { return parameter(brief.bias, value); });
@@ -158,7 +166,8 @@ struct Epilogue {
       Exchange(brief.tile).PublishMagnitudes(acc);
       FindScales(brief.tile, scales);
       acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
-    } else if (const float factor = Factor(p.quantized, brief.out_scale); steps.scaling == Scaling::kStaticInt8) {
+    } else if (const float factor = Factor(p.quantized, brief.out_scale);
+               steps.scaling == Scaling::kStaticInt8) {
       acc.ForEach([&](float& x, int, int) { x = Symmetric<int8_t>(x * factor); });
     } else if (kSteps.fixed || factor != 1) {
       acc.ScaleRows([&](int) { return factor; });
@@ -166,14 +175,16 @@ struct Epilogue {
     await_staging();
     if (steps.stores_floats) cute::tma_store_wait<0>();
     __syncwarp();
-    VisitByte(steps.scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
-              [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, brief.tile, staging); });
+    VisitByte(
+        steps.scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
+        [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, brief.tile, staging); });
     // Last, since the fence before a store would wait for these.
     if (steps.scaling == Scaling::kByRow) StoreScales(brief.tile, scales);
     return false;
   }
 
-  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile, const float (&scales)[Results::kRows]) const {
+  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile,
+                              const float (&scales)[Results::kRows]) const {
     acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
 #pragma unroll
     for (int r = 0; r < Results::kRows; ++r) {
@@ -188,7 +199,8 @@ struct Epilogue {
           words[w] = PackBytes<int8_t>(c[0], c[1], PackBytes<int8_t>(c[8], c[9]));
         }
         if (row < p.m && tile.column + column < p.n) {
-          reinterpret_cast<uint4*>(to + column)[Lane() % 4] = {words[0], words[1], words[2], words[3]};
+          reinterpret_cast<uint4*>(to + column)[Lane() % 4] = {words[0], words[1], words[2],
+                                                               words[3]};
         }
       }
     }
@@ -201,7 +213,8 @@ struct Epilogue {
 
   FB_DEVICE RowExchange<Shape> Exchange(const Tile& tile) const {
     const int row_of_slots = schedule.RowOfBlocks() * Shape::kTeams + i % Shape::kTeams;
-    return {p, row_of_slots * schedule.column_tiles, tile.column / Shape::kColumns, i / Shape::kTeams, warp};
+    return {p, row_of_slots * schedule.column_tiles, tile.column / Shape::kColumns,
+            i / Shape::kTeams, warp};
   }
 
   // Gives each row its scale, once all its parts have published their magnitudes.
@@ -222,7 +235,8 @@ struct Epilogue {
   }
 
   template <class Out, class OutStrip>
-  FB_DEVICE void Store(const Results& acc, const CUtensorMap& map, const Tile& tile, Strip* staging) const {
+  FB_DEVICE void Store(const Results& acc, const CUtensorMap& map, const Tile& tile,
+                       Strip* staging) const {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
       auto& staged = reinterpret_cast<OutStrip&>(staging[strip]);

@@ -7,7 +7,8 @@ namespace fb::hopper_gemm {
 
 // Maps a matrix of each group. One that the groups share is at coordinate 0 for them all.
 template <class Tile>
-CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns, int sharers = 1) {
+CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns,
+                      int sharers = 1) {
   // On an H100, wider fetches make BERT-base 2% faster at 4,096 tokens, and 3% slower at 128.
   const auto fetch =
       p.m >= 2048 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -28,7 +29,8 @@ struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, kDepth,
   static constexpr bool kTransposed = kDepthIsRows;
 
   static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int sharers) {
-    return MapMatrix<Slice>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k, sharers);
+    return MapMatrix<Slice>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
+                            sharers);
   }
 
   // Calls `f(box, x, y)` for this block's share of the slice at `position` and depth `k`.

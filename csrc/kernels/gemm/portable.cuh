@@ -155,9 +155,11 @@ struct Block {
     if (const QuantizedOut& out = p.quantized; Byte<T> && out) {
       const float factor = Factor(out, out.scale.At(group));
       acc.ForEach([&](float& x, int, int) { x *= factor; });
-      VisitByte<PortableFloat8>(out.dtype, [&]<class Out>(Out) { store(out.Group<Out>(group), p.n); });
+      VisitByte<PortableFloat8>(out.dtype,
+                                [&]<class Out>(Out) { store(out.Group<Out>(group), p.n); });
     } else {
-      VisitFloat(p.out.dtype, [&]<class Out>(Out) { store(p.out.Group<Out>(group), p.out.stride); });
+      VisitFloat(p.out.dtype,
+                 [&]<class Out>(Out) { store(p.out.Group<Out>(group), p.out.stride); });
     }
   }
 };
@@ -196,7 +198,7 @@ int64_t Tiles(const GemmParams& p) {
 
 inline bool Accepts(const GemmParams& p, const Gpu&) {
   return !p.SpansRows() &&
- (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.rotated && !p.out));
+         (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.rotated && !p.out));
 }
 
 inline bool PrefersLargeTiles(const GemmParams& p, const Gpu& gpu) {

@@ -1,13 +1,13 @@
 // The layer norm and the largest magnitude of rows whose columns are spread over several blocks.
 //
 // Each block publishes the mean and the centred squares of its part of a row in global memory, or
-// its largest magnitude, and polls for the others'. Clusters could do this in shared memory, but those of 3 or 4 blocks leave
-// multiprocessors idle, and would tie the row's width to the tile's.
+// its largest magnitude, and polls for the others'. Clusters could do this in shared memory, but
+// those of 3 or 4 blocks leave multiprocessors idle, and would tie the row's width to the tile's.
 //
-// A message is one word of 8 or 4 bytes, so it needs no fence: its two lowest bits are a tag. The tag cycles
-// through 1, 2 and 3 over two alternating slots that start zeroed, so it differs from what the slot
-// held. A block writes round r + 2 only after it has read everyone's round r + 1, which they wrote
-// after reading round r, so no message is overwritten unread.
+// A message is one word of 8 or 4 bytes, so it needs no fence: its two lowest bits are a tag. The
+// tag cycles through 1, 2 and 3 over two alternating slots that start zeroed, so it differs from
+// what the slot held. A block writes round r + 2 only after it has read everyone's round r + 1,
+// which they wrote after reading round r, so no message is overwritten unread.
 //
 // The blocks of a row have consecutive indices and must become resident together. That holds since
 // the grid fits the GPU, and where other work takes part of it, since blocks start in index order.
@@ -39,12 +39,15 @@ struct RowExchange {
   // A thread's slots, one for each of its rows.
   template <class Message>
   FB_DEVICE Message* Slots(void* all, int of_part) const {
-    return static_cast<Message*>(all) + (first_block + of_part) * kSlotsPerBlock + round % 2 * Shape::kRows +
-           (8 * warp + Lane() / 4) * kOwn;
+    return static_cast<Message*>(all) + (first_block + of_part) * kSlotsPerBlock +
+           round % 2 * Shape::kRows + (8 * warp + Lane() / 4) * kOwn;
   }
-  FB_DEVICE Word Slot(int of_part, int r) const { return Word(Slots<uint64_t>(p.moments, of_part)[r]); }
+  FB_DEVICE Word Slot(int of_part, int r) const {
+    return Word(Slots<uint64_t>(p.moments, of_part)[r]);
+  }
 
-  // Turns a warp's i-th values into `affine((value - mean) / deviation, i)`. Those past the width must be 0.
+  // Turns a warp's i-th values into `affine((value - mean) / deviation, i)`. Those past the width
+  // must be 0.
   template <class Affine>
   FB_DEVICE void Normalize(Results& acc, Affine affine) const {
     const int columns = Columns(part);
@@ -86,7 +89,8 @@ struct RowExchange {
         const uint64_t message = messages[j / kOwn][r];
         const float count = Columns(other), distance = __uint_as_float(message >> 32) - mean[r];
         shift[r] += other > last ? 0 : count * distance;
-        squares[r] += other > last ? 0 : __uint_as_float(message & ~3u) + count * distance * distance;
+        squares[r] +=
+            other > last ? 0 : __uint_as_float(message & ~3u) + count * distance * distance;
       }
     }
 
@@ -128,7 +132,8 @@ struct RowExchange {
       for (int first = 0; first <= last; first += 4 * kAtOnce) Collect<kAtOnce>(first, bits);
     }
 #pragma unroll
-    for (int r = 0; r < kOwn; ++r) largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Larger());
+    for (int r = 0; r < kOwn; ++r)
+      largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Larger());
   }
 
  private:
@@ -141,7 +146,8 @@ struct RowExchange {
       in_all = in_any = Tag();
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        messages[j].Load(Slots<uint32_t>(p.magnitudes, 0) + min(first + 4 * j + Lane() % 4, last) * kSlotsPerBlock);
+        messages[j].Load(Slots<uint32_t>(p.magnitudes, 0) +
+                         min(first + 4 * j + Lane() % 4, last) * kSlotsPerBlock);
       }
 #pragma unroll
       for (const Magnitudes& message : messages) {
@@ -150,7 +156,8 @@ struct RowExchange {
       }
     } while (__any_sync(kAllLanes, (in_all ^ in_any) % 4));
 #pragma unroll
-    for (int j = 0; j < kCount * kOwn; ++j) bits[j % kOwn] = max(bits[j % kOwn], messages[j / kOwn].rows[j % kOwn]);
+    for (int j = 0; j < kCount * kOwn; ++j)
+      bits[j % kOwn] = max(bits[j % kOwn], messages[j / kOwn].rows[j % kOwn]);
   }
 
   // A thread's messages move together, though only each on its own is atomic.
@@ -172,7 +179,8 @@ struct RowExchange {
     FB_DEVICE void Store(uint32_t* to) const {
 #pragma unroll
       for (int r = 0; r < kOwn; r += 2) {
-        asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(to + r), "r"(rows[r]), "r"(rows[r + 1]));
+        asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(to + r), "r"(rows[r]),
+                     "r"(rows[r + 1]));
       }
     }
   };

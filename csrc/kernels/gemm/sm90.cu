@@ -81,7 +81,9 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
   // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
   const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
-  const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1) : spans ? 1.5 * waves : waves;
+  const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1)
+                           : spans               ? 1.5 * waves
+                                                 : waves;
   return {
       {cluster, steps, clusters, band},
       units == clusters,
@@ -111,14 +113,16 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
     return false;
   }
   if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
-  if (p.quantized.rotated && (p.quantized.dtype != DType::kInt8 || !p.quantized.row_scales)) return false;
+  if (p.quantized.rotated && (p.quantized.dtype != DType::kInt8 || !p.quantized.row_scales))
+    return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
       int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
   const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
-         p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) && p.quantized.IsAligned() &&
+         p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
+         p.quantized.IsAligned() &&
          (kTransposes<Shape> || SizeOf(p.dtype()) == 1 || !(p.transpose_a || p.transpose_b));
 }
 
@@ -171,10 +175,34 @@ constexpr Steps kToFloats{.fixed = true,
                           .operands = kOperands,
                           .scales_rows = kOperands == DType::kInt8,
                           .stores_floats = true};
-constexpr Steps kGeluToFloat8{.fixed = true, .operands = DType::kFloat8, .activation = Activation::kGelu, .scaling = Scaling::kStaticFloat8,};
-constexpr Steps kGeluToInt8{.fixed = true, .scales_rows = true, .activation = Activation::kGelu, .scaling = Scaling::kRotated,};
-constexpr Steps kNormToFloat8{.fixed = true, .operands = DType::kFloat8, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kStaticFloat8,};
-constexpr Steps kNormToInt8{.fixed = true, .adds = true, .norms = true, .stores_floats = true, .scaling = Scaling::kRotated, .either_operands = true,};
+constexpr Steps kGeluToFloat8{
+    .fixed = true,
+    .operands = DType::kFloat8,
+    .activation = Activation::kGelu,
+    .scaling = Scaling::kStaticFloat8,
+};
+constexpr Steps kGeluToInt8{
+    .fixed = true,
+    .scales_rows = true,
+    .activation = Activation::kGelu,
+    .scaling = Scaling::kRotated,
+};
+constexpr Steps kNormToFloat8{
+    .fixed = true,
+    .operands = DType::kFloat8,
+    .adds = true,
+    .norms = true,
+    .stores_floats = true,
+    .scaling = Scaling::kStaticFloat8,
+};
+constexpr Steps kNormToInt8{
+    .fixed = true,
+    .adds = true,
+    .norms = true,
+    .stores_floats = true,
+    .scaling = Scaling::kRotated,
+    .either_operands = true,
+};
 
 // Launches the first kernel whose steps are the call's.
 template <class T, class Shape, Steps... kChoices>
@@ -197,7 +225,8 @@ void LaunchBytes(const GemmParams& p, Context& context) {
   } else if constexpr (Shape::kTeams == 2) {
     LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kAny>(p, context);
   } else {
-    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kGeluToInt8, kNormToInt8, kAny>(p, context);
+    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kGeluToInt8, kNormToInt8,
+                  kAny>(p, context);
   }
 }
 

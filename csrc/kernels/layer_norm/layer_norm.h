@@ -9,8 +9,8 @@ namespace fb {
 struct LayerNormParams {
   static constexpr DTypeSet kDTypes = kFloatDTypes | kByteDTypes;
 
-  Array x;         // Dense [rows, width]. It may be the memory of norm.out, if that is the only result.
-  Array residual;  // Optional, like x.
+  Array x;  // Dense [rows, width]. It may be the memory of norm.out, if that is the only result.
+  Array residual;                    // Optional, like x.
   Scales x_scales, residual_scales;  // For 8-bit inputs.
   RowNormParams norm;
 

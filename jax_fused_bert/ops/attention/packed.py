@@ -54,7 +54,8 @@ def packed_attention(
         key `j` gains `relative_bias[head, clip(j - i, -reach, reach) + reach]`.
       out_dtype: The result's dtype. With int8 or float8_e4m3fn the result is `Quantized`. By
         default it is the floating-point dtype of `qkv`, or with `out_scale` int8.
-      out_scale: The scale of an 8-bit result: by default 1 for fp8, and that of int8 values.
+      out_scale: The scale of an 8-bit result: by default 1 for fp8, and that of int8 values if
+        they have only one.
 
     Returns:
       `[..., tokens, heads, head_size]`. Rows after the last sequence are zero.
