@@ -18,8 +18,8 @@ _LARGEST = {INT8: 127, FP8: 448}
 # A row of zeros gets the scale of this magnitude, so that no scale is 0.
 _LEAST_MAGNITUDE = 1e-30
 
-# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product, and puts them
-# side by side. It is orthonormal.
+# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product, and puts
+# them side by side. It is orthonormal.
 _H2 = np.array([[1, 1], [1, -1]])
 _MIXING = np.kron(np.kron(np.kron(_H2, _H2), _H2), np.kron(np.eye(4), _H2)) / 4
 _ROTATION = _MIXING[:, np.arange(64).reshape(4, 2, 4, 2).transpose(2, 1, 0, 3).ravel()]

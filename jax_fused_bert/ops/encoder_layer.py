@@ -22,7 +22,7 @@ from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.quantization import FP8, INT8, Quantized, dequantize, quantize
 
-# Rounding the output projection to fp8 is most of MiniLM's error in int8, the more so on long texts.
+# Rounding the output projection to fp8 is most of MiniLM's error in int8, above all on long texts.
 # A second term, after the first along `in`, removes it. That is cheap where the product is short.
 _WIDEST_WITH_TWO_TERMS = 512
 

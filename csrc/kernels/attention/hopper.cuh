@@ -10,9 +10,7 @@
 // In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And
 // as 8-bit products cannot transpose, two more warps do that to the values.
 //
-//   queries ring     an item and its queries have landed / consumers have their last scores, and
-//   transposers
-//                    the item
+//   queries ring     an item and its queries have landed / all other warps are done with both
 //   keys ring        a tile of keys has landed / all consumers have its scores
 //   values ring      a tile of values has landed / it is summed, or in int8 transposed
 //   transposed ring  such a tile is written / all consumers have summed it
@@ -26,6 +24,16 @@
 #include "kernels/common/hopper.cuh"
 
 namespace fb::hopper_attention {
+
+// A conditional between things of different types.
+template <bool kFirst, class A, class B>
+FB_DEVICE auto& Pick(A& a, B& b) {
+  if constexpr (kFirst) {
+    return a;
+  } else {
+    return b;
+  }
+}
 
 // A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
 // kFeatures, kInterleaved and kColumns, to which heads are padded with zeros.
@@ -77,16 +85,10 @@ struct Block {
 
   // The ring whose tiles the consumers sum. Without a survey it keeps step with the keys'.
   FB_DEVICE Ring<kSummedStages>& Summed() {
-    if constexpr (kInteger)
-      return shared.transposed;
-    else
-      return shared.values;
+    return Pick<kInteger>(shared.transposed, shared.values);
   }
   FB_DEVICE RingPosition<kSummedStages> SummedAt() const {
-    if constexpr (kInteger)
-      return transposed_at;
-    else
-      return key_at;
+    return Pick<kInteger>(transposed_at, key_at);
   }
   FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(), transposed_at.Advance(); }
 
@@ -243,12 +245,7 @@ struct Block {
     constexpr int kDepth = Scores::kDepth;
     Sum<T> products[kKeys / 2];
     float converted[kKeys / 2];
-    auto& scores = *[&] {
-      if constexpr (kInteger)
-        return &converted;
-      else
-        return &products;
-    }();
+    auto& scores = Pick<kInteger>(converted, products);
     uint32_t weights[kKeys / kDepth][4];
     auto start_scores = [&] {
       shared.keys.AwaitFull(key_at);

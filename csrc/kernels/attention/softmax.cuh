@@ -2,8 +2,7 @@
 //
 // In floats it is online: when a tile raises the largest score, earlier sums are rescaled. Weights
 // that were rounded to 8 bits cannot be, so for int8 the scores are first surveyed. That costs a
-// second product of queries and keys, but no rescaling, and the result does not depend on the
-// tiles.
+// second product of queries and keys, but no rescaling, and makes the tiles irrelevant.
 #pragma once
 
 #include "kernels/attention/work.cuh"
@@ -38,8 +37,8 @@ class Softmax {
  public:
   // A weight is 2^(log2_scale * score). Very many keys get fewer steps, so that sums fit in int32.
   FB_DEVICE Softmax(float log2_scale, int keys) : log2_scale_(log2_scale) {
-    if (kInteger)
-      log2_steps_ = keys <= (1 << 24) / 255 ? 7.99435344f : __log2f(max((1 << 24) / keys, 1));
+    if (!kInteger) return;
+    log2_steps_ = keys <= (1 << 24) / 255 ? kLog2Of255 : __log2f(max((1 << 24) / keys, 1));
   }
 
   // Takes note of a tile's largest scores.
@@ -81,8 +80,8 @@ class Softmax {
       offset[half] = shift[half] * log2_scale_;
     }
     // Subtracting the offset in the same instruction as scaling is cheaper, but its rounding error
-    // lands in the exponent. That matters only for huge scores.
-    // Likewise, only a tiny scale leaves the least integer any weight.
+    // lands in the exponent. That matters only for huge scores. Hidden integers need the slow way
+    // only under a scale so tiny that they would keep some weight.
     if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 ||
         (kConverted && log2_scale_ < 1e-8f)) {
 #pragma unroll
@@ -151,7 +150,7 @@ class Softmax {
   }
 
  private:
-  static constexpr float kLn2 = 0.69314718f, kHiddenInteger = -0x1p31f;
+  static constexpr float kLn2 = 0.69314718f, kLog2Of255 = 7.99435344f, kHiddenInteger = -0x1p31f;
 
   const float log2_scale_;
   float log2_steps_ = 0;

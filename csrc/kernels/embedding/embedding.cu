@@ -1,5 +1,5 @@
 // The embedding's rows, for the kernel in row_norm.cuh.
-#include "kernels/common/row_norm.cuh"
+#include "kernels/common/row_norm_table.cuh"
 #include "kernels/embedding/embedding.h"
 
 namespace fb {

@@ -128,21 +128,21 @@ struct Block {
 
   FB_DEVICE void Consume(int team, int warp) {
     WaitForPreviousKernel();
-    if (Finisher::kStages && team == 0 && schedule.tiles > 0 && Finishes(warp) && Elect())
-      Stage(0, warp);
-    Results acc;
-    Tile tile;
-    float scales[Results::kRows];
-    auto find_scales = [&](int i) { Finisher{args, schedule, i, warp}.FindScales(tile, scales); };
-    auto store_rotated = [&](int i) {
-      Finisher{args, schedule, i, warp}.StoreRotated(acc, tile, scales);
-    };
+    auto finisher = [&](int i) { return Finisher{args, schedule, i, warp}; };
     auto pass_staging = [&](int to) {
-      if (!Finisher::kStages) return;
+      if (!Finisher::kUsesStaging) return;
       cute::tma_store_wait<0>();
       if (to < schedule.tiles && Elect()) Stage(to, warp);
       __syncwarp();
     };
+    if (team == 0 && Finishes(warp)) pass_staging(0);
+
+    // Rotated results stay here until their rows' scales are known.
+    Results acc;
+    Tile tile;
+    float scales[Results::kRows];
+    auto find_scales = [&](int i) { finisher(i).FindScales(tile, scales); };
+    auto store_rotated = [&](int i) { finisher(i).StoreRotated(acc, tile, scales); };
     for (int i = team; i < schedule.tiles; i += Shape::kTeams) {
       __syncwarp();
       const auto at = RingPosition<2>::After(i);
@@ -156,6 +156,7 @@ struct Block {
         Multiply<Operand>(i, team, warp, sums, midway, [&] {
           if (kDefers && i > 0) store_rotated(i - 1);
         });
+        // Fixed steps start with the conversion, so that it overlaps with the rest.
         if (kSteps.fixed) shared.briefs.AwaitFull(at);
         acc.Convert(sums);
       };
@@ -170,8 +171,7 @@ struct Block {
       }
       if (!kSteps.fixed) shared.briefs.AwaitFull(at);
       const auto& brief = shared.brief[at.stage];
-      if (Finisher{args, schedule, i, warp}.Finish(acc, brief, Staging(warp),
-                                                   shared.staged[team][warp])) {
+      if (finisher(i).Finish(acc, brief, Staging(warp), shared.staged[team][warp])) {
         tile = brief.tile;
         if (!kDefers) find_scales(i), store_rotated(i);
       }
@@ -180,8 +180,9 @@ struct Block {
       if (Shape::kTeams > 1) pass_staging(i + 1);
     }
     __syncwarp();
-    if (kDefers && schedule.tiles > 0)
-      find_scales(schedule.tiles - 1), store_rotated(schedule.tiles - 1);
+    if (const int last = schedule.tiles - 1; kDefers && last >= 0) {
+      find_scales(last), store_rotated(last);
+    }
     cute::tma_store_wait<0>();
   }
 

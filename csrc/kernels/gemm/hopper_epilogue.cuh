@@ -21,6 +21,7 @@ struct Steps {
   Activation activation = Activation::kNone;
   bool adds = false, norms = false, stores_floats = false;
   Scaling scaling = Scaling::kNoBytes;
+  bool either_operands = false;  // Whether `operands` and `scales_rows` are the call's even so.
 
   FB_HOST_DEVICE static Steps Of(const GemmParams& p, bool fixed) {
     const QuantizedOut& out = p.quantized;
@@ -33,8 +34,7 @@ struct Steps {
             bool(p.c), bool(p.norm_gamma), bool(p.out),      scaling};
   }
 
-  bool either_operands = false;  // Whether `operands` and `scales_rows` are still the call's.
-
+  // The steps that a kernel with these takes for a call.
   FB_HOST_DEVICE Steps For(const GemmParams& p) const {
     const Steps called = Of(p, fixed);
     if (!fixed) return called;
@@ -158,7 +158,7 @@ struct Epilogue {
     if (steps.scaling == Scaling::kRotated) {
       acc.Rotate();
       Exchange(brief.tile).PublishMagnitudes(acc);
-      if (kStages) await_staging();  // The next tile's turn must not overtake this one's.
+      if (kUsesStaging) await_staging();  // The next tile's turn must not overtake this one's.
       return true;
     }
     float scales[Results::kRows] = {};

@@ -1,5 +1,5 @@
 // The layer norm's rows, for the kernel in row_norm.cuh.
-#include "kernels/common/row_norm.cuh"
+#include "kernels/common/row_norm_table.cuh"
 #include "kernels/layer_norm/layer_norm.h"
 
 namespace fb {
@@ -51,8 +51,10 @@ class ResidualSum {
 }  // namespace
 
 const Table<LayerNormParams>& LayerNormKernels() {
-  static const auto table = RowNormTable<LayerNormParams, ResidualSum>::Make(
-      "layer_norm_warp", "layer_norm_block", "layer_norm_scalar");
+  using Rows = RowNormTable<LayerNormParams, ResidualSum>;
+  static const auto table = Concatenate<LayerNormParams>(
+      {{Rows::Interleaved("layer_norm_interleaved")},
+       Rows::Make("layer_norm_warp", "layer_norm_block", "layer_norm_scalar")});
   return table;
 }
 

@@ -1,0 +1,126 @@
+// The row norm's registry rows: which shape of its kernel takes a call, and with how many blocks.
+//
+// Params also has `dtype()`, `InputsAreAligned()` and kDTypes. A Source<T, Shape> reads type T.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/common/registry.h"
+#include "kernels/common/row_norm.cuh"
+
+namespace fb {
+
+template <class Params, template <class, class> class Source>
+class RowNormTable {
+ public:
+  // The registry rows of an op: a warp for each row, a block for each row, and any alignment.
+  static Table<Params> Make(const char* warp, const char* block, const char* scalar) {
+    constexpr DTypeSet kDTypes = Params::kDTypes;
+    return {{{warp, kDTypes, 75, kAnyLaterSm}, LaunchWarps, FitsWarp},
+            {{block, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<8, 4>, Vectorizes},
+            {{scalar, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>, NeedsNoButterflies}};
+  }
+
+  // For interleaved bytes: several rows to a warp make whole cache lines of each slab. On an H100
+  // that is a quarter faster on many rows, and a quarter slower on few.
+  static Kernel<Params> Interleaved(const char* name) {
+    auto launch = [](const Params& p, Context& context) {
+      if (p.norm.width > 768)
+        return LaunchShape<int8_t, RowShape<8, 4, 16, 2>, true, true>(p, context);
+      LaunchShape<int8_t, RowShape<4, 4, 16, 3>, true, true>(p, context);
+    };
+    return {{name, kByteDTypes, 75, kAnyLaterSm},
+            launch,
+            [](const Params& p, const Gpu& gpu) { return p.norm.interleaved && FitsWarp(p, gpu); },
+            [](const Params& p, const Gpu&) { return p.norm.rows >= 4096; }};
+  }
+
+ private:
+  static bool Vectorizes(const Params& p, const Gpu&) {
+    const RowNormParams& n = p.norm;
+    const Array arrays[] = {n.gamma, n.beta, n.bias, n.out, n.sum, n.quantized};
+    return n.width % 8 == 0 && p.InputsAreAligned() && std::ranges::all_of(arrays, HasVectors);
+  }
+
+  static bool NeedsNoButterflies(const Params& p, const Gpu&) {
+    return p.norm.quantized.RotatedColumns(p.norm.width) == 0;
+  }
+
+  static bool FitsWarp(const Params& p, const Gpu& gpu) {
+    return p.norm.width <= 1024 && Vectorizes(p, gpu);
+  }
+
+  // Calls `f(T{}, eight_bits)`. int8 stands for both 8-bit types.
+  template <class F>
+  static void Visit(const Params& p, F f) {
+    if constexpr (Params::kDTypes.contains(DType::kInt8)) {
+      if (SizeOf(p.dtype()) == 1) return f(int8_t{}, std::true_type{});
+    }
+    VisitFloat(p.dtype(), [&](auto t) {
+      p.norm.quantized ? f(t, std::true_type{}) : f(t, std::false_type{});
+    });
+  }
+
+  static void LaunchWarps(const Params& p, Context& context) {
+    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
+      auto launch = [&]<class Shape>(Shape) {
+        LaunchShape<T, Shape, true, kEightBits>(p, context);
+      };
+      const int width = p.norm.width;
+      if constexpr (!kEightBits) {
+        if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});
+      }
+      if (width <= 512) return launch(RowShape<32, 1, 8, 2>{});
+      if (width <= 768) return launch(RowShape<32, 1, 8, 3>{});
+      launch(RowShape<32, 1, 8, 4>{});
+    });
+  }
+
+  template <int kSize, int kCount>
+  static void LaunchBlocks(const Params& p, Context& context) {
+    using Shape = RowShape<32, kRowNormWarps, kSize, kCount>;
+    using Narrow = RowShape<32, kRowNormWarps, kSize, kCount / 2>;
+    const int width = p.norm.width;
+    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
+      if constexpr (!kEightBits) {
+        if (width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, false>(p, context);
+      }
+      if constexpr (!kEightBits || kSize > 1) {
+        if (width <= Shape::kColumns) return LaunchShape<T, Shape, true, kEightBits>(p, context);
+      }
+      LaunchShape<T, std::conditional_t<kEightBits, Narrow, Shape>, false, kEightBits>(p, context);
+    });
+  }
+
+  // So many fit in the registers, if the compiler is told to try. Elsewhere it matters little.
+  template <class T, class Shape, bool kEightBits>
+  static constexpr int BlocksPerSm() {
+    if (sizeof(T) <= 2 && Shape::kValues == 24) return kEightBits ? 5 : 6;
+    if (!Byte<T>) return 1;
+    return Shape::kValues < 24 ? 5 : Shape::kThreads == 32 ? 4 : 3;
+  }
+
+  template <class T, class Shape, bool kResident, bool kEightBits>
+  static void LaunchShape(const Params& p, Context& context) {
+    constexpr int kMinBlocks = BlocksPerSm<T, Shape, kEightBits>();
+    int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
+    const int64_t blocks = int64_t{p.norm.groups} * group_blocks;
+    const int sms = context.gpu().multiprocessors;
+    if (Byte<T>) {
+      // Short rows need more turns to pay for the parameters, so blocks come in few, whole waves.
+      const int wave = kMinBlocks * sms;
+      const int64_t waves = CeilDiv(blocks, wave * 16);
+      group_blocks = std::min<int64_t>(group_blocks, CeilDiv(waves * wave, p.norm.groups));
+    } else if (blocks > 8 * sms) {
+      // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
+      // 27.3 us at 16,384 x 768, against 28.0 with four.
+      group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
+    }
+    Launch(context,
+           RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
+           {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
+           p, group_blocks);
+  }
+};
+
+}  // namespace fb

@@ -1,0 +1,139 @@
+// The Hopper GEMM's tile shapes, which calls each can take, and the choice among them.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/gemm/hopper_schedule.cuh"
+
+namespace fb::hopper_gemm {
+
+// Each shape states the cycles that a multiprocessor spends on a slice, and on an epilogue that
+// nothing hides. They are fitted on an H100 to BERT's projections, at widths 384 to 1024 and 32 to
+// 24,576 rows.
+constexpr int kSplitCycles = 1200;
+
+// For many waves of tiles, consumers take turns. Sharing tiles of 128 x 256 measured no faster.
+struct Large : TileShape<128, 192, 4, 2> {
+  static constexpr int kStepCycles = 768, kEpilogueCycles = 3600;
+};
+struct Square : TileShape<128, 128, 5, 2> {
+  static constexpr int kStepCycles = 550, kEpilogueCycles = 3000;
+};
+// For one wave, or an epilogue too long to hide, they share a tile and so halve that.
+struct LargeTogether : TileShape<128, 192, 4, 1, 2> {
+  static constexpr int kStepCycles = 768, kEpilogueCycles = 2300;
+};
+struct SquareTogether : TileShape<128, 128, 5, 1, 2> {
+  static constexpr int kStepCycles = 550, kEpilogueCycles = 1700;
+};
+struct NarrowTogether : TileShape<128, 64, 8, 1, 2> {
+  static constexpr int kStepCycles = 340, kEpilogueCycles = 1100;
+};
+// For few rows. The next kernel's block fits beside it, and loads its weights meanwhile.
+struct Small : TileShape<64, 64, 6, 1> {
+  static constexpr int kStepCycles = 280, kEpilogueCycles = 1000;
+};
+
+// On an H100, splitting BERT's depth of 768 gains nothing for one sequence, and sharing b gains
+// 1% at that depth but loses 3% at 384.
+constexpr int kMinSplitDepth = 512, kMinSharingDepth = 512;
+
+// So much of b stays in L2 while all of a passes by.
+constexpr int kBandColumns = 4096;
+
+struct Plan {
+  Division division;
+  bool is_one_wave;
+  int64_t cycles;
+};
+
+template <class Shape>
+Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
+  const int row_tiles = CeilDiv(p.m, Shape::kRows), column_tiles = CeilDiv(p.n, Shape::kColumns);
+  const int64_t tiles = int64_t{p.groups} * row_tiles * column_tiles;
+  const int steps = CeilDiv(p.k, kSliceBytes / SizeOf(p.dtype()));
+  const bool spans = p.SpansRows();
+  const int sms = std::min(gpu.multiprocessors, kMaxExchangingBlocks);
+
+  Cluster cluster;
+  if (Shape::kConsumers == 1) {
+    while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
+           p.k >= 2 * cluster.splits * kMinSplitDepth) {
+      cluster.splits *= 2;
+    }
+  } else if (p.k >= kMinSharingDepth && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+             (!spans || sms / column_tiles % 2 == 0)) {
+    cluster.rows = 2;
+  }
+
+  const int64_t units = int64_t{p.groups} * CeilDiv(row_tiles, cluster.rows) * column_tiles;
+  int clusters = sms * Shape::kBlocksPerSm / cluster.size();
+  // The tiles of a row wait for each other, so they must be in the same wave.
+  if (spans) clusters -= clusters % column_tiles;
+  clusters = std::min<int64_t>(clusters, units);
+  const int band = spans ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
+
+  // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
+  const double waves =
+      Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5 : CeilDiv(units, clusters);
+  // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
+  // on an H100 if its other products use them too.
+  const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
+  // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
+  const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
+  const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1)
+                           : spans               ? 1.5 * waves
+                                                 : waves;
+  return {
+      {cluster, steps, clusters, band},
+      units == clusters,
+      int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * Shape::kEpilogueCycles) +
+          (cluster.splits > 1) * kSplitCycles};
+}
+
+// Transposed operands are rare in an encoder, so only two shapes are compiled for them.
+template <class Shape>
+constexpr bool kTransposes = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
+
+// The largest tile would spill in 8 bits, and measured no faster.
+template <class Shape>
+constexpr bool kTakesBytes = !std::is_same_v<Shape, Large>;
+
+// That of c and out. With neither, out still names the one that other calls are likely to use.
+inline DType HalfDType(const GemmParams& p) {
+  if (SizeOf(p.dtype()) == 2) return p.dtype();
+  const DType dtype = p.c ? p.c.dtype : p.out.dtype;
+  return dtype == DType::kFloat16 ? dtype : DType::kBFloat16;
+}
+
+template <class Shape>
+bool Accepts(const GemmParams& p, const Gpu& gpu) {
+  // All blocks of a row must run at once, if they wait for each other.
+  if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
+    return false;
+  }
+  if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
+  const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
+  if (p.quantized.rotated && !is_int8_by_row) return false;
+  if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
+  auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
+  const int64_t tiles =
+      int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
+  const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
+  return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
+         p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
+         p.quantized.IsAligned() &&
+         (kTransposes<Shape> || SizeOf(p.dtype()) == 1 || !(p.transpose_a || p.transpose_b));
+}
+
+template <class Shape>
+bool Prefers(const GemmParams& p, const Gpu& gpu) {
+  auto cycles = [&]<class S>(S) {
+    return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
+  };
+  return cycles(Shape{}) ==
+         std::min({cycles(Large{}), cycles(Square{}), cycles(LargeTogether{}),
+                   cycles(SquareTogether{}), cycles(NarrowTogether{}), cycles(Small{})});
+}
+
+}  // namespace fb::hopper_gemm
