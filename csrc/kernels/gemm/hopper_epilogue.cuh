@@ -102,7 +102,7 @@ struct Epilogue {
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
 
-  static constexpr bool kStages =
+  static constexpr bool kUsesStaging =
       !kSteps.fixed || kSteps.adds || kSteps.stores_floats || kSteps.scaling != Scaling::kRotated;
 
   const Arguments& args;
