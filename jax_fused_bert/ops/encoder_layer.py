@@ -89,7 +89,7 @@ class Stream(NamedTuple):
         return cls(*result) if isinstance(result, tuple) else cls(None, result)
 
 
-def stream_form(weight: jax.Array | Quantized | None, dtype: np.dtype) -> Output:
+def stream_form(weight: jax.Array | Quantized, dtype: np.dtype) -> Output:
     """The result of an op that ends in the stream, given the weight that comes next."""
     if not isinstance(weight, Quantized):
         return Output(dtype)

@@ -60,8 +60,8 @@ bool Accepts(const AttentionParams& p, const Gpu&) {
   const int out_bytes = SizeOf(p.out.dtype);
   if (p.query.IsInterleaved() != Shape::kInterleaved) return false;
   if (Shape::kInterleaved && (p.head_size != Shape::kColumns || out_bytes != 1)) return false;
-  if (out_bytes != 1 && (p.dtype() == DType::kInt8 ? out_bytes != 2 : p.out.dtype != p.dtype()))
-    return false;
+  const bool stores_halves = p.dtype() == DType::kInt8 ? out_bytes == 2 : p.out.dtype == p.dtype();
+  if (out_bytes != 1 && !stores_halves) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns && p.key_tokens > 0 &&
          p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
 }

@@ -104,14 +104,12 @@ class RowNormTable {
   static void LaunchShape(const Params& p, Context& context) {
     constexpr int kMinBlocks = BlocksPerSm<T, Shape, kEightBits>();
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
-    const int64_t blocks = int64_t{p.norm.groups} * group_blocks;
     const int sms = context.gpu().multiprocessors;
     if (Byte<T>) {
-      // Short rows need more turns to pay for the parameters, so blocks come in few, whole waves.
-      const int wave = kMinBlocks * sms;
-      const int64_t waves = CeilDiv(blocks, wave * 16);
-      group_blocks = std::min<int64_t>(group_blocks, CeilDiv(waves * wave, p.norm.groups));
-    } else if (blocks > 8 * sms) {
+      // Short rows need many turns to pay for the parameters, so blocks are persistent. On an H100,
+      // 111 us at 131,072 x 768, against 116 with eight rows each.
+      group_blocks = std::min(group_blocks, CeilDiv(kMinBlocks * sms, p.norm.groups));
+    } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
       // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
       // 27.3 us at 16,384 x 768, against 28.0 with four.
       group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);

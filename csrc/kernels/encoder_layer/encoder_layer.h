@@ -23,8 +23,8 @@ struct EncoderLayerParams {
   Array cu_seqlens;  // int32 [sequences + 1].
   int sequences = 0, max_seqlen = 0;
   Projection qkv, attention_out, up, down;
-  int attention_terms =
-      1;  // 2 if an 8-bit attention_out has two terms, one after the other in depth.
+  // 2 if an 8-bit attention_out has two terms, one after the other in depth.
+  int attention_terms = 1;
   Activation activation = Activation::kGelu;
   float epsilon = 0;
   bool tf32 = false;

@@ -125,8 +125,9 @@ struct Epilogue {
       const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
       return value % 2 ? pair.y : pair.x;
     };
-    if (kScaled && steps.scales_rows)
+    if (kScaled && steps.scales_rows) {
       acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
+    }
     const float alpha = brief.alpha;
     acc.Scale([&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
               [&](int value) { return parameter(brief.bias, value); });

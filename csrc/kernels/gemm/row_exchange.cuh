@@ -54,7 +54,7 @@ struct RowExchange {
     float mean[kOwn] = {}, squares[kOwn] = {}, shift[kOwn] = {};
     acc.ForEach([&](float x, int strip, int i) { mean[acc.Row(strip, i)] += x; });
 #pragma unroll
-    for (int r = 0; r < kOwn; ++r) mean[r] = __fdividef(LaneSum<4>(mean[r]), columns);
+    for (int r = 0; r < kOwn; ++r) mean[r] = Quotient(LaneSum<4>(mean[r]), columns);
     acc.ForEach([&](float& x, int strip, int i) {
       x -= mean[acc.Row(strip, i)];
       if (i / 4 * 8 < columns) squares[acc.Row(strip, i)] += x * x;
@@ -95,7 +95,7 @@ struct RowExchange {
     }
 
     float scale[kOwn];
-    const float share = __fdividef(1, width);
+    const float share = Reciprocal(width);
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
       const float distance = LaneSum<4>(shift[r]) * share;
@@ -132,11 +132,18 @@ struct RowExchange {
       for (int first = 0; first <= last; first += 4 * kAtOnce) Collect<kAtOnce>(first, bits);
     }
 #pragma unroll
-    for (int r = 0; r < kOwn; ++r)
+    for (int r = 0; r < kOwn; ++r) {
       largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Larger());
+    }
   }
 
  private:
+  // Exact wherever the quotient is a float, as a large mean needs. `/` would call a subroutine.
+  FB_DEVICE static float Quotient(float sum, float count) {
+    const float share = Reciprocal(count), estimate = sum * share;
+    return fmaf(fmaf(-estimate, count, sum), share, estimate);
+  }
+
   // Each of a row's four lanes takes kCount parts.
   template <int kCount>
   FB_DEVICE void Collect(int first, uint32_t (&bits)[kOwn]) const {
@@ -156,8 +163,9 @@ struct RowExchange {
       }
     } while (__any_sync(kAllLanes, (in_all ^ in_any) % 4));
 #pragma unroll
-    for (int j = 0; j < kCount * kOwn; ++j)
+    for (int j = 0; j < kCount * kOwn; ++j) {
       bits[j % kOwn] = max(bits[j % kOwn], messages[j / kOwn].rows[j % kOwn]);
+    }
   }
 
   // A thread's messages move together, though only each on its own is atomic.
