@@ -83,6 +83,7 @@ nanobind_add_module(
   csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
   csrc/ffi/layer_norm.cc
+  csrc/ffi/quantize.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
   csrc/kernels/common/context.cc

@@ -13,8 +13,9 @@ from jax_fused_bert.ops.attention import (
 from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.gemm import gemm, linear
 from jax_fused_bert.ops.layer_norm import layer_norm
+from jax_fused_bert.ops.quantize import quantize
 from jax_fused_bert.packing import pack, unpack
-from jax_fused_bert.quantization import Quantized, dequantize, quantize
+from jax_fused_bert.quantization import Quantized, dequantize
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert._primitive import refuse_derivative
 from jax_fused_bert.ops import checks
 
 INT8, FP8 = np.dtype(jnp.int8), np.dtype(jnp.float8_e4m3fn)
@@ -81,59 +80,6 @@ class Quantized:
         if not keeps_scale:
             scale = row_scales(self.values, scale).reshape(values.shape[:-1])
         return dataclasses.replace(self, values=values, scale=scale)
-
-
-def quantize(
-    x: ArrayLike,
-    dtype: DTypeLike,
-    *,
-    axis: int | None = -1,
-    scale: ArrayLike | None = None,
-    rotate: bool = False,
-) -> Quantized:
-    """Rounds `x / scale` to 8 bits: to nearest even, saturating at 127 or 448 in magnitude.
-
-    Args:
-      x: A floating-point array.
-      dtype: `jnp.int8` or `jnp.float8_e4m3fn`, or "int8" or "fp8".
-      axis: The axis whose values share a scale, or None for the whole array. For an operand of a
-        product it is the one that is summed over: -1 for an input, and 0 for a weight.
-      scale: A positive scalar, or the shape of `x` without `axis`. It may be traced. By default,
-        the largest magnitude just fits.
-      rotate: Whether to mix `axis` by a small Hadamard transform first, which spreads outliers. It
-        cancels in a product of two rotated operands.
-
-    Example:
-      >>> y = fb.linear(fb.quantize(x, jnp.int8), fb.quantize(weight, jnp.int8, axis=0))
-    """
-    op = "quantize"
-    x, dtype = checks.floating(op, "x", x), eight_bit_dtype(op, "dtype", dtype)
-    if not isinstance(axis, int | np.integer | None) or not -x.ndim <= (axis or 0) < x.ndim:
-        raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
-    last = -1 if axis is None else int(axis) % x.ndim - x.ndim
-    static = None
-    if scale is not None:
-        static = checked_scale(op, "scale", scale)
-        before, after = x.shape[:last], x.shape[last:][1:]
-        shapes = [(), (*before, *after), (*before, 1, *after)][: 1 if axis is None else 3]
-        if static.shape not in shapes:
-            raise ValueError(f"{op}: scale must have a shape among {shapes}, got {static.shape}.")
-        static = static.squeeze(last) if static.ndim == x.ndim else static
-    values, found = _quantize(x, static, dtype, last, axis is None, bool(rotate))
-    return Quantized(values, found, x.dtype, last, bool(rotate))
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _quantize(
-    x: jax.Array, scale: jax.Array | None, dtype: np.dtype, last: int, whole: bool, rotate: bool
-) -> tuple[jax.Array, jax.Array]:
-    x, scale = _without_derivative((x, scale))
-    return encode(jnp.moveaxis(x, last, -1), dtype, scale, rotate, axis=None if whole else -1)
-
-
-# Rounding's own derivative is zero, which would train nothing and say nothing.
-_without_derivative = jax.custom_jvp(lambda arrays: arrays)
-_without_derivative.defjvp(lambda *_: refuse_derivative("quantize"))
 
 
 def dequantize(x: Quantized | ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:

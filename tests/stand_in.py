@@ -129,8 +129,13 @@ def _linear(activation, gamma=None, beta=None, **arguments):
 def _int8_linear(x, x_scale, weight, weight_scale, out_dtype, float_dtype, rotate, **arguments):
     """With an 8-bit result that has a scale for each row."""
     x, weight = fb.Quantized(x, x_scale), fb.Quantized(weight, weight_scale, axis=-2)
-    y, dtype = _linear(x=x, weight=weight, **arguments)["out"], np.dtype(out_dtype)
-    y = oracles.rotate(y) if rotate else y
+    return _quantize(
+        _linear(x=x, weight=weight, **arguments)["out"], out_dtype, float_dtype, rotate
+    )
+
+
+def _quantize(x, out_dtype, float_dtype, rotate):
+    y, dtype = oracles.rotate(x) if rotate else x, np.dtype(out_dtype)
     scale = oracles.largest_fits(y, dtype)
     return {"out": oracles.round_to(y / scale[:, None], dtype), "row_scales": scale}
 
@@ -169,6 +174,7 @@ def _encoder_layer(x, cu_seqlens, index, heads, activation, epsilon, **rest):
 _FORMULAS = {
     "layer_norm": _layer_norm,
     "embedding_layer_norm": _embedding,
+    "quantize": _quantize,
     "linear": _linear,
     "gemm": _gemm,
     "packed_attention": _packed_attention,

@@ -114,6 +114,7 @@ PART = quantized(normal(0, (6, 1, WIDTH), F32), axis=None)
     "call",
     {
         "quantize": Call(fb.quantize, FLOATS, FP8),
+        "quantize wide rows": Call(fb.quantize, np.tile(FLOATS, 8), INT8),
         "linear": Call(fb.linear, ROWS, WEIGHT, NORM[1]),
         "linear to 8 bits": Call(fb.linear, FLOATS, FLOATS.T, out_dtype=INT8),
         "gemm": Call(fb.gemm, ROWS, WEIGHT, alpha=ONE),

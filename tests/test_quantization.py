@@ -110,6 +110,24 @@ def test_rotation_cancels_in_a_product_and_spreads_an_outlier():
     assert error(rotate=True) < 0.6 * error(rotate=False) < 0.03
 
 
+@both_dtypes
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize(
+    ("width", "floats"), [(257, F32), (312, F16), (768, BF16), (8192, F16)], ids=str
+)
+def test_wide_rows_on_every_kernel(backend, width, floats, rotate, dtype):
+    x = uneven(0, (3, 3, width), floats)
+    x[0, 1], x[1, 2, 5] = 0, np.nan
+    call, rows = support.Call(fb.quantize, x, dtype, rotate=rotate), oracles.wide(x)
+    results = [("reference", call.on_cpu())]
+    if backend.is_gpu:
+        assert fb.kernels_used(call, call.arrays)["quantize"] != ["reference"]
+        results = support.on_each_kernel("layer_norm", floats, call.on_gpu)
+    for name, actual in results:
+        assert (actual.dtype, actual.float_dtype, actual.rotated) == (dtype, floats, rotate)
+        support.fail_on(rounding_complaints(name, actual, rows, float32_slack(rows)), call)
+
+
 def test_wrapping_data_that_is_already_quantised():
     x = fb.Quantized(np.array([[-128, 2], [3, 127]], INT8), 0.5, F16)
     assert_array_equal(fb.dequantize(x), np.array([[-64, 1], [1.5, 63.5]], F16), strict=True)

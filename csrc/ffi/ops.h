@@ -10,6 +10,7 @@
 namespace fb {
 
 void LayerNormOp(const Call& call, Context& context);
+void QuantizeOp(const Call& call, Context& context);
 void EmbeddingOp(const Call& call, Context& context);
 void LinearOp(const Call& call, Context& context);
 void GemmOp(const Call& call, Context& context);
@@ -25,6 +26,7 @@ struct Op {
 
 inline constexpr Op kOps[] = {
     {"layer_norm", LayerNormOp},
+    {"quantize", QuantizeOp},
     {"embedding_layer_norm", EmbeddingOp},
     {"linear", LinearOp},
     {"gemm", GemmOp},

@@ -20,7 +20,8 @@ from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
 from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output
-from jax_fused_bert.quantization import FP8, INT8, Quantized, dequantize, quantize
+from jax_fused_bert.ops.quantize import quantize
+from jax_fused_bert.quantization import FP8, INT8, Quantized, dequantize
 
 # Rounding the output projection to fp8 is most of MiniLM's error in int8, above all on long texts.
 # A second term, after the first along `in`, removes it. That is cheap where the product is short.

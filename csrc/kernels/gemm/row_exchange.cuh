@@ -36,14 +36,18 @@ struct RowExchange {
   FB_DEVICE int Columns(int of_part) const { return min(kColumns, width - of_part * kColumns); }
   FB_DEVICE unsigned Tag() const { return round % 3 + 1; }
 
-  // A thread's slots, one for each of its rows.
   template <class Message>
   FB_DEVICE Message* Slots(void* all, int of_part) const {
     return static_cast<Message*>(all) + (first_block + of_part) * kSlotsPerBlock +
-           round % 2 * Shape::kRows + (8 * warp + Lane() / 4) * kOwn;
+           round % 2 * Shape::kRows;
   }
+  // Moments go one to an access, so a warp's lie side by side. A thread's magnitudes go together.
   FB_DEVICE Word Slot(int of_part, int r) const {
-    return Word(Slots<uint64_t>(p.moments, of_part)[r]);
+    return Word(
+        Slots<uint64_t>(p.moments, of_part)[Shape::StripStart(warp, r / 2) + StripRow(r % 2)]);
+  }
+  FB_DEVICE uint32_t* MagnitudeSlots(int of_part) const {
+    return Slots<uint32_t>(p.magnitudes, of_part) + (8 * warp + Lane() / 4) * kOwn;
   }
 
   // Turns a warp's i-th values into `affine((value - mean) / deviation, i)`. Those past the width
@@ -118,7 +122,7 @@ struct RowExchange {
     for (int r = 0; r < kOwn; ++r) {
       message.rows[r] = (__float_as_uint(LaneReduce<4>(largest[r], Larger())) & ~3u) | Tag();
     }
-    if (Lane() % 4 == 0) message.Store(Slots<uint32_t>(p.magnitudes, part));
+    if (Lane() % 4 == 0) message.Store(MagnitudeSlots(part));
   }
 
   FB_DEVICE void CollectMagnitudes(float (&largest)[kOwn]) const {
@@ -153,7 +157,7 @@ struct RowExchange {
       in_all = in_any = Tag();
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        messages[j].Load(Slots<uint32_t>(p.magnitudes, 0) +
+        messages[j].Load(MagnitudeSlots(0) +
                          min(first + 4 * j + Lane() % 4, last) * kSlotsPerBlock);
       }
 #pragma unroll

@@ -1,0 +1,82 @@
+"""Rounds an array to 8 bits: in the row norm's kernel where that is faster, and else in XLA."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_fused_bert._primitive import Arrays, Op, refuse_derivative
+from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.quantization import Quantized, checked_scale, eight_bit_dtype, encode
+
+# XLA reads rows twice to find their scales. Narrower ones would leave most of a warp idle.
+_LEAST_KERNEL_WIDTH = 256
+
+
+def _reference(operands: Arrays, **output: Any) -> Arrays:
+    return finish(operands["x"], operands, **output)
+
+
+_quantize_rows = Op("quantize", _reference)
+
+
+def quantize(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    axis: int | None = -1,
+    scale: ArrayLike | None = None,
+    rotate: bool = False,
+) -> Quantized:
+    """Rounds `x / scale` to 8 bits: to nearest even, saturating at 127 or 448 in magnitude.
+
+    Args:
+      x: A floating-point array.
+      dtype: `jnp.int8` or `jnp.float8_e4m3fn`, or "int8" or "fp8".
+      axis: The axis whose values share a scale, or None for the whole array. For an operand of a
+        product it is the one that is summed over: -1 for an input, and 0 for a weight.
+      scale: A positive scalar, or the shape of `x` without `axis`. It may be traced. By default,
+        the largest magnitude just fits.
+      rotate: Whether to mix `axis` by a small Hadamard transform first, which spreads outliers. It
+        cancels in a product of two rotated operands.
+
+    Example:
+      >>> y = fb.linear(fb.quantize(x, jnp.int8), fb.quantize(weight, jnp.int8, axis=0))
+    """
+    op = _quantize_rows.name
+    x, dtype = checks.floating(op, "x", x), eight_bit_dtype(op, "dtype", dtype)
+    if not isinstance(axis, int | np.integer | None) or not -x.ndim <= (axis or 0) < x.ndim:
+        raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
+    last = -1 if axis is None else int(axis) % x.ndim - x.ndim
+    is_wide = isinstance(width := x.shape[-1], int) and width >= _LEAST_KERNEL_WIDTH
+    if scale is None and axis is not None and last == -1 and is_wide and x.dtype.itemsize < 8:
+        output = Output(x.dtype, dtype, rotate=bool(rotate))
+        rows = "... width"
+        return output.wrap(_quantize_rows({"x": (x, rows)}, output.results(rows), **output.options))
+    static = None
+    if scale is not None:
+        static = checked_scale(op, "scale", scale)
+        before, after = x.shape[:last], x.shape[last:][1:]
+        shapes = [(), (*before, *after), (*before, 1, *after)][: 1 if axis is None else 3]
+        if static.shape not in shapes:
+            raise ValueError(f"{op}: scale must have a shape among {shapes}, got {static.shape}.")
+        static = static.squeeze(last) if static.ndim == x.ndim else static
+    values, found = _quantize(x, static, dtype, last, axis is None, bool(rotate))
+    return Quantized(values, found, x.dtype, last, bool(rotate))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _quantize(
+    x: jax.Array, scale: jax.Array | None, dtype: np.dtype, last: int, whole: bool, rotate: bool
+) -> tuple[jax.Array, jax.Array]:
+    x, scale = _without_derivative((x, scale))
+    return encode(jnp.moveaxis(x, last, -1), dtype, scale, rotate, axis=None if whole else -1)
+
+
+# Rounding's own derivative is zero, which would train nothing and say nothing.
+_without_derivative = jax.custom_jvp(lambda arrays: arrays)
+_without_derivative.defjvp(lambda *_: refuse_derivative("quantize"))
