@@ -97,11 +97,13 @@ def layer_norm(
 
 
 def embedding_layer_norm(tables, ids, gamma, beta, *, epsilon=1e-12, combine="add", out_dtype=None):
-    z = 0
+    rows = []
     for table, index in zip(tables, map(np.asarray, ids), strict=True):
         inside = (index >= 0) & (index < len(table))
-        rows = wide(np.asarray(table)[np.where(inside, index, 0)])
-        z = z + np.where(inside[..., None], rows, np.nan)
+        found = wide(np.asarray(table)[np.where(inside, index, 0)])
+        rows.append(np.where(inside[..., None], found, np.nan))
+    z = math.prod(rows) if combine == "multiply" else sum(rows)
+    z = ACTIVATIONS["gelu"](z) if combine == "add_gelu" else z
     return layer_norm(z, gamma, beta, epsilon=epsilon)
 
 

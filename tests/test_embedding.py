@@ -105,6 +105,15 @@ def test_gradients():
     support.check_gradients(fb.embedding_layer_norm, *operands([5, 2], (2, 6), 20, F32))
 
 
+@pytest.mark.parametrize("combine", ["add_gelu", "multiply"])
+def test_other_ways_to_combine_run_the_reference(combine):
+    arguments = fb.embedding_layer_norm, *operands([5, 2, 7], (2, 6), 20, F32)
+    support.REFERENCE.check(*arguments, combine=combine)
+    support.check_gradients(*arguments, combine=combine)
+    with pytest.warns(fb.FallbackWarning, match=f"no kernel has combine='{combine}'"):
+        Call(*arguments, combine=combine).lower_for_cuda()
+
+
 def test_repeated_ids_do_not_stall_a_bfloat16_gradient():
     tables, _, *norm = operands([3], (), 64, BF16)
 
@@ -145,7 +154,7 @@ GOOD = {"tables": [TABLE], "ids": [IDS], "gamma": np.ones(8, F32), "beta": np.on
         "ids[1] must have shape [...] with leading axes that broadcast with (2,), got (3,)",
     ),
     ({"gamma": np.ones(7, F32)}, ValueError, "gamma must have shape [width=8], got (7,)"),
-    ({"combine": "max"}, ValueError, "combine must be one of ['add'], got 'max'"),
+    ({"combine": "max"}, ValueError, "combine must be one of ['add', 'add_gelu', 'multiply']"),
 )
 def test_bad_input(arguments, error, message):
     support.assert_rejects(fb.embedding_layer_norm, GOOD | arguments, error, message)

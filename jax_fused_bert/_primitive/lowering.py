@@ -86,6 +86,8 @@ class Pieces:
         self, op: str, operands: Mapping[str, ShapedArray], portable: bool = False
     ) -> _extension.Plan:
         """Asks the handler how it would run one piece."""
+        if self.signature.uncovered:
+            raise _extension.NoKernelError(f"no kernel has {self.signature.uncovered}")
         dtypes = {name: aval.dtype for name, aval in operands.items()}
         dtypes |= self.signature.result_dtypes
         buffers = [(name, dtype.name, self.piece_shape(name)) for name, dtype in dtypes.items()]

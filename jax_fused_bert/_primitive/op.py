@@ -10,6 +10,7 @@ So every order and mixture of modes needs only forward mode of the reference and
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -28,6 +29,9 @@ from jax_fused_bert._primitive.signature import Axes, Signature
 
 # Part of jit's cache key, so that forcing a kernel traces again.
 forced_kernels = jax.make_user_context(())
+
+# The operand that `numbered` adds.
+NUMBER = "number"
 
 # Every op, by its forward primitive.
 OPS: dict[Primitive, "Op"] = {}
@@ -93,6 +97,8 @@ class Op:
         *,
         caller: str | None = None,
         use_kernels: bool = True,
+        uncovered: str = "",
+        numbered: bool = False,
         **options: Any,
     ) -> dict[str, jax.Array]:
         """Checks shapes and binds the primitive.
@@ -102,6 +108,9 @@ class Op:
           results: Each result's dtype, or None to leave it out, and its axes.
           caller: The function that errors name, if not the op.
           use_kernels: If false, the reference runs on CUDA too.
+          uncovered: A feature of this call that the handler does not know, and would ignore.
+          numbered: Whether to add the operand `NUMBER`: the uint32 index of each row, or else each
+            group, in this call. It stays the same however the call is later mapped or sharded.
           **options: Static bools, ints, floats and strings, for both the reference and the handler.
         """
         arrays = {
@@ -119,8 +128,14 @@ class Op:
             tuple(options.items()),
             forced_kernels.value,
             use_kernels,
+            uncovered,
         )
         signature.check_shapes(caller or self.name, arrays)
+        if numbered:
+            leading = signature.leading_shape(arrays)
+            arrays[NUMBER] = jax.lax.iota(jnp.uint32, math.prod(leading)).reshape(leading)
+            item = NUMBER, Axes("..." if signature.has_rows else "*", ())
+            signature = signature._replace(operand_items=(*signature.operand_items, item))
         return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
 
     def _define(self, suffix: str) -> Primitive:

@@ -67,6 +67,7 @@ class Signature(NamedTuple):
     option_items: tuple[tuple[str, Option], ...]
     forced_kernels: tuple[str, ...]
     use_kernels: bool
+    uncovered: str
 
     @property
     def operands(self) -> dict[str, Axes]:
@@ -83,6 +84,10 @@ class Signature(NamedTuple):
     @property
     def options(self) -> dict[str, Option]:
         return dict(self.option_items)
+
+    @property
+    def has_rows(self) -> bool:
+        return any(axes.has_rows for axes in self.operands.values())
 
     def __repr__(self) -> str:
         words = [*self.operands, *(f"{name}={value}" for name, value in self.option_items)]
@@ -101,7 +106,7 @@ class Signature(NamedTuple):
         """How many leading axes are groups. Along the others, only rows vary."""
         leading = self.leading_shape(operands)
         rank = len(leading)
-        if not any(axes.has_rows for axes in self.operands.values()):
+        if not self.has_rows:
             return rank
         shapes = {
             name: self.padded_shape(name, x.shape, rank)[:rank] for name, x in operands.items()
@@ -112,16 +117,11 @@ class Signature(NamedTuple):
             for axis, size in enumerate(shapes[name])
             if not axes.has_rows and size != 1
         ]
-        # Rows that repeat along the axes in front are shared by groups, and so not copied.
         repeating = [
             axis
             for name, axes in self.operand_items
             for axis in range(1, rank)
-            if axes.has_rows
-            and set(shapes[name][:axis]) == {1} != set(leading[:axis])
-            and shapes[name][axis:] == leading[axis:]
-            and isinstance(rows := math.prod(leading[axis:]), int)
-            and rows >= _MIN_GROUP_ROWS
+            if axes.has_rows and _repeats_before(axis, shapes[name], leading)
         ]
         return max(varying or repeating, default=0)
 
@@ -152,6 +152,14 @@ class Signature(NamedTuple):
                 raise ValueError(
                     f"{expected} with leading axes that broadcast with {leading}, got {shape}."
                 ) from None
+
+
+def _repeats_before(axis: int, shape: Shape, leading: Shape) -> bool:
+    """Whether the same rows serve every entry of the axes in front, as groups that share them."""
+    if set(shape[:axis]) != {1} or set(leading[:axis]) == {1} or shape[axis:] != leading[axis:]:
+        return False
+    rows = math.prod(leading[axis:])
+    return isinstance(rows, int) and rows >= _MIN_GROUP_ROWS
 
 
 def _fits(axes: Axes, shape: Shape, sizes: dict[str, int]) -> bool:

@@ -106,6 +106,13 @@ def number(op: str, name: str, value: Any, minimum: float = -math.inf) -> float:
     return float(known)
 
 
+def probability(op: str, name: str, value: Any) -> float:
+    result = number(op, name, value)
+    if not 0 <= result <= 1:
+        raise ValueError(f"{op}: {name} must be between 0 and 1, got {value}.")
+    return result
+
+
 def count(op: str, name: str, value: Any) -> int:
     """`value` as a static int that is not negative."""
     try:

@@ -1,6 +1,7 @@
-"""Embedding look-ups in any number of tables, summed and normalised in one pass."""
+"""Embedding look-ups in any number of tables, combined and normalised in one pass."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import checks, inputs
+from jax_fused_bert.ops.dropout import Dropout, drop_rows
 from jax_fused_bert.ops.layer_norm import normalize
-from jax_fused_bert.ops.numerics import wide_dtype, widen
+from jax_fused_bert.ops.numerics import widen
 from jax_fused_bert.ops.output import Output, finish
+
+_COMBINERS: dict[str, Callable[[list[jax.Array]], jax.Array]] = {
+    "add": functools.partial(functools.reduce, jnp.add),
+    "add_gelu": lambda rows: jax.nn.gelu(_COMBINERS["add"](rows), approximate=False),
+    "multiply": functools.partial(functools.reduce, jnp.multiply),
+}
 
 
 @jax.custom_jvp
@@ -32,11 +40,18 @@ def _rows(table: jax.Array, ids: jax.Array, outside: float) -> jax.Array:
     return table.at[ids].get(mode="fill", fill_value=outside, wrap_negative_indices=False)
 
 
-def _reference(operands: Arrays, *, tables: int, epsilon: float, **output: Any) -> Arrays:
-    z = jnp.zeros((), wide_dtype(operands["tables[0]"].dtype))
-    for i in range(tables):
-        z += _look_up(operands[f"tables[{i}]"], operands[f"ids[{i}]"])
-    return finish(normalize(z, operands["gamma"], operands["beta"], epsilon), operands, **output)
+def _reference(
+    operands: Arrays,
+    *,
+    tables: int,
+    epsilon: float,
+    combine: str = "add",
+    dropout_rate: float = 0,
+    **output: Any,
+) -> Arrays:
+    rows = [_look_up(operands[f"tables[{i}]"], operands[f"ids[{i}]"]) for i in range(tables)]
+    y = normalize(_COMBINERS[combine](rows), operands["gamma"], operands["beta"], epsilon)
+    return finish(drop_rows(y, operands, dropout_rate), operands, **output)
 
 
 _embedding = Op("embedding_layer_norm", _reference)
@@ -49,12 +64,17 @@ def embed(
     beta: ArrayLike,
     epsilon: float,
     output: Output,
+    *,
+    combine: str = "add",
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     token_count: jax.Array | None = None,
 ) -> Any:
     """`embedding_layer_norm`, which may stop after `token_count` tokens.
 
     `token_count` is int32, `[...]` for ids of `[..., tokens]`. Later rows of the result are
-    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does.
+    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does. It does
+    not go with dropout.
     """
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
@@ -72,12 +92,17 @@ def embed(
     operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
     operands["beta"] = checks.floating(op, "beta", beta), "width"
     operands["token_count"] = token_count, "*"
+    dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
+    assert token_count is None or not dropout.is_on
+    options = output.options | dropout.options
+    if combine != "add":
+        options |= {"combine": combine, "uncovered": f"combine={combine!r}"}
     results = _embedding(
-        operands | output.operands,
+        operands | output.operands | dropout.operands,
         output.results(f"{tokens} width"),
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
-        **output.options,
+        **options,
     )
     return output.wrap(results)
 
@@ -90,12 +115,14 @@ def embedding_layer_norm(
     *,
     epsilon: float = 1e-12,
     combine: str = "add",
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     rotate: bool = False,
     return_unquantized: bool = False,
 ) -> Any:
-    """Computes `norm(tables[0][ids[0]] + tables[1][ids[1]] + ...)`, in float32.
+    """Computes `dropout(norm(tables[0][ids[0]] + tables[1][ids[1]] + ...))`, in float32.
 
     Args:
       tables: Arrays of `[rows, width]`, of one dtype and width but any heights.
@@ -104,7 +131,9 @@ def embedding_layer_norm(
       gamma: The scale, `[width]`, in any floating-point dtype, as is `beta`.
       beta: The shift, `[width]`.
       epsilon: Added to the variance.
-      combine: How the tables' rows combine: "add".
+      combine: How the tables' rows combine: "add", "add_gelu" for the exact GELU of their sum, or
+        "multiply".
+      dropout_rate: As in `layer_norm`, as is `dropout_key`.
       out_dtype: The result's dtype; that of the tables by default. With int8 or float8_e4m3fn the
         result is `Quantized`.
       out_scale: As in `layer_norm`, as are `rotate` and `return_unquantized`.
@@ -116,7 +145,7 @@ def embedding_layer_norm(
       >>> x = fb.embedding_layer_norm([words, places], [input_ids, jnp.arange(128)], gamma, beta)
     """
     op = _embedding.name
-    checks.choice(op, "combine", combine, ["add"])
+    checks.choice(op, "combine", combine, _COMBINERS)
     for name, value in (("tables", tables), ("ids", ids)):
         if not isinstance(value, list | tuple):
             raise TypeError(
@@ -129,4 +158,14 @@ def embedding_layer_norm(
         )
     first = checks.floating(op, "tables[0]", tables[0])
     output = Output.parse(op, first, out_dtype, out_scale, rotate, return_unquantized)
-    return embed(tables, ids, gamma, beta, epsilon, output)
+    return embed(
+        tables,
+        ids,
+        gamma,
+        beta,
+        epsilon,
+        output,
+        combine=combine,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+    )

@@ -1,4 +1,4 @@
-"""Bias, residual and layer norm in one pass."""
+"""Bias, dropout, residual and layer norm in one pass."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.interleaving import SLAB, deinterleave, interleave
 from jax_fused_bert.ops import checks, inputs
+from jax_fused_bert.ops.dropout import Dropout, drop_rows
 from jax_fused_bert.ops.output import Output, finish
 from jax_fused_bert.quantization import Quantized
 
@@ -24,7 +25,15 @@ def per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast(vector.astype(like.dtype), like.shape[:-1])
 
 
-def _reference(operands: Arrays, *, epsilon: float, interleaved: bool, **output: Any) -> Arrays:
+def _reference(
+    operands: Arrays,
+    *,
+    epsilon: float,
+    interleaved: bool,
+    dropout_rate: float = 0,
+    dropout_at: str = "",
+    **output: Any,
+) -> Arrays:
     def rows(name: str) -> jax.Array:
         real = inputs.real(operands, name)
         return deinterleave(real) if interleaved else real
@@ -32,9 +41,13 @@ def _reference(operands: Arrays, *, epsilon: float, interleaved: bool, **output:
     z = rows("x")
     if "bias" in operands:
         z += per_row(operands["bias"], z)
+    if dropout_at == "input":
+        z = drop_rows(z, operands, dropout_rate)
     if "residual" in operands:
         z += rows("residual")
     y = normalize(z, operands["gamma"], operands["beta"], epsilon)
+    if dropout_at == "output":
+        y = drop_rows(y, operands, dropout_rate)
     return finish(interleave(y) if interleaved else y, operands, **output) | {"sum": z}
 
 
@@ -49,14 +62,19 @@ def layer_norm(
     bias: ArrayLike | None = None,
     residual: ArrayLike | Quantized | None = None,
     epsilon: float = 1e-12,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    dropout_mask: ArrayLike | None = None,
+    dropout_at: str = "input",
     return_sum: bool = False,
+    return_mask: bool = False,
     layout: str = "plain",
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     rotate: bool = False,
     return_unquantized: bool = False,
 ) -> Any:
-    """Computes `norm(x + bias + residual)` over the last axis, in float32.
+    """Computes `norm(dropout(x + bias) + residual)` over the last axis, in float32.
 
     Args:
       x: `[..., width]`. It may be `Quantized`, with one scale or one a row.
@@ -65,7 +83,12 @@ def layer_norm(
       bias: `[width]`.
       residual: `[..., width]`, in the dtype of `x`.
       epsilon: Added to the variance.
+      dropout_rate: The share of elements to zero. The others are divided by `1 - dropout_rate`.
+      dropout_key: The PRNG key that the mask is drawn from.
+      dropout_mask: In place of a key: booleans, `[..., width]`, true where an element is kept.
+      dropout_at: "input", or "output" for `dropout(norm(x + bias + residual))`.
       return_sum: Whether to return what was normalised too, in the floating-point dtype of `x`.
+      return_mask: Whether to return the dropout's mask too.
       layout: "plain", or "interleaved" for `[..., width / 32, tokens, 32]` in and out. That takes
         `Quantized` input with one scale, and `out_scale`.
       out_dtype: The result's dtype. With int8 or float8_e4m3fn the result is `Quantized`. By
@@ -75,10 +98,12 @@ def layer_norm(
       return_unquantized: Whether an 8-bit result is followed by the floating-point one.
 
     Returns:
-      `[..., width]`, or a tuple of that, its unquantised form and the sum, as far as asked for.
+      `[..., width]`, or a tuple of that, its unquantised form, the sum and the mask, as far as
+      they are asked for.
 
     Example:
       >>> y = fb.layer_norm(x, gamma, beta, residual=skip)
+      >>> y = fb.layer_norm(x, gamma, beta, residual=skip, dropout_rate=0.1, dropout_key=key)
       >>> y8 = fb.layer_norm(x8, gamma, beta, residual=skip8, out_scale=0.05)
     """
     op = _layer_norm.name
@@ -87,6 +112,8 @@ def layer_norm(
     if residual is not None:
         terms["residual"] = inputs.matching(op, "residual", residual, "x", terms["x"])
     output = Output.parse(op, terms["x"], out_dtype, out_scale, rotate, return_unquantized)
+    checks.choice(op, "dropout_at", dropout_at, ["input", "output"])
+    dropout = Dropout.parse(op, terms["x"], output, dropout_rate, dropout_key, dropout_mask)
     gamma = checks.floating(op, "gamma", gamma)
     interleaved = layout == "interleaved"
     if interleaved:
@@ -99,6 +126,9 @@ def layer_norm(
         else:
             operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
     sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
+    options = output.options | dropout.options
+    if dropout.is_on:
+        options["dropout_at"] = dropout_at
     results = _layer_norm(
         operands
         | {
@@ -106,13 +136,17 @@ def layer_norm(
             "beta": (checks.floating(op, "beta", beta), "width"),
             "bias": (checks.optional_floating(op, "bias", bias), "width"),
             **output.operands,
+            **dropout.operands,
         },
         output.results(axes) | {"sum": (sum_dtype, axes)},
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         interleaved=interleaved,
-        **output.options,
+        **options,
     )
-    return output.wrap(results, *[results["sum"]] if return_sum else [])
+    extras = [results["sum"]] if return_sum else []
+    if return_mask:
+        extras.append(dropout.row_mask(results["out"].shape))
+    return output.wrap(results, *extras)
 
 
 def _check_interleaved(x: inputs.Input, gamma: jax.Array, output: Output, return_sum: bool) -> None:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Op
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.attention import options, packed_reference
+from jax_fused_bert.ops.dropout import Dropout
 from jax_fused_bert.quantization import Quantized
 
 _attention = Op("packed_attention", packed_reference.reference, packed_reference.backward)
@@ -29,6 +31,8 @@ def packed_attention(
     layout: str = "T3NH",
     local_window_size: int | tuple[int, int] | None = None,
     relative_bias: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
 ) -> Any:
@@ -52,6 +56,9 @@ def packed_attention(
         `i - left` to `i + right`.
       relative_bias: `[heads, 2 * reach + 1]`, in any floating-point dtype. Query `i`'s score for
         key `j` gains `relative_bias[head, clip(j - i, -reach, reach) + reach]`.
+      dropout_rate: The share of the probabilities to zero. The others are divided by
+        `1 - dropout_rate`.
+      dropout_key: The PRNG key that their mask is drawn from.
       out_dtype: The result's dtype. With int8 or float8_e4m3fn the result is `Quantized`. By
         default it is the floating-point dtype of `qkv`, or with `out_scale` int8.
       out_scale: The scale of an 8-bit result: by default 1 for fp8, and that of int8 values if
@@ -86,11 +93,13 @@ def packed_attention(
             )
         operands["relative_bias"] = relative_bias, "heads distances"
     output = options.output(op, value, out_dtype, out_scale)
+    dropout = Dropout.parse(op, value, output, dropout_rate, dropout_key)
     results = _attention(
-        operands | output.operands,
+        operands | output.operands | dropout.operands,
         output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
         max_seqlen=length_hint(op, max_seqlen),
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
         **output.options,
+        **dropout.options,
     )
     return output.wrap(results)

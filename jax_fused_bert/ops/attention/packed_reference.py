@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fused_bert._primitive import Arrays
+from jax_fused_bert._primitive import NUMBER, Arrays
 from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
+from jax_fused_bert.ops.dropout import draw, drop
 from jax_fused_bert.ops.numerics import contract, wide_dtype, widen
 
 Carry = Any
@@ -25,7 +26,8 @@ class _Tile(NamedTuple):
 
     tokens: jax.Array
     real: jax.Array
-    length: jax.Array | None = None  # That of the sequence.
+    begin: Any = None  # Where the sequence begins.
+    length: Any = None  # Its length.
 
     def of(self, array: jax.Array) -> jax.Array:
         rows = array.at[self.tokens].get(mode="clip")
@@ -45,6 +47,7 @@ class _Problem:
         window_right: int,
         tf32: bool,
         max_seqlen: int,
+        dropout_rate: float = 0,
         **output: Any,
     ):
         del max_seqlen  # Only a hint to the kernels.
@@ -52,6 +55,8 @@ class _Problem:
         qkv = split_qkv(operands, layout)
         self.query, self.key, self.value = qkv if self.scales is None else map(widen, qkv)
         self.relative_bias = operands.get("relative_bias")
+        self.dropout_rate, self.seed = dropout_rate, operands.get("dropout_seed")
+        self.number = operands.get(NUMBER)
         self.scale = scale if self.scales is None else scale * self.scales.scores
         self.left, self.right, self.tf32 = window_left, window_right, tf32
         self.tokens = self.query.shape[0]
@@ -66,9 +71,9 @@ class _Problem:
         self.first_slots = self.begins // self.size + jnp.arange(sequences, dtype=jnp.int32)
         self.slots = self.tokens // self.size + sequences
 
-    def tile(self, start: jax.Array, end: jax.Array) -> _Tile:
+    def tile(self, start: jax.Array, begin: jax.Array, end: jax.Array) -> _Tile:
         tokens = start + jnp.arange(self.size, dtype=jnp.int32)
-        return _Tile(tokens, tokens < end)
+        return _Tile(tokens, tokens < end, begin, end - begin)
 
     def scores(
         self, queries: _Tile, keys: _Tile, query: jax.Array, key: jax.Array, relative_bias: Any
@@ -84,6 +89,14 @@ class _Problem:
             scores += bias.swapaxes(0, 1)
         visible = queries.real[:, None] & keys.real[None, :]
         return scores, (visible & in_window(distance, self.left, self.right))[:, None, :]
+
+    def drop(self, queries: _Tile, keys: _Tile, weights: jax.Array) -> jax.Array:
+        """Dropout on `[queries, heads, keys]`. A row of the mask starts with its sequence."""
+        if self.seed is None:
+            return weights
+        rows = queries.tokens[:, None], jnp.arange(weights.shape[1])[None, :], self.number
+        kept = draw(self.seed, self.dropout_rate, rows, self.size, keys.tokens[0] - keys.begin)
+        return drop(weights, kept, self.dropout_rate)
 
     def sweep(
         self,
@@ -103,11 +116,11 @@ class _Problem:
             start = begin + (slot - self.first_slots[sequence]) * self.size
             low = jnp.maximum(begin, start - before)
             high = jnp.where(start < end, jnp.minimum(end - start, self.size + after) + start, low)
-            tile = self.tile(start, end)._replace(length=end - begin)
+            tile = self.tile(start, begin, end)
             return jax.lax.fori_loop(
                 jnp.int32(0),
                 (high - low + self.size - 1) // self.size,
-                lambda i, carry: meet(tile, self.tile(low + i * self.size, end), carry),
+                lambda i, carry: meet(tile, self.tile(low + i * self.size, begin, end), carry),
                 initial,
             )
 
@@ -152,7 +165,8 @@ class _Problem:
             weights, decay = jnp.exp(scores - shift), jnp.exp(old_top - shift)
             if self.scales is not None:
                 weights = round_weights(weights, queries.length)
-            grouped = weights.astype(value.dtype).reshape(self.size, value.shape[1], -1, self.size)
+            grouped = self.drop(queries, keys, weights).astype(value.dtype)
+            grouped = grouped.reshape(self.size, value.shape[1], -1, self.size)
             update = contract("tkgs,skh->tkgh", grouped, value, self.tf32).reshape(out.shape)
             return top, decay * total + weights.sum(-1, keepdims=True), decay * out + update
 
@@ -186,7 +200,8 @@ def backward(operands: Arrays, cotangents: Arrays, *, layout: str, **options: An
             weights = jnp.exp(jnp.where(visible, scores - queries.of(lse), -jnp.inf))
             grouped = queries.of(d_out).reshape(problem.size, value.shape[1], -1, value.shape[2])
             d_weights = contract("tkgh,skh->tkgs", grouped, value, problem.tf32)
-            return (weights * (d_weights.reshape(weights.shape) - queries.of(delta))).sum()
+            d_weights = problem.drop(queries, keys, d_weights.reshape(weights.shape))
+            return (weights * (d_weights - queries.of(delta))).sum()
 
         tiles = queries.of(problem.query), keys.of(problem.key), keys.of(problem.value)
         return jax.grad(surrogate, argnums)(*map(widen, tiles), relative_bias)

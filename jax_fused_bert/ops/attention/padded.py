@@ -10,6 +10,7 @@ from jax_fused_bert._primitive import Op
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.attention import options, padded_reference
 from jax_fused_bert.ops.attention.key_mask import mask_words, pack_key_mask
+from jax_fused_bert.ops.dropout import Dropout
 from jax_fused_bert.ops.numerics import wide_dtype
 from jax_fused_bert.quantization import Quantized
 
@@ -30,10 +31,12 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
 ) -> Any:
-    """A drop-in for `jax.nn.dot_product_attention`.
+    """A drop-in for `jax.nn.dot_product_attention`, with dropout.
 
     It differs in one way: a query that sees no key gives zeros, and a residual of minus infinity.
 
@@ -54,7 +57,7 @@ def dot_product_attention(
       implementation: "xla" runs the jax.numpy reference; None and "cudnn" run our kernels.
       return_residual: Whether to return the scores' log-sum-exp too, `[..., tokens, heads]`. As in
         JAX, it has the dtype of `query` and no gradient.
-      out_dtype: As in `packed_attention`, as is `out_scale`.
+      dropout_rate: As in `packed_attention`, as are `dropout_key`, `out_dtype` and `out_scale`.
 
     Returns:
       `[..., tokens, heads, head_size]`, or that and the residual.
@@ -66,6 +69,7 @@ def dot_product_attention(
     checks.choice(op, "implementation", implementation, [None, "xla", "cudnn"])
     operands, (query, key, value) = options.separate_operands(op, (query, key, value), "key_tokens")
     output = options.output(op, value, out_dtype, out_scale)
+    dropout = Dropout.parse(op, value, output, dropout_rate, dropout_key)
     if isinstance(scale, jax.core.Tracer):
         operands["traced_scale"] = scale.astype(wide_dtype(query.dtype)), ""
         scale = None
@@ -93,7 +97,7 @@ def dot_product_attention(
         if lengths is not None:
             operands[name] = checks.integers(op, name, lengths), "*"
     results = _attention(
-        operands | output.operands,
+        operands | output.operands | dropout.operands,
         {
             **output.results(options.axes("TNH")),
             "lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN")),
@@ -102,6 +106,7 @@ def dot_product_attention(
         use_kernels=implementation != "xla",
         **options.static_options(op, query, "TNH", scale, is_causal, local_window_size),
         **output.options,
+        **dropout.options,
     )
     if query.ndim == 3 and results["out"].shape == (1, *query.shape):
         # JAX gives an unbatched query its lengths as [1], and its bias and mask four axes.
@@ -120,6 +125,8 @@ def padded_attention(
     scale: float | None = None,
     is_causal: bool = False,
     local_window_size: int | tuple[int, int] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
 ) -> Any:
@@ -136,7 +143,7 @@ def padded_attention(
       scale: Multiplies the scores; `1 / sqrt(head_size)` by default.
       is_causal: Whether query `i` sees only keys up to `i`.
       local_window_size: As in `dot_product_attention`.
-      out_dtype: As in `packed_attention`, as is `out_scale`.
+      dropout_rate: As in `packed_attention`, as are `dropout_key`, `out_dtype` and `out_scale`.
 
     Returns:
       An array in the layout of `qkv` without its `3` axis.
@@ -158,14 +165,17 @@ def padded_attention(
     if key_mask is not None and (dtype := checks.array(op, "key_mask", key_mask).dtype) != "uint32":
         raise TypeError(f"{op}: key_mask must be uint32 from pack_key_mask, got {dtype}.")
     output = options.output(op, qkv, out_dtype, out_scale)
+    dropout = Dropout.parse(op, qkv, output, dropout_rate, dropout_key)
     results = _attention(
         {
             **inputs.by_group(op, "qkv", qkv, options.axes(layout)),
             "key_mask": (key_mask, f"* batch {words}" if "B" in layout else f"* {words}"),
             **output.operands,
+            **dropout.operands,
         },
         output.results(options.axes(layout.replace("3", ""))),
         **options.static_options(op, qkv, layout, scale, is_causal, local_window_size),
         **output.options,
+        **dropout.options,
     )
     return output.wrap(results)

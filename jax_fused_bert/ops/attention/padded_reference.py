@@ -7,14 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fused_bert._primitive import Arrays
+from jax_fused_bert._primitive import NUMBER, Arrays
 from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.key_mask import unpack_key_mask
 from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
+from jax_fused_bert.ops.dropout import draw, drop
 from jax_fused_bert.ops.numerics import contract, widen
 
 # Scores exist for this many queries at a time, which keeps memory linear in the length.
 _QUERY_BLOCK = 512
+
+# The operands that each sequence has its own of.
+_EXTRAS = "bias", "mask", "key_mask", "query_seq_lengths", "key_value_seq_lengths", NUMBER
 
 
 def reference(
@@ -25,6 +29,7 @@ def reference(
     window_left: int,
     window_right: int,
     tf32: bool,
+    dropout_rate: float = 0,
     **output: Any,
 ) -> Arrays:
     """Attention for one sequence, or for the batch of a sequence-major layout."""
@@ -34,11 +39,16 @@ def reference(
         scales=Scales.of(operands),
         window=(window_left, window_right),
         tf32=tf32,
+        seed=operands.get("dropout_seed"),
+        dropout_rate=dropout_rate,
     )
+    extras = {name: x for name, x in operands.items() if name in _EXTRAS}
+    query, key, value = split_qkv(operands, layout)
     if "B" in layout:
         attend = jax.vmap(attend, out_axes=1)
-    extras = {name: x for name, x in operands.items() if name != "qkv" and "scale" not in name}
-    results = attend(*split_qkv(operands, layout), extras)
+        if NUMBER in extras:
+            extras[NUMBER] = extras[NUMBER] * len(query) + jnp.arange(len(query), dtype=jnp.uint32)
+    results = attend(query, key, value, extras)
     return results | finish_in_layout(results["out"], operands, layout, **output)
 
 
@@ -52,6 +62,8 @@ def _attend(
     scales: Scales | None,
     window: tuple[int, int],
     tf32: bool,
+    seed: jax.Array | None,
+    dropout_rate: float,
 ) -> Arrays:
     (tokens, heads, head_size), (key_tokens, key_heads, _) = query.shape, key.shape
     if scales is not None:
@@ -86,7 +98,11 @@ def _attend(
         if scales is not None:
             weights = round_weights(weights, key_length)
         total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
-        weights = (weights / total).astype(value.dtype).reshape(*row.shape[:2], key_tokens)
+        weights /= total
+        if seed is not None:
+            rows = position, jnp.arange(heads), extras[NUMBER]
+            weights = drop(weights, draw(seed, dropout_rate, rows, key_tokens), dropout_rate)
+        weights = weights.astype(value.dtype).reshape(*row.shape[:2], key_tokens)
         out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
         if scales is not None:
             out *= scales.out
