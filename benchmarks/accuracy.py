@@ -42,13 +42,13 @@ def _tokenize(name: str, texts: list[str], positions: int) -> Tokens:
 
 @jax.jit
 def _encode(model: fb.Bert, batch: Tokens) -> jax.Array:
-    return model.packed(*batch, max_seqlen=model.config.max_position_embeddings).last_hidden_state
+    return model.packed(*batch, max_seqlen=model.config.max_length).last_hidden_state
 
 
 def _states(model: fb.Bert, tokens: Tokens) -> np.ndarray:
     """float32 `[tokens, width]`, from batches of one shape."""
     on_gpu = jax.default_backend() == "gpu"
-    largest = batching.capacities(on_gpu, model.config.max_position_embeddings)[-1]
+    largest = batching.capacities(on_gpu, model.config.max_length)[-1]
     parts = [
         np.asarray(_encode(model, batch))[: batch.cu_seqlens[-1]]
         for batch, _ in batching.batches(tokens, [largest])
@@ -84,15 +84,15 @@ def _print_row(mode: str, cells: Sequence[str]) -> None:
 
 
 def _evaluate(name: str, texts: list[str], dtype: str) -> None:
-    oracle = fb.Bert.from_pretrained(name)
-    positions = oracle.config.max_position_embeddings
+    oracle = fb.Bert.from_pretrained(name, head=None)
+    positions = oracle.config.max_length
     tokens = _tokenize(name, texts, positions)
     full = (np.diff(tokens.cu_seqlens) == positions).sum()
     print(f"{name}: {len(texts)} texts, {len(tokens.input_ids)} tokens, {full} of {positions}")
     _print_row("", _COLUMNS)
     with jax.default_matmul_precision("highest"):
         exact = _states(oracle, tokens)
-    model = fb.Bert.from_pretrained(name, np.dtype(dtype))
+    model = fb.Bert.from_pretrained(name, np.dtype(dtype), head=None)
     for mode in ("int8", "fp8", *[dtype] * (dtype != "float32")):
         states = _states(model if mode == dtype else model.quantize(mode), tokens)
         _print_row(mode, [f"{figure:.5f}" for figure in _figures(states, exact, tokens)])

@@ -56,6 +56,11 @@ def _take(x: jax.Array, index: jax.Array, keep: jax.Array) -> jax.Array:
     return jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), rows, jnp.zeros((), x.dtype))
 
 
+def zero_unless(keep: jax.Array, x: jax.Array) -> jax.Array:
+    """The rows of `[..., width]` where `keep`, and else zeros. `keep` may lack leading axes."""
+    return jnp.where(jnp.expand_dims(keep, (*range(x.ndim - 1 - keep.ndim), -1)), x, 0)
+
+
 def is_real(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     """Whether each row of a packed buffer belongs to a sequence: `[..., tokens]`."""
     ends = cu_seqlens[..., -1:]
@@ -78,6 +83,13 @@ def positions(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
         return rows - begin
 
     return _over_groups(one_group, cu_seqlens.ndim - 1)(cu_seqlens)
+
+
+def count_within(flags: jax.Array, positions: jax.Array) -> jax.Array:
+    """How many rows of its sequence are flagged, up to and including each row."""
+    total = jnp.cumsum(flags, -1, dtype=jnp.int32)
+    before = jnp.where(positions == 0, total - flags.astype(jnp.int32), 0)
+    return total - jax.lax.cummax(before, before.ndim - 1)
 
 
 def shard_like(x: jax.Array, like: jax.Array, axes: int) -> jax.Array:

@@ -123,7 +123,7 @@ def test_realistic_widths_match_float64(width, batch, dtype):
 
 @pytest.mark.parametrize("name", [models.MINILM, models.BERT_BASE])
 def test_real_models_match_transformers(name):
-    model = fb.Bert.from_pretrained(models.real_checkpoint(name, needs_float32=True))
+    model = fb.Bert.from_pretrained(models.real_checkpoint(name, needs_float32=True), head=None)
     stored = models.stored(name, "states")
     real = stored["attention_mask"] == 1
     cu_seqlens = np.cumsum([0, *real.sum(1)])

@@ -82,6 +82,7 @@ def test_shards(tmp_path):
         ({"is_decoder": True}, "is_decoder must be false"),
         ({"vocab_size": 51}, r"word_embeddings.weight the shape \(51, 64\), but it has \(50, 64\)"),
         ({"num_hidden_layers": 3}, "encoder.layer.2.attention.self.query.weight is missing"),
+        ({"num_hidden_layers": 10**9}, "encoder.layer.2.attention.self.query.weight is missing"),
     ],
 )
 def test_a_config_that_does_not_fit(tmp_path, config, message):
@@ -148,14 +149,16 @@ def downloads(tmp_path, monkeypatch):
     """Makes `tmp_path` stand in for a model on the Hub, and lists the files downloaded."""
     names = []
 
-    def download(_, name):
+    def download(_, name, revision):
         if not (tmp_path / name).exists():
             raise errors.EntryNotFoundError(name)
         names.append(name)
         return str(tmp_path / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: os.listdir(tmp_path))
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda _, revision: os.listdir(tmp_path)
+    )
     return names
 
 
@@ -168,20 +171,37 @@ def test_only_the_needed_files_are_downloaded(tmp_path, downloads):
     assert set(downloads) == {"config.json", "model.safetensors"}
 
 
+def test_every_file_comes_from_the_revision(tmp_path, monkeypatch):
+    def download(_, name, revision):
+        if revision != "v1":
+            raise errors.RevisionNotFoundError("", response=mock.Mock(headers={}))
+        return str(tmp_path / name)
+
+    write_checkpoint(tmp_path, MODEL)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_loads("someone/tiny", revision="v1")
+    with pytest.raises(FileNotFoundError, match="someone/tiny has no revision 'v2'"):
+        fb.Bert.from_pretrained("someone/tiny", revision="v2")
+    with pytest.raises(ValueError, match="is a folder, which has no revision 'v1'"):
+        fb.Bert.from_pretrained(tmp_path, revision="v1")
+
+
 def test_offline_a_file_is_absent_only_if_the_cache_knows_so(monkeypatch):
-    def offline(_, name):
+    def offline(_, name, revision):
         raise errors.LocalEntryNotFoundError(name)
 
     known_absent = {"absent.json": huggingface_hub._CACHED_NO_EXIST}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, n: known_absent.get(n))
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda _, n, revision: known_absent.get(n)
+    )
     assert ModelFiles("someone/tiny").find("absent.json") is None
     with pytest.raises(FileNotFoundError, match=r"modules\.json is not in the Hugging Face cache"):
         ModelFiles("someone/tiny").find("modules.json")
 
 
 def test_a_mirror_s_bare_404_means_absent_and_its_503_does_not(monkeypatch):
-    def mirror(_, name):
+    def mirror(_, name, revision):
         response = mock.Mock(status_code=int(name), headers={})
         raise errors.LocalEntryNotFoundError(name) from errors.HfHubHTTPError("", response=response)
 

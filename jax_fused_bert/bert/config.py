@@ -1,7 +1,10 @@
 """The sizes and options of a BERT encoder."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+from jax_fused_bert.bert.families import FAMILIES, HEADS, Family
 from jax_fused_bert.ops import checks
 
 # The values of hidden_act, and what `linear` calls them.
@@ -17,15 +20,41 @@ _ACTIVATIONS = {
     "tanh": "tanh",
 }
 
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "max_position_embeddings",
+    "type_vocab_size",
+    "num_labels",
+)
+_RATES = "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "qa_dropout"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertConfig:
-    """The architecture of a `Bert`, in Hugging Face's field names. The defaults are BERT-base.
+    """The architecture of a `Bert`, in the field names of transformers' `BertConfig`.
+
+    The defaults are BERT-base with no head.
+
+    Attributes:
+      model_type: "bert", "roberta", "xlm-roberta", "distilbert" or "mpnet". The last two have no
+        token types, and DistilBERT's `layer_norm_eps` is always 1e-12.
+      pad_token_id: That of the `model_type` by default. Only positions depend on it.
+      head: "sequence_classification", "token_classification", "question_answering", "masked_lm"
+        or None.
+      num_labels: The logits of a head other than "masked_lm"; as many as `id2label` has, or 2.
+      id2label: The labels' names in order, as a tuple. A list or a dictionary is taken too.
+      classifier_dropout: The rate in a classification head; `hidden_dropout_prob` if None.
+      qa_dropout: The rate in DistilBERT's question answering head.
 
     Example:
       >>> config = fb.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
     """
 
+    model_type: str = "bert"
     vocab_size: int = 30522
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -34,29 +63,81 @@ class BertConfig:
     hidden_act: str = "gelu"
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
+    pad_token_id: Any = None
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    head: str | None = None
+    num_labels: Any = None
+    id2label: Any = None
+    classifier_dropout: float | None = None
+    qa_dropout: float = 0.1
+    tie_word_embeddings: bool = True
 
     def __post_init__(self) -> None:
         op = type(self).__name__
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is int:
-                value = checks.count(op, name, value)
-                if value == 0:
-                    raise ValueError(f"{op}: {name} must be at least 1, got 0.")
-            elif field.type is float:
-                value = checks.number(op, name, value, minimum=0)
-            # Python's own numbers keep the config hashable, whatever kind of scalar came.
-            object.__setattr__(self, name, value)
+        checks.choice(op, "model_type", self.model_type, FAMILIES)
         checks.choice(op, "hidden_act", self.hidden_act, _ACTIVATIONS)
+        checks.choice(op, "head", self.head, [None, *HEADS])
+        # Python's own values keep the config hashable, whatever kind of scalar came.
+        values = vars(self)
+        values["id2label"] = labels = _label_names(op, self.id2label)
+        if self.num_labels is None:
+            values["num_labels"] = 2 if labels is None else len(labels)
+        pad = self.family.pad_token_id if self.pad_token_id is None else self.pad_token_id
+        values["pad_token_id"] = checks.count(op, "pad_token_id", pad)
+        values["tie_word_embeddings"] = bool(self.tie_word_embeddings)
+        for name in _SIZES:
+            values[name] = checks.count(op, name, values[name])
+            if values[name] == 0 and name not in self.family.fixed:
+                raise ValueError(f"{op}: {name} must be at least 1, got 0.")
+        for name in _RATES:
+            if name != "classifier_dropout" or values[name] is not None:
+                values[name] = checks.probability(op, name, values[name])
+        for name in ("initializer_range", "layer_norm_eps"):
+            values[name] = checks.number(op, name, values[name], minimum=0)
+        values |= self.family.fixed
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"{op}: hidden_size must be a multiple of num_attention_heads, "
                 f"{self.num_attention_heads}, got {self.hidden_size}."
             )
+        if labels is not None and len(labels) != self.num_labels:
+            raise ValueError(
+                f"{op}: id2label must name the {self.num_labels} labels of num_labels, got "
+                f"{len(labels)}."
+            )
+        if self.max_length < 1:
+            raise ValueError(
+                f"{op}: max_position_embeddings must exceed pad_token_id + 1, where positions "
+                f"of {self.model_type} start, got {self.max_position_embeddings}."
+            )
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a sequence has positions for."""
+        unused = self.pad_token_id + 1 if self.family.counts_positions else 0
+        return self.max_position_embeddings - unused
 
     @property
     def activation(self) -> str:
         """`hidden_act` as `linear` spells it."""
         return _ACTIVATIONS[self.hidden_act]
+
+
+def _label_names(op: str, labels: Any) -> tuple[str, ...] | None:
+    if labels is None:
+        return None
+    if isinstance(labels, Mapping):
+        by_id = {str(index): name for index, name in labels.items()}
+        if by_id.keys() != set(map(str, range(len(labels)))):
+            raise ValueError(f"{op}: the ids of id2label must count from 0, got {list(labels)}.")
+        labels = [by_id[str(index)] for index in range(len(labels))]
+    if not isinstance(labels, list | tuple):
+        raise TypeError(f"{op}: id2label must be a list or a dictionary of names, got {labels!r}.")
+    return tuple(map(str, labels))

@@ -21,7 +21,7 @@ def import_extra(name: str) -> ModuleType:
 class ModelFiles:
     """The files of one model. Those on the Hub are downloaded singly, when they are asked for."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]):
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None):
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(
                 f"name_or_folder must be a string or a path, got {type(name_or_folder).__name__}."
@@ -31,12 +31,16 @@ class ModelFiles:
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and (not isinstance(name_or_folder, str) or folder.is_file()):
             raise FileNotFoundError(f"{self.name} is not a folder.")
+        if self._folder is not None and revision is not None:
+            raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}.")
+        self._revision = revision
 
     def has(self, filename: str) -> bool:
         """Whether the model has this file. Nothing is downloaded."""
         if self._folder is not None:
             return (self._folder / filename).is_file()
-        return filename in import_extra("huggingface_hub").list_repo_files(self.name)
+        hub = import_extra("huggingface_hub")
+        return filename in hub.list_repo_files(self.name, revision=self._revision)
 
     def find(self, filename: str) -> Path | None:
         """The local path of a file, or None if the model has no such file."""
@@ -44,13 +48,13 @@ class ModelFiles:
             return self._folder / filename if self.has(filename) else None
         hub, errors = import_extra("huggingface_hub"), import_extra("huggingface_hub.errors")
         try:
-            return Path(hub.hf_hub_download(self.name, filename))
+            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
             # A mirror's bare 404 lands here too, as does a file that the cache knows to be absent.
             cause = error.__cause__
             if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
                 return None
-            if hub.try_to_load_from_cache(self.name, filename) is not None:
+            if hub.try_to_load_from_cache(self.name, filename, revision=self._revision) is not None:
                 return None
             # To take an unreachable file for an absent one would silently drop its settings.
             raise FileNotFoundError(
@@ -59,6 +63,8 @@ class ModelFiles:
             ) from error
         except errors.EntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{self.name} has no revision {self._revision!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a model that you can read on the Hugging "
@@ -68,13 +74,18 @@ class ModelFiles:
     def path(self, filename: str) -> Path:
         """The local path of a file that the model must have."""
         if (path := self.find(filename)) is None:
-            raise FileNotFoundError(f"{self.name} has no {filename}.")
+            at = "" if self._revision is None else f" at the revision {self._revision!r}"
+            raise FileNotFoundError(f"{self.name} has no {filename}{at}.")
         return path
 
-    def json(self, filename: str, *, required: bool = True) -> Any:
-        """The contents of a JSON file. One that is absent and not required reads as `{}`."""
+    def json(self, filename: str, *, required: bool = True, kind: type = dict) -> Any:
+        """The contents of a JSON file. One that is absent and not required reads as empty."""
         path = self.path(filename) if required else self.find(filename)
         try:
-            return {} if path is None else json.loads(path.read_bytes())
+            contents = kind() if path is None else json.loads(path.read_bytes())
         except ValueError as error:
             raise ValueError(f"{self.name}: {filename} is not valid JSON: {error}.") from error
+        if not isinstance(contents, kind):
+            wanted = "an object" if kind is dict else "a list"
+            raise ValueError(f"{self.name}: {filename} must hold {wanted}, got {contents!r:.80}.")
+        return contents

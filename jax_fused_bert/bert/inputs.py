@@ -84,10 +84,10 @@ def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def _check_length(op: str, config: BertConfig, name: str, length: int) -> None:
-    if length > config.max_position_embeddings:
+    if length > config.max_length:
         raise ValueError(
-            f"{op}: the sequences of {name} must have at most max_position_embeddings, "
-            f"{config.max_position_embeddings}, tokens, got {length}."
+            f"{op}: the sequences of {name} must have at most the {config.max_length} tokens that "
+            f"the model has positions for, got {length}."
         )
 
 
@@ -95,5 +95,5 @@ def _check_ranges(op: str, config: BertConfig, given: Ids, real: np.ndarray) -> 
     """Checks the ids of real tokens only: padding and spare rows may hold anything."""
     limits = config.vocab_size, config.max_position_embeddings, config.type_vocab_size
     for name, value, limit in zip(Ids._fields, given, limits, strict=True):
-        if value is not None and (known := checks.concrete(value)) is not None:
+        if limit and value is not None and (known := checks.concrete(value)) is not None:
             checks.in_range(op, name, np.where(real, known, 0), limit)

@@ -1,8 +1,6 @@
-"""The BERT encoder: an embedding and one fused call a layer, always on packed tokens."""
+"""The model as users see it: a pytree, its constructors and its two calls."""
 
 import dataclasses
-import functools
-import math
 import os
 from typing import Any, NamedTuple
 
@@ -11,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert import packing, quantization
-from jax_fused_bert.bert import checkpoint, inputs, parameters
+from jax_fused_bert import quantization
+from jax_fused_bert.bert import checkpoint, forward, inputs, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.parameters import Embeddings
+from jax_fused_bert.bert.parameters import Embeddings, Head
 from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.embedding import embed
-from jax_fused_bert.ops.encoder_layer import WEIGHTS, Layers, Stream, encoder_layer, stream_form
+from jax_fused_bert.ops.dropout import checked_key
+from jax_fused_bert.ops.encoder_layer import Layers
 from jax_fused_bert.quantization import Quantized
 
 
@@ -29,7 +27,9 @@ class BertOutput(NamedTuple):
     Attributes:
       last_hidden_state: The shape of `input_ids` and then `hidden_size`, in the model's dtype.
         Padding and spare rows are zero.
-      logits: None for a model without a head.
+      logits: float32, or None without a head. For sequence classification, `num_labels` for each
+        sequence. Otherwise `num_labels`, or `vocab_size` in a masked LM, for each token. They are
+        zero where there is no token.
     """
 
     last_hidden_state: jax.Array
@@ -39,11 +39,12 @@ class BertOutput(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bert:
-    """A BERT encoder. It is a pytree of its parameters: pass it through `jit` and `grad`.
+    """A BERT-style encoder. It is a pytree of its parameters: pass it through `jit` and `grad`.
 
     Attributes:
       embeddings: The embedding tables and their norm.
       layers: The parameters of all layers, stacked.
+      head: The parameters of the head, if the config names one.
       config: The architecture.
       dtype: What the model computes in, whatever the dtype of its parameters.
 
@@ -54,6 +55,7 @@ class Bert:
 
     embeddings: Embeddings = dataclasses.field(repr=False)
     layers: Layers = dataclasses.field(repr=False)
+    head: Head | None = dataclasses.field(repr=False)
     config: BertConfig = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
@@ -77,7 +79,8 @@ class Bert:
         if not isinstance(config, BertConfig):
             raise TypeError(f"Bert.init: config must be a BertConfig, got {type(config).__name__}.")
         dtype, param_dtype = _dtypes("Bert.init", dtype, param_dtype)
-        return cls(*parameters.initialize(config, key, param_dtype), config, dtype)
+        arrays = parameters.initialize(config, checked_key("Bert.init", "key", key), param_dtype)
+        return cls(*parameters.group(arrays), config, dtype)
 
     @classmethod
     def from_pretrained(
@@ -86,18 +89,39 @@ class Bert:
         dtype: DTypeLike = jnp.float32,
         *,
         param_dtype: DTypeLike | None = None,
+        revision: str | None = None,
+        key: jax.Array | None = None,
+        **overrides: Any,
     ) -> "Bert":
-        """The encoder of a Hugging Face checkpoint in safetensors format.
+        """The model of a Hugging Face checkpoint in safetensors format, with its head.
 
         Args:
           name_or_folder: A folder, or else the name of a model on the Hugging Face Hub.
           dtype: What the model computes in.
           param_dtype: What its parameters are stored in; `dtype` by default.
+          revision: A branch, tag or commit on the Hub.
+          key: A PRNG key, to start a new head from. A classifier's last layer is drawn afresh, as
+            is whatever else of the head the checkpoint lacks.
+          **overrides: Fields of `BertConfig` to change. `head=None` loads the encoder alone.
+
+        Example:
+          >>> fb.Bert.from_pretrained(name, head="sequence_classification", num_labels=3, key=key)
         """
-        dtype, param_dtype = _dtypes("Bert.from_pretrained", dtype, param_dtype)
-        files = ModelFiles(name_or_folder)
-        config = checkpoint.read_config(files)
-        return cls(*checkpoint.read_parameters(files, config, param_dtype), config, dtype)
+        op = "Bert.from_pretrained"
+        dtype, param_dtype = _dtypes(op, dtype, param_dtype)
+        key = None if key is None else checked_key(op, "key", key)
+        files = ModelFiles(name_or_folder, revision)
+        config, arrays = checkpoint.read(files, overrides, param_dtype, key)
+        return cls(*parameters.group(arrays), config, dtype)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the config and the weights, for `from_pretrained` and for transformers.
+
+        Both files are complete before either replaces an earlier one, and other files stay. Only
+        `from_pretrained` loads a quantised model.
+        """
+        arrays = parameters.by_name(self.embeddings, self.layers, self.head)
+        checkpoint.write(folder, self.config, arrays)
 
     def quantize(self, mode: DTypeLike) -> "Bert":
         """A model whose layers multiply in 8 bits, for inference. It needs no calibration data.
@@ -128,6 +152,8 @@ class Bert:
         token_type_ids: ArrayLike | None = None,
         *,
         position_ids: ArrayLike | None = None,
+        dropout_key: jax.Array | None = None,
+        remat: bool = False,
     ) -> BertOutput:
         """Encodes a padded batch. It is packed on the device, so one compilation serves any mask.
 
@@ -139,14 +165,17 @@ class Bert:
           attention_mask: `[batch, length]`, 1 on real tokens and 0 on padding, which may lie
             anywhere. By default every token is real.
           token_type_ids: Each token's segment; 0 by default.
-          position_ids: Each token's position; its column by default.
+          position_ids: Each token's position; by default as in transformers.
+          dropout_key: A PRNG key, which turns the config's dropout on.
+          remat: Whether a gradient keeps only each layer's input, and computes the rest again.
 
         Returns:
           A `BertOutput` with states of `[batch, length, hidden_size]`.
         """
         given: tuple[Any, ...] = input_ids, position_ids, token_type_ids
         ids, mask = inputs.padded("Bert", self.config, Ids(*given), attention_mask)
-        return BertOutput(_encode_padded(self, ids, mask))
+        key = self._dropout_key("Bert", dropout_key)
+        return BertOutput(*forward.padded(self, ids, mask, key, bool(remat)))
 
     def packed(
         self,
@@ -156,6 +185,8 @@ class Bert:
         *,
         position_ids: ArrayLike | None = None,
         max_seqlen: int | None = None,
+        dropout_key: jax.Array | None = None,
+        remat: bool = False,
     ) -> BertOutput:
         """Encodes sequences that lie end to end. One compilation serves any lengths that fit.
 
@@ -167,8 +198,9 @@ class Bert:
             after the last sequence, may hold anything.
           cu_seqlens: Integers, `[..., sequences + 1]`, as in `packed_attention`.
           token_type_ids: Each token's segment; 0 by default.
-          position_ids: Each token's position; by default from 0 in each sequence.
+          position_ids: Each token's position; by default from the first in each sequence.
           max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
+          dropout_key: As in the padded call, as is `remat`.
 
         Returns:
           A `BertOutput` with states of `[..., tokens, hidden_size]`.
@@ -181,7 +213,15 @@ class Bert:
         ids, offsets = inputs.packed(op, self.config, Ids(*given), cu_seqlens)
         if max_seqlen is not None:
             max_seqlen = checks.count(op, "max_seqlen", max_seqlen)
-        return BertOutput(_encode_packed(self, ids, offsets, max_seqlen))
+        key = self._dropout_key(op, dropout_key)
+        return BertOutput(*forward.packed(self, ids, offsets, key, max_seqlen, bool(remat)))
+
+    def _dropout_key(self, op: str, key: Any) -> jax.Array | None:
+        if key is None:
+            return None
+        if isinstance(self.layers.qkv_weight, Quantized):
+            raise ValueError(f"{op}: a quantised model is for inference, and has no dropout.")
+        return checked_key(op, "dropout_key", key)
 
 
 def _dtypes(op: str, dtype: DTypeLike, param_dtype: DTypeLike | None) -> tuple[np.dtype, np.dtype]:
@@ -189,94 +229,3 @@ def _dtypes(op: str, dtype: DTypeLike, param_dtype: DTypeLike | None) -> tuple[n
     if param_dtype is None:
         return dtype, dtype
     return dtype, checks.float_dtype(op, "param_dtype", param_dtype)
-
-
-def _encode(
-    model: Bert, ids: Ids, cu_seqlens: jax.Array, max_seqlen: int | None, zero_spare_rows: bool
-) -> jax.Array:
-    """The encoder on packed ids that have positions, and are in range on spare rows too."""
-    config = model.config
-    words, positions, types = ids
-    assert positions is not None
-    if types is None:
-        # Zeros that come from the positions share their fusion. A constant needs its own kernel.
-        types = jnp.minimum(positions, 0)
-    *tables, gamma, beta = model.embeddings
-    stream = Stream.of(
-        embed(
-            tables,
-            [words, positions, types],
-            gamma,
-            beta,
-            config.layer_norm_eps,
-            stream_form(model.layers.qkv_weight, model.dtype),
-            token_count=cu_seqlens[..., -1],
-        )
-    )
-    layers = model.layers
-    if stream.operand is None:
-        layers = layers._replace(**{x: getattr(layers, x).astype(model.dtype) for x in WEIGHTS})
-    for index in range(config.num_hidden_layers):
-        stream = encoder_layer(
-            stream,
-            cu_seqlens,
-            layers,
-            index,
-            heads=config.num_attention_heads,
-            activation=config.activation,
-            epsilon=config.layer_norm_eps,
-            max_seqlen=max_seqlen,
-            zero_spare_rows=zero_spare_rows and index == config.num_hidden_layers - 1,
-        )
-    return stream.x
-
-
-@functools.partial(jax.jit, static_argnames="max_seqlen")
-def _encode_packed(
-    model: Bert, ids: Ids, cu_seqlens: jax.Array, max_seqlen: int | None
-) -> jax.Array:
-    tokens = ids.input_ids.shape[-1]
-    if ids.position_ids is None:
-        ids = ids._replace(position_ids=packing.positions(cu_seqlens, tokens))
-    # No layer reads a spare row, but its NaN would reach the gradient of the embeddings' norm.
-    real = packing.is_real(cu_seqlens, tokens)
-    ids = jax.tree.map(lambda x: jnp.where(real, x, 0), ids)
-    return _encode(model, ids, cu_seqlens, max_seqlen, zero_spare_rows=True)
-
-
-@jax.jit
-def _encode_padded(model: Bert, ids: Ids, mask: jax.Array | None) -> jax.Array:
-    like = ids.input_ids
-    batch, length = like.shape
-    if ids.position_ids is None:
-        ids = ids._replace(position_ids=jnp.arange(length, dtype=jnp.int32))
-    pieces = _pieces(like)
-    rows, width = batch // pieces, model.config.hidden_size
-
-    def cut(x: jax.Array) -> jax.Array:
-        x = packing.shard_like(jnp.broadcast_to(x, like.shape), like, axes=1)
-        return x.reshape(pieces, rows, length)
-
-    def one_piece(ids: Ids, mask: jax.Array | None) -> jax.Array:
-        if mask is None:
-            cu_seqlens = jnp.asarray(np.arange(rows + 1, dtype=np.int32) * length)
-            ids = jax.tree.map(jnp.ravel, ids)
-            states = _encode(model, ids, cu_seqlens, length, zero_spare_rows=False)
-            return states.reshape(rows, length, width)
-        plan = packing.Packing(mask.astype(bool), rows * length)
-        ids = jax.tree.map(plan.pack, ids)
-        # No hint: a length that fills the buffer would tell the kernels that the batch is full.
-        states = _encode(model, ids, plan.cu_seqlens, None, zero_spare_rows=False)
-        return plan.unpack_states(states)
-
-    return jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask))).reshape(batch, length, width)
-
-
-def _pieces(input_ids: jax.Array) -> int:
-    """Into how many parts to cut a batch, so that each device packs only its own rows."""
-    sharding = jax.typeof(input_ids).sharding
-    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
-    stated = math.prod(mesh.shape[name] for name in jax.tree.leaves(sharding.spec[0]))
-    # A type does not tell which automatic axes shard the batch, so allow for all of them.
-    automatic = math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    return stated * math.gcd(input_ids.shape[0] // stated, automatic) if automatic > 1 else stated

@@ -1,5 +1,6 @@
-"""The arrays of a BERT encoder: their shapes, and their values before training."""
+"""The arrays of a model: their shapes, and their values before training."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -9,48 +10,89 @@ import numpy as np
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.ops.encoder_layer import AXES, Layers
 
+RELATIVE_BUCKETS = 32
+
 
 class Embeddings(NamedTuple):
-    """Three tables of `[rows, width]`, and the norm of their sum."""
+    """Tables of `[rows, width]`, the norm of their sum, and MPNet's `[buckets, heads]` of bias."""
 
     word_table: jax.Array
     position_table: jax.Array
-    type_table: jax.Array
+    type_table: jax.Array | None
     gamma: jax.Array
     beta: jax.Array
+    relative_table: jax.Array | None
+
+
+class Head(NamedTuple):
+    """A dense layer and a norm, where the head has them, and the layer that gives the logits.
+
+    Weights are `[in, out]`. `logits_weight` is None where the word table serves for it.
+    """
+
+    dense_weight: jax.Array | None
+    dense_bias: jax.Array | None
+    dense_gamma: jax.Array | None
+    dense_beta: jax.Array | None
+    logits_weight: jax.Array | None
+    logits_bias: jax.Array
 
 
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
-    """The shape of each field of `Embeddings` and `Layers`."""
+    """The shape of each field of `Embeddings`, `Layers` and `Head` that the model has."""
     depth, width = config.num_hidden_layers, config.hidden_size
     sizes = {"width": width, "attended": width, "qkv_width": 3 * width}
     sizes["inner"] = config.intermediate_size
-    return {
+    found = {
         "word_table": (config.vocab_size, width),
         "position_table": (config.max_position_embeddings, width),
-        "type_table": (config.type_vocab_size, width),
+        **({"type_table": (config.type_vocab_size, width)} if config.type_vocab_size else {}),
         "gamma": (width,),
         "beta": (width,),
         **{name: (depth, *(sizes[axis] for axis in axes)) for name, axes in AXES.items()},
     }
+    if config.family.relative_bias:
+        found["relative_table"] = RELATIVE_BUCKETS, config.num_attention_heads
+    if config.head is not None:
+        layout, predicts_words = config.family.heads[config.head], config.head == "masked_lm"
+        labels = config.vocab_size if predicts_words else config.num_labels
+        if layout.dense:
+            found |= {"dense_weight": (width, width), "dense_bias": (width,)}
+        if layout.norm:
+            found |= {"dense_gamma": (width,), "dense_beta": (width,)}
+        if not (predicts_words and config.tie_word_embeddings):
+            found["logits_weight"] = width, labels
+        found["logits_bias"] = (labels,)
+    return found
 
 
-def group(arrays: dict[str, Any]) -> tuple[Embeddings, Layers]:
-    """Sorts arrays that are named as in `shapes` into the model's two parts."""
+def group(arrays: dict[str, Any]) -> tuple[Embeddings, Layers, Head | None]:
+    """Sorts arrays that are named as in `shapes` into the model's parts."""
     return (
-        Embeddings._make(arrays[name] for name in Embeddings._fields),
-        Layers._make(arrays[name] for name in Layers._fields),
+        Embeddings._make(map(arrays.get, Embeddings._fields)),
+        Layers._make(map(arrays.get, Layers._fields)),
+        Head._make(map(arrays.get, Head._fields)) if "logits_bias" in arrays else None,
     )
 
 
-def initialize(config: BertConfig, key: jax.Array, dtype: np.dtype) -> tuple[Embeddings, Layers]:
+def by_name(embeddings: Embeddings, layers: Layers, head: Head | None) -> dict[str, Any]:
+    """The inverse of `group`."""
+    arrays = embeddings._asdict() | layers._asdict() | (head._asdict() if head else {})
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def initialize(
+    config: BertConfig, key: jax.Array, dtype: np.dtype, without: Collection[str] = ()
+) -> dict[str, jax.Array]:
     """Normal weights and tables, zero biases, and norms that only normalise."""
     arrays = {}
     for index, (name, shape) in enumerate(shapes(config).items()):
+        if name in without:
+            continue
         if name.endswith(("weight", "table")):
             # Drawn in float32, so that one key gives the same model in every dtype.
             noise = jax.random.normal(jax.random.fold_in(key, index), shape, jnp.float32)
             arrays[name] = (config.initializer_range * noise).astype(dtype)
         else:
             arrays[name] = jnp.full(shape, name.endswith("gamma"), dtype)
-    return group(arrays)
+    return arrays

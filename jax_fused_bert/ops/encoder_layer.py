@@ -18,6 +18,7 @@ from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import inputs
 from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
 from jax_fused_bert.ops.gemm import linear
+from jax_fused_bert.ops.layer_norm import layer_norm
 from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.quantize import quantize
@@ -98,21 +99,80 @@ def stream_form(weight: jax.Array | Quantized, dtype: np.dtype) -> Output:
     return Output(dtype, weight.dtype, scale, weight.rotated, keep_floats=True)
 
 
-def _reference(
-    operands: Arrays,
+class LayerDropout(NamedTuple):
+    """The rates of a layer's three dropouts, and its key. The default is none."""
+
+    key: Any = None
+    probabilities: float = 0.0
+    attention_output: float = 0.0
+    output: float = 0.0
+
+    def at(self, site: str) -> dict[str, Any]:
+        """An op's arguments for the dropout that a field names. Empty if its rate is 0."""
+        if not (rate := getattr(self, site)):
+            return {}
+        key = jax.random.fold_in(self.key, self._fields.index(site))
+        return {"dropout_rate": rate, "dropout_key": key}
+
+
+def composed_layer(
+    stream: Stream,
+    cu_seqlens: jax.Array,
+    p: Layers,
     *,
-    index: int,
     heads: int,
     activation: str,
     epsilon: float,
-    max_seqlen: int,
-    zero_spare_rows: bool,
-    tf32: bool,
+    max_seqlen: int | None,
+    relative_bias: jax.Array | None = None,
+    dropout: LayerDropout | None = None,
+) -> Stream:
+    """A layer as public ops, from the parameters `p` of that layer alone.
+
+    It defines `encoder_layer`, and adds what that lacks. It computes the spare rows too.
+    """
+    *tokens, width = stream.x.shape
+    dropout = dropout or LayerDropout()
+
+    def feeding(weight: Any) -> dict[str, Any]:
+        form = stream_form(weight, stream.x.dtype)
+        return {"out_dtype": form.eight_bits, "out_scale": form.scale, "rotate": form.rotate}
+
+    def project(a: Any, weight: Any, bias: Any, skip: Any, norm: Any, to: Any, site: str) -> Stream:
+        options: dict[str, Any] = feeding(to) | {"residual": skip, "epsilon": epsilon}
+        options["return_unquantized"] = isinstance(to, Quantized)
+        if dropping := dropout.at(site):
+            options |= dropping
+            return Stream.of(layer_norm(linear(a, weight), norm[0], norm[1], bias=bias, **options))
+        return Stream.of(linear(a, weight, bias, norm=norm, **options))
+
+    s = stream
+    qkv = linear(s.operand or s.x, p.qkv_weight, p.qkv_bias)
+    context = packed_attention(
+        qkv.reshape(*tokens, 3, heads, width // heads),
+        cu_seqlens,
+        max_seqlen=max_seqlen,
+        relative_bias=relative_bias,
+        out_dtype=p.out_weight.dtype,
+        **dropout.at("probabilities"),
+    ).reshape(*tokens, width)
+    if isinstance(context, Quantized):
+        terms = [context.values] * (p.out_weight.shape[0] // width)
+        context = dataclasses.replace(context, values=jnp.concatenate(terms, -1))
+    norm = p.attention_gamma, p.attention_beta
+    s = project(context, p.out_weight, p.out_bias, s.x, norm, p.up_weight, "attention_output")
+    options = feeding(p.down_weight)
+    inner = linear(s.operand or s.x, p.up_weight, p.up_bias, activation=activation, **options)
+    norm = p.output_gamma, p.output_beta
+    return project(inner, p.down_weight, p.down_bias, s.x, norm, p.qkv_weight, "output")
+
+
+def _reference(
+    operands: Arrays, *, index: int, zero_spare_rows: bool, tf32: bool, **options: Any
 ) -> Arrays:
     del zero_spare_rows  # The reference always does.
     x, cu_seqlens = operands["x"], operands["cu_seqlens"]
-    tokens, width = x.shape
-    real = jnp.arange(tokens) < cu_seqlens[-1]
+    real = jnp.arange(x.shape[0]) < cu_seqlens[-1]
 
     def real_rows(array: jax.Array) -> jax.Array:
         return jnp.where(jnp.expand_dims(real, range(1, array.ndim)), array, 0)
@@ -125,39 +185,13 @@ def _reference(
             return operands[name][index]
         return quantized(operands[name][index], scale[index], axis=-2)
 
-    def feeding(weight: Any) -> dict[str, Any]:
-        form = stream_form(weight, x.dtype)
-        return {"out_dtype": form.eight_bits, "out_scale": form.scale, "rotate": form.rotate}
-
-    def project(a: Any, weight: Any, bias: Any, residual: Any, norm: Any, to: Any) -> Stream:
-        options = feeding(to)
-        options["return_unquantized"] = isinstance(to, Quantized)
-        return Stream.of(
-            linear(a, weight, bias, residual=residual, norm=norm, epsilon=epsilon, **options)
-        )
-
     p = Layers._make(map(parameter, Layers._fields))
     s = Stream(None, real_rows(x))
     if "operand" in operands:
         scale = real_rows(operands["operand_scale"]) if "operand_scale" in operands else 1.0
         s = s._replace(operand=quantized(real_rows(operands["operand"]), scale))
     with jax.default_matmul_precision("default" if tf32 else "highest"):
-        qkv = linear(s.operand or s.x, p.qkv_weight, p.qkv_bias)
-        context = packed_attention(
-            qkv.reshape(tokens, 3, heads, width // heads),
-            cu_seqlens,
-            max_seqlen=max_seqlen,
-            out_dtype=p.out_weight.dtype,
-        ).reshape(tokens, width)
-        if isinstance(context, Quantized):
-            terms = p.out_weight.shape[0] // width
-            context = dataclasses.replace(context, values=jnp.tile(context.values, (1, terms)))
-        norm = p.attention_gamma, p.attention_beta
-        s = project(context, p.out_weight, p.out_bias, s.x, norm, to=p.up_weight)
-        options = feeding(p.down_weight)
-        inner = linear(s.operand or s.x, p.up_weight, p.up_bias, activation=activation, **options)
-        norm = p.output_gamma, p.output_beta
-        s = project(inner, p.down_weight, p.down_bias, s.x, norm, to=p.qkv_weight)
+        s = composed_layer(s, cu_seqlens, p, **options)
     results = {"out": real_rows(s.x)}
     if s.operand is not None:
         results |= {"next_operand": s.operand.values, "next_operand_scale": s.operand.scale}

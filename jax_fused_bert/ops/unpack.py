@@ -1,6 +1,7 @@
 """Puts packed rows of hidden states in their places in a padded batch."""
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused_bert._primitive import Arrays, Op
 
@@ -23,6 +24,8 @@ def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
     Returns:
       `[..., cells, width]`.
     """
+    if packed.shape[-2] == 0:  # A gather needs a row to read.
+        packed = jnp.pad(packed, [(0, 0)] * (packed.ndim - 2) + [(0, 1), (0, 0)])
     return _unpack(
         {"packed": (packed, "* tokens width"), "rows": (rows, "* cells")},
         {"out": (packed.dtype, "* cells width")},

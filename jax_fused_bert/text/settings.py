@@ -43,7 +43,7 @@ def read_settings(files: ModelFiles, max_positions: int) -> Settings:
     transformer: dict[str, Any] = {}
     pooling_modes: tuple[str, ...] = ("mean",)
     normalize = False
-    if modules := files.json("modules.json", required=False):
+    if modules := files.json("modules.json", required=False, kind=list):
         _check_model(files)
         normalize = _check_modules(files, modules)
         transformer = _read_transformer(files)

@@ -1,0 +1,212 @@
+"""What a model computes: an embedding, the layers and a head, always on packed tokens."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused_bert import packing
+from jax_fused_bert.bert import heads
+from jax_fused_bert.bert.inputs import Ids
+from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS
+from jax_fused_bert.ops.embedding import embed
+from jax_fused_bert.ops.encoder_layer import (
+    WEIGHTS,
+    LayerDropout,
+    Layers,
+    Stream,
+    composed_layer,
+    encoder_layer,
+    stream_form,
+)
+
+if TYPE_CHECKING:
+    from jax_fused_bert.bert.model import Bert
+
+Outputs = tuple[jax.Array, jax.Array | None]
+
+
+@functools.partial(jax.jit, static_argnames=("max_seqlen", "remat"))
+def packed(
+    model: Bert,
+    ids: Ids,
+    cu_seqlens: jax.Array,
+    key: jax.Array | None,
+    max_seqlen: int | None,
+    remat: bool,
+) -> Outputs:
+    """The states and the logits of `[..., tokens]`."""
+    tokens = ids.input_ids.shape[-1]
+    key, head_key = _split(key)
+    if ids.position_ids is None:
+        ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
+    # No layer reads a spare row, but its NaN would reach the gradient of the embeddings' norm.
+    real = packing.is_real(cu_seqlens, tokens)
+    ids = jax.tree.map(lambda x: jnp.where(real, x, 0), ids)
+    states = _encode(model, ids, cu_seqlens, key, max_seqlen, remat, zero_spare_rows=True)
+    if model.config.head != "sequence_classification":
+        return states, heads.per_token(model, states, real, head_key)
+    begins = cu_seqlens[..., :-1]
+    first = jnp.where(begins < cu_seqlens[..., 1:], begins, tokens)
+    return states, heads.per_sequence(model, states, first, head_key)
+
+
+@functools.partial(jax.jit, static_argnames="remat")
+def padded(
+    model: Bert, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+) -> Outputs:
+    """The states and the logits of `[batch, length]`."""
+    key, head_key = _split(key)
+    columns = jnp.arange(length := ids.input_ids.shape[1], dtype=jnp.int32)
+    if ids.position_ids is None and not model.config.family.counts_positions:
+        ids = ids._replace(position_ids=columns)
+    states = _encode_padded(model, ids, mask, key, remat)
+    if model.head is None:
+        return states, None
+    real = jnp.ones(ids.input_ids.shape, bool) if mask is None else mask.astype(bool)
+    if model.config.head != "sequence_classification":
+        return states, heads.per_token(model, states, real, head_key)
+    first = jnp.where(real, columns[None], length).min(1, keepdims=True, initial=length)
+    return states, heads.per_sequence(model, states, first, head_key)[:, 0]
+
+
+def _split(key: jax.Array | None) -> tuple[Any, ...]:
+    return (None, None) if key is None else tuple(jax.random.split(key))
+
+
+def _packed_positions(model: Bert, words: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
+    tokens, pad = words.shape[-1], model.config.pad_token_id
+    positions = packing.positions(cu_seqlens, tokens)
+    if not model.config.family.counts_positions:
+        return positions
+    counted = (words != pad) & packing.is_real(cu_seqlens, tokens)
+    return pad + jnp.where(counted, packing.count_within(counted, positions), 0)
+
+
+def _encode_padded(
+    model: Bert, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+) -> jax.Array:
+    like = ids.input_ids
+    batch, length = like.shape
+    pieces = _pieces(like)
+    rows, width = batch // pieces, model.config.hidden_size
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = packing.shard_like(jnp.broadcast_to(x, like.shape), like, axes=1)
+        return x.reshape(pieces, rows, length)
+
+    def one_piece(ids: Ids, mask: jax.Array | None, row_numbers: Any) -> jax.Array:
+        if mask is None:
+            cu_seqlens = jnp.asarray(np.arange(rows + 1, dtype=np.int32) * length)
+            ids, hint = jax.tree.map(jnp.ravel, ids), length
+        else:
+            plan = packing.Packing(mask.astype(bool), rows * length)
+            # No hint: a length that fills the buffer would tell the kernels that the batch is full.
+            ids, cu_seqlens, hint = jax.tree.map(plan.pack, ids), plan.cu_seqlens, None
+        if ids.position_ids is None:
+            ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
+        # With one key, all pieces would have the same masks.
+        own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
+        states = _encode(model, ids, cu_seqlens, own_key, hint, remat, zero_spare_rows=False)
+        return states.reshape(rows, length, width) if mask is None else plan.unpack_states(states)
+
+    row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
+    states = jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask, row_numbers)))
+    return states.reshape(batch, length, width)
+
+
+def _pieces(input_ids: jax.Array) -> int:
+    """Into how many parts to cut a batch, so that each device packs only its own rows."""
+    sharding = jax.typeof(input_ids).sharding
+    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+    stated = math.prod(mesh.shape[name] for name in jax.tree.leaves(sharding.spec[0]))
+    # A type does not tell which automatic axes shard the batch, so allow for all of them.
+    automatic = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return stated * math.gcd(input_ids.shape[0] // stated, automatic) if automatic > 1 else stated
+
+
+def _encode(
+    model: Bert,
+    ids: Ids,
+    cu_seqlens: jax.Array,
+    key: jax.Array | None,
+    max_seqlen: int | None,
+    remat: bool,
+    zero_spare_rows: bool,
+) -> jax.Array:
+    """The encoder on packed ids that have positions, and are in range on spare rows too."""
+    config, depth = model.config, model.config.num_hidden_layers
+    is_fused = key is None and model.embeddings.relative_table is None
+    key, layers_key = _split(key)
+    stream = _embed(model, ids, key, token_count=cu_seqlens[..., -1] if is_fused else None)
+    layers = model.layers
+    if stream.operand is None:
+        layers = layers._replace(**{x: getattr(layers, x).astype(model.dtype) for x in WEIGHTS})
+    options: dict[str, Any] = {
+        "heads": config.num_attention_heads,
+        "activation": config.activation,
+        "epsilon": config.layer_norm_eps,
+        "max_seqlen": max_seqlen,
+    }
+    if is_fused:
+        for index in range(depth):
+            zeros = zero_spare_rows and index == depth - 1
+            stream = encoder_layer(
+                stream, cu_seqlens, layers, index, zero_spare_rows=zeros, **options
+            )
+        return stream.x
+
+    if (table := model.embeddings.relative_table) is not None:
+        options["relative_bias"] = table[_relative_buckets()].T
+    hidden = config.hidden_dropout_prob
+    rates = (
+        config.attention_probs_dropout_prob,
+        hidden * config.family.drops_attention_output,
+        hidden,
+    )
+
+    def step(stream: Stream, own: tuple[Layers, Any]) -> tuple[Stream, None]:
+        layer, key = own
+        dropout = None if key is None else LayerDropout(key, *rates)
+        return composed_layer(stream, cu_seqlens, layer, dropout=dropout, **options), None
+
+    keys = None if layers_key is None else jax.random.split(layers_key, depth)
+    body = jax.checkpoint(step, prevent_cse=False) if remat else step
+    x = jax.lax.scan(body, stream, (layers, keys))[0].x
+    return (
+        packing.zero_unless(packing.is_real(cu_seqlens, x.shape[-2]), x) if zero_spare_rows else x
+    )
+
+
+def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array | None) -> Stream:
+    p, (words, positions, types) = model.embeddings, ids
+    assert positions is not None
+    tables, indices = [p.word_table, p.position_table], [words, positions]
+    if p.type_table is not None:
+        tables.append(p.type_table)
+        # Zeros that come from the positions share their fusion. A constant needs its own kernel.
+        indices.append(jnp.minimum(positions, 0) if types is None else types)
+    result = embed(
+        tables,
+        indices,
+        p.gamma,
+        p.beta,
+        model.config.layer_norm_eps,
+        stream_form(model.layers.qkv_weight, model.dtype),
+        dropout_rate=0 if key is None else model.config.hidden_dropout_prob,
+        dropout_key=key,
+        token_count=token_count,
+    )
+    return Stream.of(result)
+
+
+def _relative_buckets() -> np.ndarray:
+    """MPNet's bucket for each distance from -128 to 128: its own below 8, then two an octave."""
+    half = RELATIVE_BUCKETS // 2
+    by_size = [n if n < 8 else min((n * n).bit_length() + 1, half - 1) for n in range(129)]
+    return np.array([*by_size[::-1], *(half + bucket for bucket in by_size[1:])], np.int32)
