@@ -2,6 +2,7 @@
 #
 #   make demo      embed a few sentences with a real model
 #   make test      run the tests; ARGS="-k layer_norm" goes to pytest
+#   make parity    compare real checkpoints with transformers and sentence-transformers
 #   make lint      check style and types
 #   make bench     time ops and models beside their peers; ARGS="norms --wall" goes to benchmarks
 #   make sanitize  run the kernels under compute-sanitizer
@@ -37,7 +38,7 @@ endif
 NATIVE_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 RUNTIME := $(DONE)/package $(DONE)/extra-models
 
-.PHONY: demo test lint bench sanitize clean always
+.PHONY: demo test parity lint bench sanitize clean always
 # The steps all write to one environment.
 .NOTPARALLEL:
 
@@ -46,6 +47,9 @@ demo: $(RUNTIME)
 
 test: $(RUNTIME) $(DONE)/extra-test
 	$(BIN)/pytest -rs --numprocesses auto --maxprocesses 8 $(ARGS)
+
+parity: $(RUNTIME) $(DONE)/extra-test $(DONE)/extra-parity
+	$(BIN)/pytest -m parity $(ARGS)
 
 lint: $(DONE)/extra-models $(DONE)/extra-lint
 	$(BIN)/ruff check

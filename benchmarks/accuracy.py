@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _tokenize(name: str, texts: list[str], positions: int) -> Tokens:
     files = ModelFiles(name)
-    return Tokenizer(files, read_settings(files, positions)._replace(max_length=positions))(texts)
+    return Tokenizer(files, read_settings(files)._replace(max_length=positions), positions)(texts)
 
 
 @jax.jit

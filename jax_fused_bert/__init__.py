@@ -1,7 +1,9 @@
 """Fused CUDA kernels for BERT-style encoders, as JAX primitives."""
 
+from jax_fused_bert import _export
 from jax_fused_bert._extension import FallbackWarning
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
+from jax_fused_bert.flax_adapter import flax_attention
 from jax_fused_bert.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.attention import (
     dot_product_attention,
@@ -19,6 +21,8 @@ from jax_fused_bert.quantization import Quantized, dequantize
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 
+_export.register()
+
 __all__ = [
     "Bert",
     "BertConfig",
@@ -31,6 +35,7 @@ __all__ = [
     "dequantize",
     "dot_product_attention",
     "embedding_layer_norm",
+    "flax_attention",
     "force_kernel",
     "gemm",
     "interleave",

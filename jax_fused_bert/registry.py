@@ -63,9 +63,16 @@ def kernels_used(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dic
       >>> fb.kernels_used(fb.layer_norm, x, gamma, beta)
       {'layer_norm': ['layer_norm_warp']}
     """
-    on_gpu = jax.default_backend() == "gpu"
     used: dict[str, list[str]] = {}
-    for op, kernels in _primitive.planned_kernels(jax.make_jaxpr(function)(*args, **kwargs).jaxpr):
-        names = kernels if on_gpu and kernels else ["reference"]
-        used[op] = list(dict.fromkeys([*used.get(op, []), *names]))
+    for op, kernels, _ in choices(function, *args, **kwargs):
+        used[op] = list(dict.fromkeys([*used.get(op, []), *(kernels or ["reference"])]))
     return used
+
+
+def choices(
+    function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """Each call of an op in `function`, with its kernels, or with none and the cause of that."""
+    backend = jax.default_backend()
+    for choice in _primitive.planned_kernels(jax.make_jaxpr(function)(*args, **kwargs).jaxpr):
+        yield choice if backend == "gpu" else (choice[0], (), f"JAX runs on {backend}, not CUDA")

@@ -24,6 +24,7 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped where there is none")
     config.addinivalue_line("markers", "sanitize: tiny launches for compute-sanitizer to watch")
+    config.addinivalue_line("markers", "parity: needs PyTorch and 5 GB of models; see make parity")
 
 
 def pytest_generate_tests(metafunc):

@@ -196,7 +196,7 @@ def test_hopper_needs_no_pass_that_only_quantises(monkeypatch, dtype, width, hea
     model = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), BF16).quantize(dtype))
     ids, cu_seqlens = np.zeros(tokens, np.int32), np.arange(0, tokens + 1, 128, np.int32)
     program = jax.make_jaxpr(packed)(model, ids, cu_seqlens).jaxpr
-    (_, embedding), *layers = _primitive.planned_kernels(program)
+    (_, embedding), *layers = (choice[:2] for choice in _primitive.planned_kernels(program))
     assert len(embedding) == 1
     expected = ["gemm_sm90", "attention_sm90", *["gemm_sm90"] * 3]
     found = [["_".join(name.split("_")[:2]) for name in names] for _, names in layers]

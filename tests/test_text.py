@@ -8,51 +8,20 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
-from models import relative_errors, write_json
+import safetensors.numpy
+import support
+import text_model
+from models import write_json
 from numpy.testing import assert_array_equal
+from text_model import MODEL, TOKENIZER, VOCABULARY, assert_embeddings, oracle, unit
 
 import jax_fused_bert as fb
-from jax_fused_bert.text import batching
+from jax_fused_bert.text import batching, chunks
 from jax_fused_bert.text import encoder as encoder_module
 from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
 
-MODEL = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=1))
-VOCABULARY = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"])}
 TEXTS = ["a b c", "", "h", "a b c d e f g h " * 4, "B a"]
-
-# It comes with padding and truncation that must not be obeyed.
-TOKENIZER = {
-    "version": "1.0",
-    "truncation": {"max_length": 4, "direction": "Right", "strategy": "LongestFirst", "stride": 0},
-    "padding": {
-        "strategy": {"Fixed": 16},
-        "direction": "Right",
-        "pad_to_multiple_of": None,
-        "pad_id": 0,
-        "pad_type_id": 0,
-        "pad_token": "[PAD]",
-    },
-    "added_tokens": [],
-    "normalizer": None,
-    "pre_tokenizer": {"type": "BertPreTokenizer"},
-    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
-    "decoder": None,
-    "model": {
-        "type": "WordPiece",
-        "unk_token": "[UNK]",
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-        "vocab": VOCABULARY,
-    },
-}
-
-POOLING = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(0),
-    "mean": lambda states: states.mean(0),
-    "sqrt": lambda states: states.sum(0) / np.sqrt(len(states)),
-}
 
 
 def modules(*kinds):
@@ -72,29 +41,11 @@ SENTENCE_MODEL = {
 def load(tmp_path):
     """Makes a float32 encoder of the tiny model and any more JSON files."""
 
-    def load(files):
-        models.write_checkpoint(tmp_path, MODEL)
-        for name, contents in {"tokenizer.json": TOKENIZER, **files}.items():
-            write_json(tmp_path / name, contents)
-        return fb.TextEncoder(tmp_path, jnp.float32)
+    def load(files, model=MODEL, **options):
+        return fb.TextEncoder(text_model.write(tmp_path, files, model), jnp.float32, **options)
 
     with jax.default_matmul_precision("highest"):
         yield load
-
-
-def oracle(texts, modes=("mean",), words=slice(22)):
-    model, rows = models.in_float64(MODEL), []
-    for text in texts:
-        ids = np.array([2, *(VOCABULARY.get(word, 1) for word in text.split()[words]), 3])
-        states = models.plain_bert(model, ids, np.arange(len(ids)), 0)
-        rows.append(np.concatenate([POOLING[mode](states) for mode in modes]))
-    return np.array(rows)
-
-
-def assert_embeddings(actual, expected):
-    assert isinstance(actual, np.ndarray)
-    assert actual.dtype == np.float32
-    assert relative_errors(actual, expected).max() < 1e-5
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +95,7 @@ def test_one_string_no_strings_and_an_iterator(load):
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, ["cls"]),
         ({"pooling_mode": ["mean_sqrt_len_tokens", "max"]}, ["sqrt", "max"]),
         ({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}, ["max", "mean"]),
+        ({"pooling_mode": ["lasttoken", "weightedmean"]}, ["last", "weighted"]),
     ],
 )
 def test_pooling_in_both_formats(load, pooling, modes):
@@ -155,7 +107,7 @@ def test_pooling_in_both_formats(load, pooling, modes):
 def test_one_text_s_nan_stays_out_of_the_others_means():
     states = np.arange(6, dtype=np.float16)[:, None]
     states[2] = np.inf
-    means = pooling_module.pool(states, np.array([0, 2, 4, 6]), ["mean"], normalize=False)
+    means = pooling_module.Pooler(("mean",))(states, np.array([0, 2, 4, 6]))
     assert_array_equal(means[:, 0], [0.5, np.nan, 4.5])
 
 
@@ -168,8 +120,7 @@ def test_the_newer_files_with_normalisation(load):
         "config_sentence_transformers.json": {"default_prompt_name": "x", "prompts": {"x": ""}},
         "tokenizer_config.json": {"model_max_length": 7, "truncation_side": "left"},
     }
-    expected = oracle(TEXTS, words=slice(-5, None))
-    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    expected = unit(oracle(TEXTS, words=slice(-5, None)))
     assert_embeddings(load(SENTENCE_MODEL | files).encode(TEXTS), expected)
 
 
@@ -183,7 +134,7 @@ def test_the_sentence_config_overrides_the_tokenizer_s(load):
 
 
 def test_order_is_kept_across_batches_and_chunks(load, monkeypatch):
-    monkeypatch.setattr(encoder_module, "_TEXTS_PER_CHUNK", 400)
+    monkeypatch.setattr(chunks, "_TEXTS_PER_CHUNK", 400)
     monkeypatch.setattr(encoder_module, "_BATCHES_IN_FLIGHT", 2)
     distinct = [" ".join("abcdefgh"[(i * j) % 8] for j in range(i)) for i in range(30)]
     order = np.random.default_rng(0).integers(0, 30, 1200)
@@ -199,10 +150,10 @@ def test_batches_hold_every_text_in_few_shapes(on_gpu, longest):
     capacities = batching.capacities(on_gpu, longest)
     batches = list(batching.batches(tokens, capacities))
     assert len(capacities) <= 3
-    assert {(len(ids), len(offsets) - 1) for (ids, offsets), _ in batches} <= set(capacities)
-    assert_array_equal(np.concatenate([ids[: cu[-1]] for (ids, cu), _ in batches]), tokens[0])
-    assert_array_equal(np.concatenate([np.diff(cu)[:n] for (_, cu), n in batches]), lengths)
-    for ((_, offsets), count), ((_, following), _) in itertools.pairwise(batches):
+    assert {(len(ids), len(offsets) - 1) for (ids, offsets, _), _ in batches} <= set(capacities)
+    assert_array_equal(np.concatenate([ids[: cu[-1]] for (ids, cu, _), _ in batches]), tokens[0])
+    assert_array_equal(np.concatenate([np.diff(cu)[:n] for (_, cu, _), n in batches]), lengths)
+    for ((_, offsets, _), count), ((_, following, _), _) in itertools.pairwise(batches):
         assert count == capacities[-1].texts or offsets[-1] + following[1] > capacities[-1].tokens
 
 
@@ -221,19 +172,14 @@ def test_only_long_work_shows_a_progress_bar(load, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("modules.json", modules("Transformer", "Pooling", "Dense"), "the modules .*'Dense'"),
+        ("modules.json", modules("Transformer", "Pooling", "LSTM"), "the modules .*'LSTM'"),
         ("modules.json", modules("Transformer"), r"the modules \['Transformer'\]"),
         ("modules.json", [*modules("Transformer"), {"type": "my.Pooling"}], "'my.Pooling'"),
-        ("1_Pooling/config.json", {"pooling_mode": "lasttoken"}, "pooling mode .* 'lasttoken'"),
-        ("1_Pooling/config.json", {"pooling_mode_weightedmean_tokens": True}, "'weightedmean'"),
+        ("modules.json", {"type": "Transformer"}, "modules.json must hold a list"),
+        ("1_Pooling/config.json", {"pooling_mode": "attention"}, "pooling mode .* 'attention'"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "'fill-mask'"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
-        (
-            "config_sentence_transformers.json",
-            {"default_prompt_name": "query", "prompts": {"query": "query: "}},
-            "the default prompt 'query'",
-        ),
+        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "in a CrossEncoder"),
     ],
 )
 def test_what_is_not_supported_is_named(load, name, contents, message):
@@ -259,8 +205,171 @@ def test_a_tokenizer_that_outgrows_its_model(load):
         (None, "texts must be a string or an iterable of strings, got NoneType"),
         (["a", b"b"], r"texts\[1\] must be a string, got bytes"),
         ([("a", "b")], r"texts\[0\] must be a string, got tuple"),
+        ({"a": "b"}, "iterable of strings, got dict"),
     ],
 )
 def test_what_is_not_text(load, texts, message):
     with pytest.raises(TypeError, match=message):
         load({}).encode(texts)
+
+
+def test_half_an_emoji_is_named(load):
+    with pytest.raises(ValueError, match=r"texts\[1\] is not valid Unicode"):
+        load({}).encode(["a", "b \ud83d"])
+
+
+def with_dense(folder, **settings):
+    """The files of a model whose modules end in Dense and Normalize, and the Dense's arrays."""
+    weight, bias = support.normal(0, (8, 64), "f4", 0.1), support.normal(1, 8, "f4")
+    (folder / "2_Dense").mkdir()
+    tensors = {"linear.weight": weight, "linear.bias": bias}
+    safetensors.numpy.save_file(tensors, folder / "2_Dense" / "model.safetensors")
+    files = {
+        "modules.json": modules("Transformer", "Pooling", "Dense", "Normalize"),
+        "2_Dense/config.json": {"in_features": 64, "out_features": 8, **settings},
+    }
+    return SENTENCE_MODEL | files, weight, bias
+
+
+def test_a_dense_module(load, tmp_path):
+    files, weight, bias = with_dense(tmp_path)
+    assert_embeddings(load(files).encode(TEXTS), unit(np.tanh(oracle(TEXTS) @ weight.T + bias)))
+    plain = {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"}
+    files["2_Dense/config.json"] |= plain
+    encoder = load(files | {"config_sentence_transformers.json": {"truncate_dim": 5}})
+    expected = unit(oracle(TEXTS) @ weight.T)[:, :5]
+    assert encoder.dimension == 5
+    assert_embeddings(encoder.encode(TEXTS), expected)
+    assert_embeddings(encoder.encode(TEXTS, normalize_embeddings=True), unit(expected))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"activation_function": "os.system"}, "activation of 2_Dense .* 'os.system'"),
+        ({"use_residual": True}, "use_residual=True"),
+        ({"out_features": 9}, r"linear.weight the shape \(9, 64\)"),
+        ({}, "only as a pickle, 2_Dense/pytorch_model.bin"),
+    ],
+)
+def test_a_dense_module_that_does_not_fit(load, tmp_path, settings, message):
+    files, *_ = with_dense(tmp_path, **settings)
+    if not settings:
+        (tmp_path / "2_Dense/model.safetensors").rename(tmp_path / "2_Dense/pytorch_model.bin")
+    with pytest.raises(ValueError, match=message):
+        load(files)
+
+
+PROMPTS = {"default_prompt_name": "query", "prompts": {"query": "g h ", "document": "f "}}
+
+
+def test_prompts(load):
+    encoder = load(SENTENCE_MODEL | {"config_sentence_transformers.json": PROMPTS})
+    for options, prompt in [
+        ({}, "g h "),
+        ({"prompt_name": "document"}, "f "),
+        ({"prompt": ""}, ""),
+    ]:
+        assert_embeddings(encoder.encode(TEXTS, **options), oracle([prompt + x for x in TEXTS]))
+    with pytest.raises(ValueError, match=r"prompt_name must be one of \['query', 'document'\]"):
+        encoder.encode(TEXTS, prompt_name="title")
+
+
+def test_pooling_may_leave_the_prompt_out(load):
+    pooling = {"pooling_mode": ["mean", "max", "cls"], "include_prompt": False}
+    files = {"config_sentence_transformers.json": PROMPTS, "1_Pooling/config.json": pooling}
+    expected = oracle(["g h " + text for text in TEXTS], pooling["pooling_mode"], skipped=3)
+    assert_embeddings(load(SENTENCE_MODEL | files).encode(TEXTS), expected)
+
+
+def classifier(labels):
+    fields = {"head": "sequence_classification", "num_labels": labels}
+    return models.random_model(dataclasses.replace(MODEL.config, **fields))
+
+
+def logits(model, first, second=None):
+    words = ["[CLS]", *first.split(), "[SEP]"]
+    types = [0] * len(words) + ([] if second is None else [1] * (len(second.split()) + 1))
+    words += [] if second is None else [*second.split(), "[SEP]"]
+    model, ids = models.in_float64(model), [VOCABULARY[word] for word in words]
+    state, p = models.plain_bert(model, ids, np.arange(len(ids)), types)[0], model.head
+    return np.tanh(state @ p.dense_weight + p.dense_bias) @ p.logits_weight + p.logits_bias
+
+
+def test_predict_takes_texts_and_pairs(load):
+    encoder = load({}, model := classifier(3))
+    inputs = ["a b", ("a", "b c"), "", ["d e", "f"], ("a " * 30, "b c")]
+    cut = [("a b",), ("a", "b c"), ("",), ("d e", "f"), ("a " * 19, "b c")]
+    assert_embeddings(encoder.predict(iter(inputs)), np.array([logits(model, *x) for x in cut]))
+    assert_embeddings(encoder.predict("a b"), logits(model, "a b"))
+    assert_embeddings(encoder.predict([("a", "b")], prompt="c ")[0], logits(model, "c a", "b"))
+    assert encoder.predict([]).shape == (0, 3)
+    assert_embeddings(encoder.encode(TEXTS), oracle(TEXTS))
+    with pytest.raises(ValueError, match="may be one pair or two texts"):
+        encoder.predict(("a", "b"))
+    with pytest.raises(TypeError, match=r"texts\[0\] must be a string or a pair of strings"):
+        encoder.predict([("a", "b", "c")])
+
+
+def test_a_reranker_in_the_newer_files_gives_one_score_a_pair(load):
+    files = {
+        "modules.json": modules("Transformer"),
+        "sentence_bert_config.json": {"transformer_task": "sequence-classification"},
+        "config_sentence_transformers.json": {"model_type": "CrossEncoder"},
+    }
+    pairs, model = [("a", "b"), ("a", "c d")], classifier(1)
+    expected = np.array([logits(model, *pair)[0] for pair in pairs])
+    assert_embeddings(load(files, model).predict(np.array(pairs)), expected)
+
+
+def test_predict_needs_a_classifier(load):
+    with pytest.raises(ValueError, match="predict needs a model with a sequence_classification"):
+        load({}).predict(["a"])
+
+
+def test_tokenize_gives_a_batch_for_the_model(load):
+    batch = load({}).tokenize(["a", ("b", "c")])
+    assert {name: x.tolist() for name, x in batch.items()} == {
+        "input_ids": [[2, 4, 3, 0, 0], [2, 5, 3, 6, 3]],
+        "attention_mask": [[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]],
+        "token_type_ids": [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1]],
+    }
+
+
+@pytest.mark.parametrize("lower_case", [False, True])
+def test_a_vocabulary_in_place_of_tokenizer_json(load, tmp_path, lower_case):
+    text_model.write(tmp_path, {"tokenizer_config.json": {"do_lower_case": lower_case}})
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_bytes("\r\n".join(VOCABULARY).encode("utf-8-sig"))
+    write_json(tmp_path / "added_tokens.json", {"x-y": 12})
+    ids = fb.TextEncoder(tmp_path).tokenize("a É[PAD]h x-y")["input_ids"]
+    assert ids.tolist() == [[2, 4, 8 if lower_case else 1, 0, 11, 12, 3]]
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"})
+    with pytest.raises(FileNotFoundError, match=r"nor the vocab\.txt of a BertTokenizer"):
+        fb.TextEncoder(tmp_path)
+
+
+def test_every_device_takes_its_turn_and_a_new_model_reaches_them(load, monkeypatch):
+    def watched(*args, **kwargs):
+        result = embed(*args, **kwargs)
+        used.extend(result.devices())
+        return result
+
+    used, embed, devices = [], encoder_module._embed, jax.devices("cpu")[1:3]
+    monkeypatch.setattr(encoder_module, "_embed", watched)
+    monkeypatch.setattr(chunks, "_TEXTS_PER_CHUNK", 2)
+    encoder = load({}, devices=devices)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+        assert_embeddings(encoder.encode(TEXTS), oracle(TEXTS))
+    assert used == [*devices, devices[0]]
+    layers = MODEL.layers._replace(output_beta=MODEL.layers.output_beta + 1)
+    encoder.model = dataclasses.replace(MODEL, layers=layers)
+    assert_embeddings(encoder.encode(TEXTS), oracle(TEXTS) + 1)
+
+
+def test_an_endless_iterable_is_read_only_a_little_ahead(load):
+    counter = itertools.count()
+    texts = ("a " * 20_000 for _ in counter)
+    batches = load({}, devices=jax.devices()[:1]).encode_batches(texts)
+    assert_embeddings(next(batches)[:1], oracle(["a " * 30]))
+    assert next(counter) < 1000

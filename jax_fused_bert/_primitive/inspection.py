@@ -11,17 +11,18 @@ from jax_fused_bert._primitive.lowering import Pieces
 from jax_fused_bert._primitive.op import OPS
 
 
-def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each op in the program, with the kernels that it launches on one GPU: none if it can't."""
+def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """Each op in the program, with the kernels that it launches on one GPU, or else why none."""
     for equation in jaxpr.eqns:
         if op := OPS.get(equation.primitive):
             signature = equation.params["signature"]
             types = (cast(ShapedArray, x.aval) for x in equation.invars)
             operands = dict(zip(signature.operands, types, strict=True))
             try:
-                kernels = Pieces(signature, operands).plan(op.name, operands).kernels
-            except NoKernelError:
-                kernels = ()
-            yield op.name, kernels if signature.use_kernels else ()
+                if not signature.use_kernels:
+                    raise NoKernelError("the call asks for it")
+                yield op.name, Pieces(signature, operands).plan(op.name, operands).kernels, ""
+            except NoKernelError as error:
+                yield op.name, (), str(error)
         for inner in core.jaxprs_in_params(equation.params):
             yield from planned_kernels(inner)

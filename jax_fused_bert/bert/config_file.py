@@ -19,34 +19,40 @@ _HEADS_BY_CLASS = {"Model": None, "ForPreTraining": "masked_lm"} | {
 
 def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> BertConfig:
     """The config that the fields of a model's file state, with those of `overrides` changed."""
-    checks.choice(model, "model_type", fields.get("model_type"), FAMILIES)
+    family = _family(model, fields)
     position_type = fields.get("position_embedding_type", "absolute")
     checks.choice(model, "position_embedding_type", position_type, ["absolute"])
     if fields.get("is_decoder"):
         raise ValueError(f"{model}: is_decoder must be false, as only encoders are supported.")
-    family = FAMILIES[fields["model_type"]]
     stated = dict(family.defaults)
     for name in _FIELDS:
         if (theirs := family.renamed.get(name, name)) in fields:
             stated[name] = fields[theirs]
     if "head" not in overrides:
-        stated["head"] = _head(model, family, fields.get("architectures"))
+        stated["head"] = head(model, fields)
     if overrides.keys() & {"num_labels", "id2label"}:
         stated |= {"num_labels": None, "id2label": None}
     return BertConfig(**stated | overrides)
 
 
-def _head(model: str, family: Family, architectures: Any) -> str | None:
-    if not architectures:
+def _family(model: str, fields: dict[str, Any]) -> Family:
+    checks.choice(model, "model_type", fields.get("model_type"), FAMILIES)
+    return FAMILIES[fields["model_type"]]
+
+
+def head(model: str, fields: dict[str, Any]) -> str | None:
+    """The head of the architecture that the fields name."""
+    family = _family(model, fields)
+    if not (architectures := fields.get("architectures")):
         return None
     # XLM-R's checkpoints also name RoBERTa's classes, so any family's will do.
     name = str(architectures[0] if isinstance(architectures, list) else architectures)
-    for ending, head in _HEADS_BY_CLASS.items():
+    for ending, kind in _HEADS_BY_CLASS.items():
         if name in (other.name + ending for other in FAMILIES.values()):
-            return head
+            return kind
     raise ValueError(
         f"{model}: the architecture must be {family.name} and one of {list(_HEADS_BY_CLASS)}, got "
-        f"{name!r}. Pass head=None to load its encoder alone."
+        f"{name!r}. Pass head=None to Bert.from_pretrained for its encoder alone."
     )
 
 

@@ -9,7 +9,6 @@ import jax
 from jax_fused_bert import packing
 from jax_fused_bert.ops.dropout import dropout
 from jax_fused_bert.ops.gemm import linear
-from jax_fused_bert.ops.layer_norm import per_row
 from jax_fused_bert.ops.numerics import allows_tf32, contract
 from jax_fused_bert.ops.unpack import unpack_rows
 
@@ -54,4 +53,4 @@ def _logits(model: Bert, x: jax.Array, key: jax.Array | None) -> jax.Array:
     x = dropout(x, rate, second_key)
     # XLA's product is faster than our GEMM for a float32 result of such odd widths.
     logits = contract("...k,kn->...n", x, weight.astype(x.dtype), allows_tf32())
-    return logits + per_row(p.logits_bias, logits)
+    return logits + jax.lax.broadcast_to_rank(p.logits_bias, logits.ndim).astype(logits.dtype)

@@ -36,9 +36,23 @@ def batches(tokens: Tokens, capacities: Sequence[Capacity]) -> Iterator[tuple[To
         texts = int(np.searchsorted(reach, largest.tokens, side="right")) - 1
         used = reach[texts]
         capacity = next(c for c in capacities if used <= c.tokens and texts <= c.texts)
-        input_ids = np.zeros(capacity.tokens, np.int32)
-        input_ids[:used] = tokens.input_ids[offsets[first] : offsets[first + texts]]
+        rows = slice(offsets[first], offsets[first + texts])
+        spare = np.zeros(capacity.tokens - used, np.int32)
+        input_ids, types = np.append(tokens.input_ids[rows], spare), tokens.token_type_ids
+        types = None if types is None else np.append(types[rows], spare)
         cu_seqlens = np.full(capacity.texts + 1, used, np.int32)
         cu_seqlens[:texts] = reach[:texts]
-        yield Tokens(input_ids, cu_seqlens), texts
+        yield Tokens(input_ids, cu_seqlens, types), texts
         first += texts
+
+
+def padded(tokens: Tokens, pad_id: int) -> dict[str, np.ndarray]:
+    """All the texts as one batch, `[texts, longest]`, by the names of a model's arguments."""
+    lengths = np.diff(tokens.cu_seqlens)
+    mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
+    batch = {"attention_mask": mask.astype(np.int32)}
+    for name, filler in (("input_ids", pad_id), ("token_type_ids", 0)):
+        if (ids := getattr(tokens, name)) is not None:
+            batch[name] = np.full(mask.shape, filler, np.int32)
+            batch[name][mask] = ids
+    return batch

@@ -1,23 +1,41 @@
 """Reduces the packed states of each text to one vector, in float32 and deterministically."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jax_fused_bert import packing
+from jax_fused_bert.ops.gemm import ACTIVATIONS
 from jax_fused_bert.ops.numerics import contract, widen
 
 
-def _membership(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
-    """Whether each token is in each text: `[texts, tokens]`."""
-    rows = jnp.arange(len(states), dtype=jnp.int32)[None, :]
-    return (cu_seqlens[:-1, None] <= rows) & (rows < cu_seqlens[1:, None])
+class _Texts(NamedTuple):
+    """Where the texts lie, and from which row on each is pooled."""
+
+    cu_seqlens: jax.Array
+    begins: jax.Array
+
+    @property
+    def ends(self) -> jax.Array:
+        return self.cu_seqlens[1:]
+
+    @property
+    def lengths(self) -> jax.Array:
+        return jnp.maximum(self.ends - self.begins, 1).astype(jnp.float32)[:, None]
+
+    def members(self, tokens: int) -> jax.Array:
+        """Whether each token is pooled into each text: `[texts, tokens]`."""
+        rows = jnp.arange(tokens, dtype=jnp.int32)[None, :]
+        return (self.begins[:, None] <= rows) & (rows < self.ends[:, None])
 
 
-def _sum(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
+def _sum(states: jax.Array, texts: _Texts) -> jax.Array:
     # A segment sum would add with atomics on a GPU, in an order that varies. Zeros and ones are
     # exact in every dtype, so this product loses nothing and runs on tensor cores.
-    members = _membership(states, cu_seqlens)
+    members = texts.members(len(states))
     # Zero times NaN would carry one text's overflow into all the others.
     finite = jnp.isfinite(states).all(-1)
     states = jnp.where(finite[:, None], states, 0)
@@ -25,42 +43,76 @@ def _sum(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
     return jnp.where((members & ~finite).any(-1, keepdims=True), jnp.nan, sums)
 
 
-def _lengths(cu_seqlens: jax.Array) -> jax.Array:
-    return jnp.maximum(jnp.diff(cu_seqlens), 1).astype(jnp.float32)[:, None]
+def _weighted_mean(states: jax.Array, texts: _Texts) -> jax.Array:
+    weights = packing.positions(texts.cu_seqlens, len(states)).astype(jnp.float32)[:, None] + 1
+    return _sum(widen(states) * weights, texts) / jnp.maximum(_sum(weights, texts), 1)
 
 
-def _mean(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
-    return _sum(states, cu_seqlens) / _lengths(cu_seqlens)
+def _max(states: jax.Array, texts: _Texts) -> jax.Array:
+    # Rows that are not pooled count as one more text, which is dropped.
+    members, count = texts.members(len(states)), len(texts.begins)
+    return jax.ops.segment_max(
+        widen(states), jnp.where(members.any(0), members.argmax(0), count), count
+    )
 
 
-def _mean_sqrt_length(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
-    return _sum(states, cu_seqlens) / jnp.sqrt(_lengths(cu_seqlens))
-
-
-def _first(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
-    return widen(states.at[cu_seqlens[:-1]].get(mode="clip"))
-
-
-def _max(states: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
-    # Spare rows count as one more text, which is dropped.
-    texts = (cu_seqlens[1:, None] <= jnp.arange(len(states))[None, :]).sum(0)
-    return jax.ops.segment_max(widen(states), texts, len(cu_seqlens) - 1, indices_are_sorted=True)
-
-
-MODES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "cls": _first,
+MODES: dict[str, Callable[[jax.Array, _Texts], jax.Array]] = {
+    "cls": lambda states, texts: widen(states.at[texts.begins].get(mode="clip")),
+    "lasttoken": lambda states, texts: widen(states.at[texts.ends - 1].get(mode="clip")),
     "max": _max,
-    "mean": _mean,
-    "mean_sqrt_len_tokens": _mean_sqrt_length,
+    "mean": lambda states, texts: _sum(states, texts) / texts.lengths,
+    "mean_sqrt_len_tokens": lambda states, texts: _sum(states, texts) / jnp.sqrt(texts.lengths),
+    "weightedmean": _weighted_mean,
 }
 
 
-def pool(
-    states: jax.Array, cu_seqlens: jax.Array, modes: Sequence[str], normalize: bool
-) -> jax.Array:
-    """`[tokens, width]`, with zeros in its spare rows, as `[texts, len(modes) * width]`."""
-    pooled = jnp.concatenate([MODES[mode](states, cu_seqlens) for mode in modes], -1)
-    pooled = jnp.where(jnp.diff(cu_seqlens)[:, None] > 0, pooled, 0)
-    if normalize:
-        pooled /= jnp.maximum(jnp.linalg.norm(pooled, axis=-1, keepdims=True), 1e-12)
-    return pooled.astype(jnp.float32)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """`activation(x @ weight + bias)`."""
+
+    weight: jax.Array
+    bias: jax.Array
+    activation: str | None = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = contract("sk,kn->sn", x, self.weight, tf32=False) + self.bias[None]
+        return y if self.activation is None else ACTIVATIONS[self.activation](y)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalize:
+    """Scales each vector to length 1."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pooler:
+    """The results of some of `MODES` side by side, and the steps that follow."""
+
+    modes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    includes_prompt: bool = dataclasses.field(default=True, metadata={"static": True})
+    steps: tuple[Dense | Normalize, ...] = ()
+
+    def then(self, step: Dense | Normalize) -> "Pooler":
+        return dataclasses.replace(self, steps=(*self.steps, step))
+
+    def dimension(self, width: int) -> int:
+        """The length of a result, for states of this width."""
+        lengths = [len(step.bias) for step in self.steps if isinstance(step, Dense)]
+        return lengths[-1] if lengths else len(self.modes) * width
+
+    def __call__(
+        self, states: jax.Array, cu_seqlens: jax.Array, prompt_length: int = 0
+    ) -> jax.Array:
+        """`[tokens, width]`, with zeros in its spare rows, as `[texts, dimension]`."""
+        texts = _Texts(cu_seqlens, cu_seqlens[:-1] + (0 if self.includes_prompt else prompt_length))
+        pooled = jnp.concatenate([MODES[mode](states, texts) for mode in self.modes], -1)
+        pooled = packing.zero_unless(texts.begins < texts.ends, pooled).astype(jnp.float32)
+        for step in self.steps:
+            pooled = step(pooled)
+        return pooled

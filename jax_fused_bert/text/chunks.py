@@ -1,0 +1,62 @@
+"""Checks a caller's texts, and cuts any iterable of them into lists of bounded size."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_fused_bert.text.tokenizer import Text
+
+_TEXTS_PER_CHUNK = 4096
+_CHARACTERS_PER_CHUNK = 1 << 21
+
+
+def chunks(texts: Any, prompt: str = "", pairs: bool = False) -> Iterator[list[Text]]:
+    """The texts in order, each after the prompt. With `pairs`, any may be a pair of strings."""
+    if isinstance(texts, str):
+        texts = [texts]
+    if not isinstance(texts, Iterable) or isinstance(texts, Mapping):
+        raise TypeError(
+            f"TextEncoder: texts must be a string or an iterable of strings, got "
+            f"{type(texts).__name__}."
+        )
+    if pairs and isinstance(texts, tuple) and _is_pair(texts):
+        raise ValueError(
+            "TextEncoder: a tuple of two strings may be one pair or two texts. Pass [(a, b)] for "
+            "the pair, or [a, b] for the texts."
+        )
+    chunk: list[Text] = []
+    characters = 0
+    for index, text in enumerate(texts):
+        if isinstance(text, str):
+            chunk.append(prompt + text)
+            characters += len(text)
+            if not text.isascii():
+                _check_unicode(index, text)
+        elif pairs and _is_pair(text):
+            chunk.append((prompt + text[0], str(text[1])))
+            characters += len(text[0]) + len(text[1])
+            _check_unicode(index, text[0] + text[1])
+        else:
+            wanted = "a string or a pair of strings" if pairs else "a string"
+            raise TypeError(
+                f"TextEncoder: texts[{index}] must be {wanted}, got {type(text).__name__}."
+            )
+        if len(chunk) == _TEXTS_PER_CHUNK or characters >= _CHARACTERS_PER_CHUNK:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _is_pair(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple | np.ndarray)
+    return is_sequence and len(value) == 2 and all(isinstance(x, str) for x in value)
+
+
+def _check_unicode(index: int, text: str) -> None:
+    """Half an emoji, as cut-off JSON leaves it, would fail the tokenizer with no word of where."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"TextEncoder: texts[{index}] is not valid Unicode: {error}.") from None
