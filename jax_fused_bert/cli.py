@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     embed.add_argument("-o", "--output", metavar="OUT.npy", type=Path, required=True)
     embed.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    embed.add_argument("--tokenizer", help="another folder or name to take the tokenizer from")
     embed.add_argument(
         "--dtype",
         choices=["float16", "bfloat16", "float32"],
@@ -85,7 +86,11 @@ def _embed(options: argparse.Namespace) -> None:
             raise ValueError(f"{options.output} is the input, which the output would replace.")
         stage = stack.enter_context(atomic.staging(output.parent))
         encoder = fb.TextEncoder(
-            options.model, options.dtype, quantize=options.quantize, revision=options.revision
+            options.model,
+            options.dtype,
+            quantize=options.quantize,
+            revision=options.revision,
+            tokenizer=options.tokenizer,
         )
         batches = encoder.encode_batches(
             _lines(source, "standard input" if piped else options.file),

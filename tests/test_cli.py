@@ -121,6 +121,15 @@ def test_a_model_that_does_not_load(embed, tmp_path, capsys):
     assert_untouched(tmp_path)
 
 
+def test_a_saved_model_takes_its_tokenizer_from_another(embed, tmp_path, capsys):
+    (other := tmp_path / "other").mkdir()
+    (tmp_path / "model" / "tokenizer.json").rename(other / "tokenizer.json")
+    assert embed(b"a b\n") == 1
+    assert "has no tokenizer.json" in capsys.readouterr().err
+    assert embed(b"a b\n", "--tokenizer", other) == 0
+    assert_embeddings(np.load(tmp_path / "out.npy"), oracle(["a b"]))
+
+
 def test_info_through_the_installed_entry_point(capsys):
     (entry,) = importlib.metadata.entry_points(group="console_scripts", name="jax-fused-bert")
     assert entry.load()(["info"]) == 0
