@@ -10,11 +10,16 @@ import fnmatch
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cases import SUITES
+from benchmarks.cases import SUITES as _INFERENCE_SUITES
+from benchmarks.cases import Case
 from benchmarks.torch_process import TorchProcess
+from benchmarks.training.cases import SUITES as _TRAINING_SUITES
+from benchmarks.training.cases import Train
 
+SUITES = _INFERENCE_SUITES | _TRAINING_SUITES
 _DEFAULT_SUITES = ["model", "attention", "norms", "linear"]
 
 
@@ -26,7 +31,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="SUITE",
         help=f"any of {', '.join(SUITES)} (default: {', '.join(_DEFAULT_SUITES)}). sweep is "
-        "linear over many sizes, and smoke is one tiny case of each kind, for any device",
+        "linear over many sizes, and the smoke suites are one tiny case of each kind, for any "
+        "device",
     )
     add("--cases", nargs="+", default=["*"], metavar="PATTERN", help="as in 'base/*' or single")
     add("--list", action="store_true", help="print the cases' names, and run nothing")
@@ -55,6 +61,19 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in patterns)
 
 
+def _torch_groups(suites: dict[str, list[Case]]) -> Iterator[list[Case]]:
+    """The cases of each PyTorch process. These compile side by side while JAX starts."""
+    for suite, chosen in suites.items():
+        if suite == "training":  # Gradients are slow to compile, and a model's most of all.
+            groups: dict[object, list[Case]] = {}
+            for case in chosen:
+                group = case.name if isinstance(case, Train) else type(case)
+                groups.setdefault(group, []).append(case)
+            yield from groups.values()
+        elif suite != "sweep":  # It has too many shapes for torch.compile.
+            yield chosen
+
+
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
@@ -73,13 +92,11 @@ def main() -> int:
         print(*(case.name for case in cases), sep="\n")
         return 0
 
-    # A process for each suite, so that they compile side by side while JAX starts. The sweep has
-    # too many shapes for torch.compile.
-    torch = [
-        TorchProcess(chosen)
-        for suite, chosen in suites.items()
-        if "torch" in options.peers and suite != "sweep"
-    ]
+    torch = [TorchProcess(group) for group in _torch_groups(suites) if "torch" in options.peers]
+    if any(isinstance(case, Train) for case in cases):
+        # A padded step needs tens of GB in one piece, which a pool that grew in steps may lack.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.65" if torch else "0.9")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from benchmarks import session
 

@@ -6,7 +6,7 @@ Nothing here imports a framework, so JAX and PyTorch get the same values from th
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -140,31 +140,36 @@ class Encoder:
     batch: Batch
     size: Size
 
+    float32_parameters: ClassVar[bool] = False
+
     def input_ids(self) -> np.ndarray:
         """Packed, `[tokens]`."""
         return data.ids(self.batch.tokens, VOCABULARY)
 
     def embedding(self) -> dict[str, np.ndarray]:
-        width = self.size.width
+        width, float32 = self.size.width, self.float32_parameters
         heights = {"word_table": VOCABULARY, "position_table": POSITIONS, "type_table": TOKEN_TYPES}
-        tables = {name: data.normal(name, height, width) for name, height in heights.items()}
-        return tables | dict(zip(("gamma", "beta"), _norm(width), strict=True))
+        tables = {
+            name: data.normal(name, height, width, float32=float32)
+            for name, height in heights.items()
+        }
+        return tables | dict(zip(("gamma", "beta"), _norm(width, float32), strict=True))
 
     def layers(self) -> dict[str, np.ndarray]:
         """The parameters of all layers, stacked. Weights are `[layers, in, out]`."""
         width, _, inner, layers = self.size
-        arrays = {}
+        float32, arrays = self.float32_parameters, {}
         for name, (k, n) in {
             "qkv": (width, 3 * width),
             "out": (width, width),
             "up": (width, inner),
             "down": (inner, width),
         }.items():
-            arrays[f"{name}_weight"] = data.weight(name, layers, k, n)
-            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n)
+            arrays[f"{name}_weight"] = data.weight(name, layers, k, n, float32=float32)
+            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n, float32=float32)
         for name in ("attention", "output"):
-            arrays[f"{name}_gamma"] = data.gain(name, layers, width)
-            arrays[f"{name}_beta"] = data.weight(name, layers, width)
+            arrays[f"{name}_gamma"] = data.gain(name, layers, width, float32=float32)
+            arrays[f"{name}_beta"] = data.weight(name, layers, width, float32=float32)
         return arrays
 
 
@@ -239,8 +244,8 @@ Case = (
 )
 
 
-def _norm(width: int) -> tuple[np.ndarray, np.ndarray]:
-    return data.gain("gamma", width), data.weight("beta", width)
+def _norm(width: int, float32: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    return data.gain("gamma", width, float32=float32), data.weight("beta", width, float32=float32)
 
 
 BATCHES = {
@@ -250,14 +255,14 @@ BATCHES = {
     "full384": Batch.full(64, 384),
     "single": Batch.full(1, 128),
 }
-_MODEL_BATCHES = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
+MODEL_BATCHES = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
 SIZES = {
     "minilm": Size(width=384, heads=12, inner=1536, layers=6),
     "base": Size(width=768, heads=12, inner=3072, layers=12),
     "large": Size(width=1024, heads=16, inner=4096, layers=24),
 }
 _BASE = SIZES["base"]
-_ROWS = 16384
+ROWS = 16384
 
 
 def _attention() -> Iterator[Case]:
@@ -269,11 +274,11 @@ def _attention() -> Iterator[Case]:
             yield PaddedAttention(f"{padding}/{name}", batch, _BASE.heads, 64, padding)
     for head_size in (64, 128):
         for length in (1024, 2048, 4096, 8192):
-            batch, heads = Batch.full(_ROWS // length, length), _BASE.width // head_size
+            batch, heads = Batch.full(ROWS // length, length), _BASE.width // head_size
             yield PaddedAttention(f"dense{head_size}/{length}", batch, heads, head_size, "none")
 
 
-def _projections(name: str, rows: int, size: Size, kind: type[Linear] = Linear) -> Iterator[Case]:
+def projections(name: str, rows: int, size: Size, kind: type[Linear] = Linear) -> Iterator[Case]:
     yield kind(name.format("qkv"), rows, size.width, 3 * size.width, "bias")
     yield kind(name.format("up_gelu"), rows, size.width, size.inner, "gelu")
     yield kind(name.format("out_norm"), rows, size.width, size.width, "norm")
@@ -283,13 +288,13 @@ def _projections(name: str, rows: int, size: Size, kind: type[Linear] = Linear) 
 def _sweep() -> Iterator[Case]:
     for name, size in SIZES.items():
         for rows in (1, 32, 128, 512, 2048, 8192, 100_000):
-            yield from _projections(f"{name}/{{}}/{rows}", rows, size)
+            yield from projections(f"{name}/{{}}/{rows}", rows, size)
 
 
 def _models(name: str, kind: type[Encoder], *more: tuple[str, str]) -> Iterator[Case]:
-    base = [("base", batch) for batch in _MODEL_BATCHES]
+    base = [("base", batch) for batch in MODEL_BATCHES]
     for size, batch in (*base, ("minilm", "sentences"), ("large", "full384"), *more):
-        yield kind(name.format(size, batch), _MODEL_BATCHES[batch], SIZES[size])
+        yield kind(name.format(size, batch), MODEL_BATCHES[batch], SIZES[size])
 
 
 def _eight_bits() -> Iterator[Case]:
@@ -297,12 +302,12 @@ def _eight_bits() -> Iterator[Case]:
     for name, batch in BATCHES.items():
         yield PackedAttention8(f"attention_8bit/{name}", batch, _BASE.heads, 64)
     yield PackedAttention8("attention32_8bit/sentences", BATCHES["sentences"], _BASE.heads, 32)
-    for rows in (128, _ROWS, 131072):
+    for rows in (128, ROWS, 131072):
         yield LayerNorm8(f"layer_norm_8bit/{rows}", rows, _BASE.width)
     yield LayerNorm8("layer_norm_8bit/131072x1024", 131072, 1024)
-    yield from _projections("linear_8bit/{}", _ROWS, _BASE, Linear8)
-    yield Quantize("quantize", _ROWS, _BASE.width)
-    yield Interleave("interleave", _ROWS, _BASE.width)
+    yield from projections("linear_8bit/{}", ROWS, _BASE, Linear8)
+    yield Quantize("quantize", ROWS, _BASE.width)
+    yield Interleave("interleave", ROWS, _BASE.width)
 
 
 def _smoke() -> Iterator[Case]:
@@ -316,11 +321,11 @@ def _smoke() -> Iterator[Case]:
     yield PaddedAttention("smoke/dense", full, 2, 32, "none")
     yield LayerNorm("smoke/layer_norm", 16, size.width)
     yield Embedding("smoke/embedding", 16, size.width)
-    yield from _projections("smoke/{}", 16, size)
+    yield from projections("smoke/{}", 16, size)
     yield Encoder8("smoke/model_8bit", ragged, size)
     yield PackedAttention8("smoke/attention_8bit", ragged, 2, 32)
     yield LayerNorm8("smoke/layer_norm_8bit", 16, size.width)
-    yield from _projections("smoke/{}_8bit", 16, size, Linear8)
+    yield from projections("smoke/{}_8bit", 16, size, Linear8)
     yield Quantize("smoke/quantize", 16, size.width)
     yield Interleave("smoke/interleave", 16, size.width)
 
@@ -329,10 +334,10 @@ SUITES: dict[str, list[Case]] = {
     "model": list(_models("{}/{}", Encoder, ("large", "single"))),
     "attention": list(_attention()),
     "norms": [
-        LayerNorm("layer_norm", _ROWS, _BASE.width),
-        Embedding("embedding", _ROWS, _BASE.width),
+        LayerNorm("layer_norm", ROWS, _BASE.width),
+        Embedding("embedding", ROWS, _BASE.width),
     ],
-    "linear": list(_projections("linear/{}", _ROWS, _BASE)),
+    "linear": list(projections("linear/{}", ROWS, _BASE)),
     "eight_bits": list(_eight_bits()),
     "sweep": list(_sweep()),
     "smoke": list(_smoke()),

@@ -27,6 +27,11 @@ def _pool(mean: float, deviation: float, periods: int) -> np.ndarray:
 
 
 @functools.cache
+def _float32_pool(mean: float, deviation: float, periods: int) -> np.ndarray:
+    return np.tile(_noise(mean, deviation).astype(np.float32), periods)
+
+
+@functools.cache
 def _int8_pool(periods: int) -> np.ndarray:
     steps = _noise(0.0, 1.0).astype(np.float32) / INT8_SCALE
     return np.tile(steps.round().clip(-127, 127).astype(np.int8), periods)
@@ -38,9 +43,15 @@ def _view(pool: Callable[[int], np.ndarray], name: str, shape: tuple[int, ...]) 
     return pool(periods)[start : start + size].reshape(shape)
 
 
-def normal(name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0) -> np.ndarray:
-    """bfloat16 noise: a view of a shared pool, from an offset that `name` chooses."""
-    return _view(functools.partial(_pool, mean, deviation), name, shape)
+def normal(
+    name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0, float32: bool = False
+) -> np.ndarray:
+    """bfloat16 noise: a view of a shared pool, from an offset that `name` chooses.
+
+    With `float32`, the same values are stored in that.
+    """
+    pool = _float32_pool if float32 else _pool
+    return _view(functools.partial(pool, mean, deviation), name, shape)
 
 
 def int8(name: str, *shape: int) -> np.ndarray:
@@ -48,14 +59,14 @@ def int8(name: str, *shape: int) -> np.ndarray:
     return _view(_int8_pool, name, shape)
 
 
-def weight(name: str, *shape: int) -> np.ndarray:
+def weight(name: str, *shape: int, float32: bool = False) -> np.ndarray:
     """A weight or bias that keeps activations near unit size."""
-    return normal(name, *shape, deviation=0.03)
+    return normal(name, *shape, deviation=0.03, float32=float32)
 
 
-def gain(name: str, *shape: int) -> np.ndarray:
+def gain(name: str, *shape: int, float32: bool = False) -> np.ndarray:
     """A layer norm's gamma."""
-    return normal(name, *shape, mean=1.0, deviation=0.1)
+    return normal(name, *shape, mean=1.0, deviation=0.1, float32=float32)
 
 
 def ids(count: int, limit: int) -> np.ndarray:

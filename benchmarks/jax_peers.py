@@ -1,7 +1,7 @@
 """Each case, computed by stock JAX: XLA's own fusions and GEMMs, and cuDNN's attention."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -12,16 +12,16 @@ from benchmarks import cases, data
 from benchmarks.jax_runner import Program
 
 
-def _implementation() -> Literal["cudnn", "xla"]:
+def implementation() -> Literal["cudnn", "xla"]:
     return "cudnn" if jax.default_backend() == "gpu" else "xla"
 
 
-def _lengths(batch: cases.Batch) -> np.ndarray | None:
+def lengths_if_ragged(batch: cases.Batch) -> np.ndarray | None:
     """cuDNN is faster without lengths, so it gets them only where there is padding."""
     return None if batch.is_full else batch.lengths
 
 
-def _attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) -> jax.Array:
+def attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) -> jax.Array:
     if mask is not None:  # cuDNN does not broadcast a mask over the queries.
         mask = jnp.broadcast_to(mask[:, None, None, :], (len(mask), 1, *[mask.shape[1]] * 2))
     return jax.nn.dot_product_attention(
@@ -31,11 +31,11 @@ def _attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) ->
         mask=mask,
         query_seq_lengths=lengths,
         key_value_seq_lengths=lengths,
-        implementation=_implementation(),
+        implementation=implementation(),
     )
 
 
-def _normalize(terms: list[jax.Array], gamma: jax.Array, beta: jax.Array) -> jax.Array:
+def sum_and_normalize(terms: list[jax.Array], gamma: jax.Array, beta: jax.Array) -> jax.Array:
     z = functools.reduce(jnp.add, [term.astype(jnp.float32) for term in terms])
     scale = jax.lax.rsqrt(z.var(-1, keepdims=True) + cases.EPSILON)
     return ((z - z.mean(-1, keepdims=True)) * scale * gamma + beta).astype(gamma.dtype)
@@ -45,8 +45,8 @@ def _real(values: jax.Array) -> jax.Array:
     return values.astype(jnp.float32) * data.INT8_SCALE
 
 
-def _embed(tables: Any, ids: Any, gamma: jax.Array, beta: jax.Array) -> jax.Array:
-    return _normalize([table[i] for table, i in zip(tables, ids, strict=True)], gamma, beta)
+def embed(tables: Any, ids: Any, gamma: jax.Array, beta: jax.Array) -> jax.Array:
+    return sum_and_normalize([table[i] for table, i in zip(tables, ids, strict=True)], gamma, beta)
 
 
 def _dense(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
@@ -59,7 +59,43 @@ def _dense_gelu(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 def _dense_norm(x: Any, weight: Any, bias: Any, residual: Any, gamma: Any, beta: Any) -> jax.Array:
-    return _normalize([_dense(x, weight, bias), residual], gamma, beta)
+    return sum_and_normalize([_dense(x, weight, bias), residual], gamma, beta)
+
+
+LINEAR: dict[str, Any] = {"bias": _dense, "gelu": _dense_gelu, "norm": _dense_norm}
+
+
+def embed_padded(p: dict[str, Any], ids: jax.Array) -> jax.Array:
+    tables = [p[name] for name in ("word_table", "position_table", "type_table")]
+    return embed(tables, [ids, jnp.arange(ids.shape[1]), 0], p["gamma"], p["beta"])
+
+
+def encoder_layer(
+    x: jax.Array,
+    p: dict[str, Any],
+    lengths: Any,
+    heads: int,
+    drop: Callable[[jax.Array], jax.Array] = lambda x: x,
+) -> jax.Array:
+    """One layer on `[sequences, padded, width]`, with `drop` where the hidden dropout goes."""
+    projections = zip(p["qkv_weight"], p["qkv_bias"], strict=True)
+    by_head = *x.shape[:2], heads, -1
+    query, key, value = (_dense(x, *pair).reshape(by_head) for pair in projections)
+    context = attend(query, key, value, lengths).reshape(x.shape)
+    update = drop(_dense(context, p["out_weight"], p["out_bias"]))
+    x = sum_and_normalize([update, x], p["attention_gamma"], p["attention_beta"])
+    inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
+    update = drop(_dense(inner, p["down_weight"], p["down_bias"]))
+    return sum_and_normalize([update, x], p["output_gamma"], p["output_beta"])
+
+
+def unstacked_layers(case: cases.Encoder) -> list[dict[str, Any]]:
+    def unstacked(index: int) -> dict[str, Any]:
+        p = {name: array[index] for name, array in case.layers().items()}
+        # Three projections, because slicing one result for cuDNN would copy it.
+        return p | {name: np.split(p[name], 3, -1) for name in ("qkv_weight", "qkv_bias")}
+
+    return list(map(unstacked, range(case.size.layers)))
 
 
 @functools.singledispatch
@@ -70,24 +106,26 @@ def programs(case: cases.Case) -> Iterator[Program]:
 @programs.register
 def _packed_attention(case: cases.PackedAttention) -> Iterator[Program]:
     qkv = map(case.batch.pad, case.qkv().swapaxes(0, 1))
-    yield Program(_implementation(), _attend, (*qkv, _lengths(case.batch)), case.batch)
+    yield Program(implementation(), attend, (*qkv, lengths_if_ragged(case.batch)), case.batch)
 
 
 @programs.register
 def _padded_attention(case: cases.PaddedAttention) -> Iterator[Program]:
-    padding = (None, case.batch.mask) if case.padding == "mask" else (_lengths(case.batch),)
-    yield Program(_implementation(), _attend, (*case.inputs(), *padding), case.batch)
+    padding = (
+        (None, case.batch.mask) if case.padding == "mask" else (lengths_if_ragged(case.batch),)
+    )
+    yield Program(implementation(), attend, (*case.inputs(), *padding), case.batch)
 
 
 @programs.register
 def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
-    yield Program("xla", lambda *args: _normalize(list(args[:3]), *args[3:]), case.inputs())
+    yield Program("xla", lambda *args: sum_and_normalize(list(args[:3]), *args[3:]), case.inputs())
 
 
 @programs.register
 def _layer_norm8(case: cases.LayerNorm8) -> Iterator[Program]:
     def normalize(x: Any, residual: Any, gamma: Any, beta: Any) -> jax.Array:
-        y = _normalize([_real(x), _real(residual)], gamma.astype(jnp.float32), beta)
+        y = sum_and_normalize([_real(x), _real(residual)], gamma.astype(jnp.float32), beta)
         return (y / data.INT8_SCALE).round().clip(-127, 127).astype(jnp.int8)
 
     yield Program("xla", normalize, case.inputs(), dtype="int8", decode=_real, streams=True)
@@ -101,43 +139,24 @@ def _conversion(case: cases.Quantize | cases.Interleave) -> Iterator[Program]:
 
 @programs.register
 def _embedding(case: cases.Embedding) -> Iterator[Program]:
-    yield Program("xla", _embed, case.inputs())
+    yield Program("xla", embed, case.inputs())
 
 
 @programs.register
 def _linear(case: cases.Linear) -> Iterator[Program]:
-    functions: dict[str, Any] = {"bias": _dense, "gelu": _dense_gelu, "norm": _dense_norm}
-    yield Program("xla", functions[case.epilogue], case.inputs())
+    yield Program("xla", LINEAR[case.epilogue], case.inputs())
 
 
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
-    @jax.jit
-    def layer(x: jax.Array, p: dict[str, Any], lengths: Any) -> jax.Array:
-        projections = zip(p["qkv_weight"], p["qkv_bias"], strict=True)
-        by_head = *x.shape[:2], case.size.heads, -1
-        query, key, value = (_dense(x, *pair).reshape(by_head) for pair in projections)
-        context = _attend(query, key, value, lengths).reshape(x.shape)
-        norm = p["attention_gamma"], p["attention_beta"]
-        x = _dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
-        inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
-        norm = p["output_gamma"], p["output_beta"]
-        return _dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
+    layer = jax.jit(functools.partial(encoder_layer, heads=case.size.heads))
 
     def encode(embedding: Any, layers: Any, ids: jax.Array, lengths: Any) -> jax.Array:
-        tables = [embedding[name] for name in ("word_table", "position_table", "type_table")]
-        x = _embed(
-            tables, [ids, jnp.arange(ids.shape[1]), 0], embedding["gamma"], embedding["beta"]
-        )
+        x = embed_padded(embedding, ids)
         for parameters in layers:
             x = layer(x, parameters, lengths)
         return x
 
-    def unstacked(index: int) -> dict[str, Any]:
-        p = {name: array[index] for name, array in case.layers().items()}
-        # Three projections, because slicing one result for cuDNN would copy it.
-        return p | {name: np.split(p[name], 3, -1) for name in ("qkv_weight", "qkv_bias")}
-
-    layers = list(map(unstacked, range(case.size.layers)))
-    args = case.embedding(), layers, case.batch.pad(case.input_ids()), _lengths(case.batch)
+    ids = case.batch.pad(case.input_ids())
+    args = case.embedding(), unstacked_layers(case), ids, lengths_if_ragged(case.batch)
     yield Program("stock_jax", encode, args, case.batch)

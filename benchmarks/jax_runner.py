@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import data, method
 from benchmarks.cases import Batch, Case, Encoder
-from benchmarks.method import Result
+from benchmarks.method import Result, Sample
 
 # XLA's search over GEMM kernels takes seconds for each shape. Without it, cuBLAS chooses.
 _NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -42,6 +42,8 @@ class Program(NamedTuple):
       dtype: That of its operands, as the kernel registry spells it.
       decode: Turns an output that is not plain rows of floats into those, outside the timing.
       streams: Whether memory is its bound, so that its bandwidth is reported.
+      sample: Samples its outputs, on the host, if they are more than one array of rows.
+      reports_peak: Whether its peak memory is reported, if it is a model's.
     """
 
     name: str
@@ -51,6 +53,8 @@ class Program(NamedTuple):
     dtype: str = "bfloat16"
     decode: Callable[[Any], jax.Array] | None = None
     streams: bool = False
+    sample: Callable[[Any], Sample] | None = None
+    reports_peak: bool = False
 
 
 class _Untimed(NamedTuple):
@@ -127,6 +131,9 @@ class Job:
         if isinstance(self.case, Encoder) and (memory := compiled.memory_analysis()):
             result.details["compile_s"] = round(self.compile_seconds, 2)
             result.details["temp_mb"] = round(memory.temp_size_in_bytes / 1e6, 1)
+            if self.program.reports_peak:
+                held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+                result.details["peak_mb"] = round((held + memory.temp_size_in_bytes) / 1e6, 1)
         if self.program.streams:
             arrays = jax.tree.leaves((self.types, self.output))
             traffic = sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
@@ -151,14 +158,16 @@ class Job:
         )
         return [first, *(jax.device_put(first, may_alias=False) for _ in range(self.sets - 1))]
 
-    def _sample(self, output: Any) -> np.ndarray:
+    def _sample(self, output: Any) -> Sample:
         """Plain rows are picked on the host, since XLA would compile a gather for each shape."""
+        if self.program.sample:
+            return self.program.sample(jax.device_get(output))
         host = np.asarray(self.decode(output) if self.decode else output)
         batch = self.program.padded
         if batch is None:
-            return host[data.spread(len(host))].astype(np.float32).ravel()
+            return Sample.of({"out": host})
         sequences, positions = (index[data.spread(batch.tokens)] for index in batch.mask.nonzero())
-        return host[sequences, positions].astype(np.float32).ravel()
+        return Sample.of({"out": host[sequences, positions]})
 
 
 def _launches(compiled: jax.stages.Compiled, *args: Any) -> list[tuple[str, float]]:

@@ -2,12 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks import data
 from benchmarks.cases import Case, Encoder
 
 # How often a program runs under the profiler.
@@ -19,6 +20,25 @@ _SAMPLE_SECONDS = 0.04
 _REST_SECONDS = 0.5
 
 
+class Sample(NamedTuple):
+    """What a contender's outputs are judged by.
+
+    Attributes:
+      arrays: Some rows of each output, the same ones for every contender.
+      masks: Names the masks that its dropout drew. Only samples with the same have like values.
+      inconsistency: By how much the outputs miss identities that hold under any mask.
+    """
+
+    arrays: dict[str, np.ndarray]
+    masks: str | None = None
+    inconsistency: float | None = None
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, np.ndarray]) -> "Sample":
+        rows = {name: x[data.spread(len(x))] if x.ndim > 1 else x for name, x in outputs.items()}
+        return cls({name: x.astype(np.float32).ravel() for name, x in rows.items()})
+
+
 @dataclass
 class Result:
     """One contender's run of one case.
@@ -26,7 +46,7 @@ class Result:
     Attributes:
       name: The contender.
       microseconds: The time of one call.
-      sample: Some rows of its output, the same ones for every contender.
+      sample: Part of its outputs.
       error: Why there is no time.
       details: Further figures, for the report.
       dtype: That of its operands, which bounds how well it can agree with others.
@@ -34,7 +54,7 @@ class Result:
 
     name: str
     microseconds: float | None = None
-    sample: np.ndarray | None = None
+    sample: Sample | None = None
     error: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
     dtype: str = "bfloat16"
@@ -42,6 +62,11 @@ class Result:
     @classmethod
     def failure(cls, name: str, error: BaseException) -> "Result":
         return cls(name, error=f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
+def distance(found: np.ndarray, wanted: np.ndarray) -> float:
+    """The norm of the difference, relative to that of `wanted`."""
+    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
 
 
 def input_sets(case: Case) -> int:

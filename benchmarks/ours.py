@@ -14,7 +14,7 @@ from benchmarks.jax_runner import Converted, Program, bound
 
 _MODES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
-# The tables of the registry whose rows compete for each kind of case.
+# How the names begin of the registry's tables whose rows compete for each kind of case.
 _TABLES = {
     cases.PackedAttention: ["attention"],
     cases.PaddedAttention: ["attention"],
@@ -36,14 +36,14 @@ def each_kernel(case: cases.Case, programs: Sequence[Program]) -> Iterator[Progr
         with fb.force_kernel(kernel):
             return function(*args)
 
-    tables = [op for kind, ops in _TABLES.items() if isinstance(case, kind) for op in ops]
+    tables = tuple(op for kind, ops in _TABLES.items() if isinstance(case, kind) for op in ops)
     first, *others = programs
     for program in (first, *(x for x in others if x.dtype != "bfloat16" and x.padded is None)):
         for kernel in fb.list_kernels():
             # A quantised model's attention stays in floats.
             in_floats = isinstance(case, cases.Encoder) and kernel.op == "attention"
             if (
-                kernel.op in tables
+                kernel.op.startswith(tables)
                 and ("bfloat16" if in_floats else program.dtype) in kernel.dtypes
             ):
                 yield program._replace(
@@ -116,7 +116,7 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
 
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
-    batch, model, ids = case.batch, _model(case), case.input_ids()
+    batch, model, ids = case.batch, model_of(case), case.input_ids()
 
     def packed(model: fb.Bert, ids: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
         return model.packed(ids, cu_seqlens, max_seqlen=batch.longest).last_hidden_state
@@ -261,14 +261,18 @@ def _interleave(case: cases.Interleave) -> Iterator[Program]:
     yield program("ours_inverse", fb.deinterleave, (Converted(fb.interleave, case.x()),))
 
 
-def _model(case: cases.Encoder) -> fb.Bert:
-    """A model that holds the case's parameters, with none drawn on the device."""
+def model_of(case: cases.Encoder, **options: Any) -> fb.Bert:
+    """A model that holds the case's parameters, with none drawn on the device.
+
+    `options` are further fields of its config.
+    """
     config = fb.BertConfig(
         vocab_size=cases.VOCABULARY,
         hidden_size=case.size.width,
         num_attention_heads=case.size.heads,
         intermediate_size=case.size.inner,
         num_hidden_layers=case.size.layers,
+        **options,
     )
     skeleton = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), dtype=jnp.bfloat16))
     arrays = case.embedding() | case.layers()

@@ -1,24 +1,29 @@
 """Compares each contender with ours, and prints a line for each case."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.cases import Case, Encoder
-from benchmarks.method import Result
+from benchmarks.method import Result, Sample, distance
 
 # Relative norms. bfloat16 rounds to 4e-3, and a model's errors grow with its depth.
 # int8 rounds to 1e-2 and fp8 to 3e-2, which 24 layers of random weights grow to 0.2 and 0.3.
 _OP_TOLERANCES = {"bfloat16": 2e-2, "int8": 6e-2, "float8_e4m3fn": 8e-2}
 _MODEL_TOLERANCES = {"bfloat16": 5e-2, "int8": 0.3, "float8_e4m3fn": 0.45}
+# For the norms of outputs under different dropout masks.
+_OP_NORM_TOLERANCE, _MODEL_NORM_TOLERANCE = 0.1, 0.3
 _LINE_LIMIT = 300
+
+_LABELS = {"difference": "diff", "norm_difference": "norms", "inconsistency": "self"}
 
 LEGEND = (
     "Times in us. (N) is a time over the first. diff: the outputs' largest relative distance to "
-    "the first, or in 8 bits each one's."
+    "the first, or in 8 bits each one's. norms: the same of their norms, where dropout masks "
+    "differ. self: by how much a result and its gradients miss identities between them."
 )
 
 
@@ -35,21 +40,17 @@ class Report:
     def add(self, case: Case, results: Sequence[Result]) -> None:
         """Reports one case. The first result is ours."""
         entries = {result.name: _entry(result, results[0]) for result in results}
-        by_dtype = _MODEL_TOLERANCES if isinstance(case, Encoder) else _OP_TOLERANCES
-        tolerances = {x.name: max(by_dtype[x.dtype], by_dtype[results[0].dtype]) for x in results}
-        differences = {name: x["difference"] for name, x in entries.items() if "difference" in x}
-        wrong = {name: x for name, x in differences.items() if not x <= tolerances[name]}
-        self.passed &= not wrong and not any(x.error for x in results if x.name.startswith("ours"))
+        faults = [fault for x in results for fault in _faults(case, x, results[0], entries[x.name])]
+        self.passed &= not faults and not any(x.error for x in results if x.name.startswith("ours"))
 
         cells = [_cell(name, entry) for name, entry in entries.items() if "us" in entry]
-        if differences and results[0].dtype != "bfloat16":
-            cells.append(" ".join(["diff", *(f"{x:.1e}" for x in differences.values())]))
-        elif differences:
-            cells.append(f"diff {np.max(list(differences.values())):.0e}")
-        lines = [f"{case.name:<28}" + "  ".join(cells)]
-        lines += [
-            f"  MISMATCH of {results[0].name} and {name}: {x:.1e}" for name, x in wrong.items()
-        ]
+        for figure, label in _LABELS.items():
+            values = [entry[figure] for entry in entries.values() if figure in entry]
+            if values and results[0].dtype != "bfloat16":
+                cells.append(" ".join([label, *(f"{x:.1e}" for x in values)]))
+            elif values:
+                cells.append(f"{label} {np.max(values):.0e}")
+        lines = [f"{case.name:<33}" + "  ".join(cells), *(f"  {fault}" for fault in faults)]
         lines += [line[:_LINE_LIMIT] for result in results for line in _notes(result)]
         print(*lines, sep="\n", flush=True)
 
@@ -62,15 +63,50 @@ def _entry(result: Result, ours: Result) -> dict[str, Any]:
     if result.microseconds is None or result.sample is None:
         return {"error": result.error}
     entry = {"us": result.microseconds} | result.details
+    if broken := [name for name, x in result.sample.arrays.items() if not np.isfinite(x).all()]:
+        entry["not_finite"] = broken
+    if result.sample.inconsistency is not None:
+        entry["inconsistency"] = result.sample.inconsistency
     if result is not ours and ours.microseconds is not None and ours.sample is not None:
-        distance = np.linalg.norm(ours.sample - result.sample) / np.linalg.norm(result.sample)
-        entry |= {"ratio": result.microseconds / ours.microseconds, "difference": float(distance)}
+        entry["ratio"] = result.microseconds / ours.microseconds
+        entry |= _comparison(ours.sample, result.sample)
     return entry
+
+
+def _comparison(ours: Sample, other: Sample) -> dict[str, Any]:
+    """How far apart the worst output is: its values, or under different masks only its norm."""
+    pairs = {name: (x, other.arrays[name]) for name, x in ours.arrays.items()}
+    figure = "difference"
+    if ours.masks != other.masks:
+        figure = "norm_difference"
+        pairs = {name: tuple(map(np.linalg.norm, pair)) for name, pair in pairs.items()}
+    distances = [distance(*pair) for pair in pairs.values()]
+    worst = int(np.argmax(distances))
+    return {figure: distances[worst]} | ({"worst": list(pairs)[worst]} if len(pairs) > 1 else {})
+
+
+def _faults(case: Case, result: Result, ours: Result, entry: dict[str, Any]) -> Iterator[str]:
+    is_model = isinstance(case, Encoder)
+    by_dtype = _MODEL_TOLERANCES if is_model else _OP_TOLERANCES
+    tolerances = {
+        "difference": max(by_dtype[result.dtype], by_dtype[ours.dtype]),
+        "norm_difference": _MODEL_NORM_TOLERANCE if is_model else _OP_NORM_TOLERANCE,
+    }
+    where = f" in {entry['worst']}" if "worst" in entry else ""
+    for figure, tolerance in tolerances.items():
+        if not entry.get(figure, 0) <= tolerance:
+            yield f"MISMATCH of {ours.name} and {result.name}{where}: {entry[figure]:.1e}"
+    if not entry.get("inconsistency", 0) <= by_dtype[result.dtype]:
+        yield f"INCONSISTENT outputs of {result.name}: {entry['inconsistency']:.1e}"
+    if "not_finite" in entry:
+        yield f"NOT FINITE in {result.name}: {', '.join(entry['not_finite'])}"
 
 
 def _cell(name: str, entry: dict[str, Any]) -> str:
     time = f"{entry['us']:.{1 if entry['us'] < 1000 else 0}f}"
     cell = f"{name} {time} ({entry['ratio']:.2f})" if "ratio" in entry else f"{name} {time:>6}"
+    if "peak_mb" in entry:
+        return f"{cell} {entry['peak_mb'] / 1e3:.2f} GB"
     return f"{cell} {entry['tb_per_s']:.2f} TB/s" if "tb_per_s" in entry else cell
 
 

@@ -8,6 +8,8 @@ from concurrent import futures
 
 import jax
 
+import benchmarks.training.jax_peers
+import benchmarks.training.ours  # noqa: F401 (both register their programs)
 from benchmarks import jax_peers, ours
 from benchmarks.cases import Case, Encoder
 from benchmarks.jax_runner import Job
@@ -62,9 +64,13 @@ def _jobs(
     case: Case, pool: futures.Executor, options: argparse.Namespace
 ) -> Iterator[Job | Result]:
     """The case's contenders in JAX, with a Result in place of any that failed to lower."""
-    programs = list(ours.programs(case))
-    forced = list(ours.each_kernel(case, programs)) if options.each_kernel else []
-    peers = jax_peers.programs(case) if "jax" in options.peers else ()
+    try:
+        programs = list(ours.programs(case))
+        forced = list(ours.each_kernel(case, programs)) if options.each_kernel else []
+        peers = list(jax_peers.programs(case)) if "jax" in options.peers else []
+    except Exception as error:
+        yield Result.failure("ours", error)
+        return
     for program in (*programs, *forced, *peers):
         try:
             yield Job(case, program, pool, _by_wall_clock(case, options), options.autotune)

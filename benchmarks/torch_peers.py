@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import cases
+from benchmarks.method import Sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -22,61 +23,74 @@ torch._dynamo.config.recompile_limit = 64  # One for each shape.
 
 
 class Program(NamedTuple):
-    """One way to compute a case. Its output has a row for each real token."""
+    """One way to compute a case. Without `sample`, its output has a row for each real token."""
 
     name: str
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     args: tuple[Tensor, ...]
+    sample: Callable[[Any], Sample] | None = None
 
 
-def _tensor(array: Any) -> Tensor:
+def tensor(array: Any) -> Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(DEVICE)
     return torch.from_numpy(array).to(DEVICE)
 
 
-def _flash_attention(batch: cases.Batch) -> Callable[[Tensor], Tensor]:
-    offsets, longest = _tensor(batch.cu_seqlens), batch.longest
-    return lambda qkv: torch.ops.aten._flash_attention_forward(
-        *qkv.unbind(1),
+def flash_attention(batch: cases.Batch, dropout_rate: float = 0.0) -> Callable[..., Tensor]:
+    """A function of the query, the key and the value, each `[tokens, heads, head_size]`."""
+    offsets, longest = tensor(batch.cu_seqlens), batch.longest
+    return lambda *qkv: torch.ops.aten._flash_attention_forward(
+        *qkv,
         cum_seq_q=offsets,
         cum_seq_k=offsets,
         max_q=longest,
         max_k=longest,
-        dropout_p=0.0,
+        dropout_p=dropout_rate,
         is_causal=False,
         return_debug_mask=False,
     )[0]
 
 
-def _cudnn_attention(batch: cases.Batch) -> Callable[[Tensor], Tensor]:
-    def attend(qkv: Tensor) -> Tensor:
-        query, key, value = qkv.unflatten(0, (-1, batch.padded)).permute(2, 0, 3, 1, 4)
+def cudnn_attention(batch: cases.Batch, dropout_rate: float = 0.0) -> Callable[..., Tensor]:
+    """As `flash_attention`, for a batch with no padding."""
+
+    def attend(*qkv: Tensor) -> Tensor:
+        by_head = [x.unflatten(0, (-1, batch.padded)).transpose(1, 2) for x in qkv]
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            context = functional.scaled_dot_product_attention(query, key, value)
+            context = functional.scaled_dot_product_attention(*by_head, dropout_p=dropout_rate)
         return context.transpose(1, 2).flatten(0, 1)
 
     return attend
 
 
-def _sum_and_normalize(gamma: Tensor, beta: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
+def fastest_attention(batch: cases.Batch) -> Callable[[Tensor], Tensor]:
+    """A function of `[tokens, 3, heads, head_size]`."""
+    return _stacked((cudnn_attention if batch.is_full else flash_attention)(batch))
+
+
+def _stacked(attend: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda qkv: attend(*qkv.unbind(1))
+
+
+def sum_and_normalize(gamma: Tensor, beta: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
     return functional.layer_norm(sum(rest, first), gamma.shape, gamma, beta, cases.EPSILON)
 
 
-_normalize = torch.compile(_sum_and_normalize, dynamic=False)
+_normalize = torch.compile(sum_and_normalize, dynamic=False)
 
 
 @torch.compile(dynamic=False)
 def _embed(gamma: Tensor, beta: Tensor, *tables_then_ids: Tensor) -> Tensor:
     pairs = zip(tables_then_ids[:3], tables_then_ids[3:], strict=True)
-    return _sum_and_normalize(gamma, beta, *[table[ids] for table, ids in pairs])
+    return sum_and_normalize(gamma, beta, *[table[ids] for table, ids in pairs])
 
 
 def _dense_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
-def _dense_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *norm: Tensor) -> Tensor:
+def dense_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *norm: Tensor) -> Tensor:
     return _normalize(*norm, functional.linear(x, weight, bias), residual)
 
 
@@ -88,31 +102,31 @@ def programs(case: cases.Case) -> Iterator[Program]:
 
 @programs.register
 def _packed_attention(case: cases.PackedAttention) -> Iterator[Program]:
-    args = (_tensor(case.qkv()),)
-    yield Program("flash2", _flash_attention(case.batch), args)
+    args = (tensor(case.qkv()),)
+    yield Program("flash2", _stacked(flash_attention(case.batch)), args)
     if case.batch.is_full:
-        yield Program("torch_cudnn", _cudnn_attention(case.batch), args)
+        yield Program("torch_cudnn", _stacked(cudnn_attention(case.batch)), args)
 
 
 @programs.register
 def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
-    *terms, gamma, beta = map(_tensor, case.inputs())
+    *terms, gamma, beta = map(tensor, case.inputs())
     yield Program("torch", _normalize, (gamma, beta, *terms))
 
 
 @programs.register
 def _embedding(case: cases.Embedding) -> Iterator[Program]:
     tables, ids, *norm = case.inputs()
-    yield Program("torch", _embed, tuple(map(_tensor, (*norm, *tables, *ids))))
+    yield Program("torch", _embed, tuple(map(tensor, (*norm, *tables, *ids))))
 
 
 @programs.register
 def _linear(case: cases.Linear) -> Iterator[Program]:
-    x, weight, *rest = map(_tensor, case.inputs())
+    x, weight, *rest = map(tensor, case.inputs())
     functions: dict[str, Any] = {
         "bias": functional.linear,
         "gelu": _dense_gelu,
-        "norm": _dense_norm,
+        "norm": dense_norm,
     }
     yield Program("torch", functions[case.epilogue], (x, weight.t().contiguous(), *rest))
 
@@ -120,10 +134,10 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
     batch, (width, heads, _, depth) = case.batch, case.size
-    attend = (_cudnn_attention if batch.is_full else _flash_attention)(batch)
-    words, positions, token_types, *embedding_norm = map(_tensor, case.embedding().values())
+    attend = fastest_attention(batch)
+    words, positions, token_types, *embedding_norm = map(tensor, case.embedding().values())
     positions = positions + token_types[0]
-    stacked = {name: _tensor(array) for name, array in case.layers().items()}
+    stacked = {name: tensor(array) for name, array in case.layers().items()}
     layers = [{name: x[i].t().contiguous() for name, x in stacked.items()} for i in range(depth)]
 
     def encode(ids: Tensor, position_ids: Tensor) -> Tensor:
@@ -132,11 +146,11 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
             qkv = functional.linear(x, p["qkv_weight"], p["qkv_bias"])
             context = attend(qkv.view(-1, 3, heads, width // heads)).flatten(1)
             norm = p["attention_gamma"], p["attention_beta"]
-            x = _dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
+            x = dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
             inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
             norm = p["output_gamma"], p["output_beta"]
-            x = _dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
+            x = dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
         return x
 
     position_ids = np.ascontiguousarray(batch.mask.nonzero()[1])
-    yield Program("expert_torch", encode, (_tensor(case.input_ids()).long(), _tensor(position_ids)))
+    yield Program("expert_torch", encode, (tensor(case.input_ids()).long(), tensor(position_ids)))

@@ -1,15 +1,18 @@
 """Compiles and times the PyTorch peers. Only the child of `torch_process` imports this."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import benchmarks.training.torch_peers  # noqa: F401 (registers its programs)
 from benchmarks import data, method, torch_peers
 from benchmarks.cases import Case
-from benchmarks.method import Result
+from benchmarks.method import Result, Sample
+from benchmarks.training.cases import Train
 
 _prepared: dict[str, list[torch_peers.Program]] = {}
 
@@ -17,11 +20,15 @@ _prepared: dict[str, list[torch_peers.Program]] = {}
 @torch.no_grad()
 def prepare(case: Case) -> None:
     """Runs each peer once, which compiles it."""
-    _prepared[case.name] = list(torch_peers.programs(case))
-    for program in _prepared[case.name]:
+    programs = _prepared[case.name] = list(torch_peers.programs(case))
+    if isinstance(case, Train):  # All processes do this at once, and one layer compiles the same.
+        shallow = dataclasses.replace(case, size=case.size._replace(layers=1))
+        programs = list(torch_peers.programs(shallow))
+    for program in programs:
         with contextlib.suppress(Exception):  # `measure` meets the same error, and reports it.
             program.function(*program.args)
     _synchronize()
+    torch.cuda.empty_cache()
 
 
 @torch.no_grad()
@@ -39,16 +46,19 @@ def measure(case: Case, wall: bool) -> list[Result]:
 def _run(program: torch_peers.Program, input_sets: int, wall: bool) -> Result:
     sets = [[x.clone() for x in program.args] for _ in range(input_sets)]
 
-    def call() -> list[torch.Tensor]:
+    def call() -> list[Any]:
         return [program.function(*args) for args in sets]
 
-    output = call()[-1]
-    sample = output[data.spread(len(output))].float().cpu().numpy().ravel()
+    sample = (program.sample or _sample)(call()[-1])
     if not wall:
         total = _kernel_microseconds(call)
     else:
         total = method.wall_microseconds(_graphed(call), _synchronize)
     return Result(program.name, total / input_sets, sample)
+
+
+def _sample(output: torch.Tensor) -> Sample:
+    return Sample.of({"out": output[data.spread(len(output))].float().cpu().numpy()})
 
 
 def _synchronize(*_: Any) -> None:
