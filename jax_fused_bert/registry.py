@@ -14,8 +14,9 @@ class Kernel(NamedTuple):
 
     Attributes:
       name: What `force_kernel` takes.
-      op: The table that the row is in: "attention", "embedding", "gemm", "layer_norm" or
-        "unpack".
+      op: The table that the row is in: "attention", "embedding", "gemm", "layer_norm",
+        "unpack", or for gradients "attention_backward", "embedding_backward",
+        "layer_norm_backward" or "weight_gradient".
       dtypes: The names of the input dtypes that it takes.
       min_sm: The lowest compute capability that runs it, as in 80 for 8.0.
       max_sm: The highest, or None for every later GPU.

@@ -1,13 +1,10 @@
 """Finds our ops in a traced program."""
 
 from collections.abc import Iterator
-from typing import cast
 
-from jax.core import ShapedArray
 from jax.extend import core
 
 from jax_fused_bert._extension import NoKernelError
-from jax_fused_bert._primitive.lowering import Pieces
 from jax_fused_bert._primitive.op import OPS
 
 
@@ -15,14 +12,13 @@ def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...], s
     """Each op in the program, with the kernels that it launches on one GPU, or else why none."""
     for equation in jaxpr.eqns:
         if op := OPS.get(equation.primitive):
-            signature = equation.params["signature"]
-            types = (cast(ShapedArray, x.aval) for x in equation.invars)
-            operands = dict(zip(signature.operands, types, strict=True))
+            call = op.custom_call([x.aval for x in equation.invars], **equation.params)
+            name = op.name + "_backward" * (equation.primitive is op.vjp_p)
             try:
-                if not signature.use_kernels:
-                    raise NoKernelError("the call asks for it")
-                yield op.name, Pieces(signature, operands).plan(op.name, operands).kernels, ""
+                if call is None:
+                    raise NoKernelError("the call asks for it, is empty or is a higher derivative")
+                yield name, call.plan(call.pieces()).kernels, ""
             except NoKernelError as error:
-                yield op.name, (), str(error)
+                yield name, (), str(error)
         for inner in core.jaxprs_in_params(equation.params):
             yield from planned_kernels(inner)

@@ -1,17 +1,10 @@
-"""Lowers an op to its reference, or to its custom call in a form that XLA can partition.
-
-A handler sees each buffer as `[pieces, groups, rows, *named]`. `rows` is there only for operands
-that have rows, and `groups` is 1 for an operand that all groups share. Pieces are independent
-problems, one for each device that the call may be split over. XLA's batch partitioner shards
-that axis, so each device gets its own rows and one copy of the parameters.
-"""
+"""Lowers an op to its reference, or to its custom call in a form that XLA can partition."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -19,7 +12,9 @@ from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir
 
 from jax_fused_bert import _extension
-from jax_fused_bert._primitive.signature import Axes, Shape, Shaped, Signature
+from jax_fused_bert._primitive.custom_call import CustomCall
+from jax_fused_bert._primitive.signature import Shape
+from jax_fused_bert._primitive.typing_rules import result_types
 
 
 def _operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
@@ -39,63 +34,6 @@ def lower_function(
     ]
 
 
-class Pieces:
-    """Cuts each leading axis of a call into `cuts[axis]` parts, and joins the results again."""
-
-    def __init__(self, signature: Signature, operands: Mapping[str, Shaped], cuts: Shape = ()):
-        self.signature = signature
-        self.leading = signature.leading_shape(operands)
-        self.group_rank = signature.group_rank(operands)
-        self.cuts = cuts or (1,) * len(self.leading)
-        self.count = math.prod(self.cuts)
-        self.inner = tuple(size // cut for size, cut in zip(self.leading, self.cuts, strict=True))
-        self.shapes = {
-            name: signature.padded_shape(name, operand.shape, len(self.leading))
-            for name, operand in operands.items()
-        } | signature.result_shapes(operands)
-        self.axes: dict[str, Axes] = signature.operands | signature.results
-
-    def _inner_shape(self, name: str) -> tuple[Shape, Shape]:
-        """The group axes and the row axes of one piece of a buffer."""
-        groups, rows = self.inner[: self.group_rank], self.inner[self.group_rank :]
-        if all(size == 1 for size in self.shapes[name][: self.group_rank]):
-            groups = (1,) * len(groups)
-        return groups, rows if self.axes[name].has_rows else (1,) * len(rows)
-
-    def piece_shape(self, name: str) -> Shape:
-        groups, rows = self._inner_shape(name)
-        axes = self.axes[name]
-        named = axes.split(self.shapes[name])[1]
-        return (math.prod(groups), *[math.prod(rows)] * axes.has_rows, *named)
-
-    def cut(self, name: str, array: jax.Array) -> jax.Array:
-        own, named = self.axes[name].split(self.shapes[name])
-        pairs = [(1, 1) if n == 1 else (c, n // c) for n, c in zip(own, self.cuts, strict=True)]
-        array = array.reshape(sum(pairs, ()) + named)
-        array = jnp.moveaxis(array, range(0, 2 * len(own), 2), range(len(own)))
-        groups, rows = self._inner_shape(name)
-        array = jnp.broadcast_to(array, self.cuts + groups + rows + named)
-        return array.reshape(self.count, *self.piece_shape(name))
-
-    def join(self, name: str, array: jax.Array) -> jax.Array:
-        rank = len(self.leading)
-        array = array.reshape(self.cuts + self.inner + self.shapes[name][rank:])
-        return jnp.moveaxis(array, range(rank), range(0, 2 * rank, 2)).reshape(self.shapes[name])
-
-    def plan(
-        self, op: str, operands: Mapping[str, ShapedArray], portable: bool = False
-    ) -> _extension.Plan:
-        """Asks the handler how it would run one piece."""
-        if self.signature.uncovered:
-            raise _extension.NoKernelError(f"no kernel has {self.signature.uncovered}")
-        dtypes = {name: aval.dtype for name, aval in operands.items()}
-        dtypes |= self.signature.result_dtypes
-        buffers = [(name, dtype.name, self.piece_shape(name)) for name, dtype in dtypes.items()]
-        return _extension.plan(
-            op, buffers, self.signature.options, self.signature.forced_kernels, portable
-        )
-
-
 def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices XLA may still split this op over."""
     context = ctx.module_context.axis_context
@@ -105,11 +43,12 @@ def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(context, "num_devices", 1)
 
 
-def _choose_cuts(ctx: mlir.LoweringRuleContext, leading: Shape) -> Shape:
+def _choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
     """Follows the shardings that the types state, then spreads other devices over the batch."""
+    leading = call.signature.leading_shape(call.operands)
     if not all(isinstance(size, int) for size in leading):
         return ()
-    result = ctx.avals_out[0]
+    result = next(iter(result_types(call.op, call.signature, call.operands).values()))
     shards = [
         math.prod(result.sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
         for entry in tuple(result.sharding.spec)[: len(leading)]
@@ -124,26 +63,28 @@ def _choose_cuts(ctx: mlir.LoweringRuleContext, leading: Shape) -> Shape:
     return tuple(cuts)
 
 
-def lower_custom_call(
-    op: str, signature: Signature, ctx: mlir.LoweringRuleContext, *args: Any
-) -> list[Any]:
-    """Lowers to the op's handler. Raises NoKernelError if that could not run it."""
-    operands = dict(zip(signature.operands, _operand_types(ctx), strict=True))
-    pieces = Pieces(signature, operands, _choose_cuts(ctx, signature.leading_shape(operands)))
+def lower_custom_call(call: CustomCall, ctx: mlir.LoweringRuleContext, *args: Any) -> list[Any]:
+    """Lowers to a handler. Raises NoKernelError if that could not run the call."""
+    pieces = call.pieces(_choose_cuts(ctx, call))
     exporting = ctx.module_context.lowering_parameters.for_export
-    scratch_bytes = pieces.plan(op, operands, portable=exporting).scratch_bytes
-    results = [
-        ShapedArray((pieces.count, *pieces.piece_shape(name)), dtype)
-        for name, dtype in signature.result_dtypes.items()
-    ]
-    results.append(ShapedArray((pieces.count, scratch_bytes), np.dtype(np.uint8)))
+    scratch = ShapedArray((call.plan(pieces, exporting).scratch_bytes,), np.dtype(np.uint8))
+    inputs, outputs = call.inputs(pieces), call.outputs(pieces)
+    results = [x.update(shape=(pieces.count, *x.shape)) for x in (*outputs.values(), scratch)]
+    attributes = call.options() | {
+        "buffers": ",".join([*inputs, *outputs]),
+        "forced_kernels": ",".join(call.signature.forced_kernels),
+    }
 
-    def call(*arrays: jax.Array) -> list[jax.Array]:
-        cut = map(pieces.cut, signature.operands, arrays)
-        *outputs, _ = _custom_call_p.bind(*cut, op=op, signature=signature, results=tuple(results))
-        return list(map(pieces.join, signature.results, outputs))
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        *found, _ = _custom_call_p.bind(
+            *call.cut(pieces, arrays),
+            handler=call.handler,
+            attributes=tuple(attributes.items()),
+            results=tuple(results),
+        )
+        return call.join(pieces, found)
 
-    return lower_function(call, ctx, *args)
+    return lower_function(run, ctx, *args)
 
 
 def _sharding_rule(operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> Any:
@@ -164,7 +105,7 @@ def _sharding_rule(operands: Sequence[ShapedArray], results: Sequence[ShapedArra
 
 
 def _emit_custom_call(
-    ctx: mlir.LoweringRuleContext, *args: Any, op: str, signature: Signature, results: Any
+    ctx: mlir.LoweringRuleContext, *args: Any, handler: str, attributes: Any, results: Any
 ) -> Any:
     partitioning = None
     if results[0].shape[0] != 1:
@@ -173,14 +114,9 @@ def _emit_custom_call(
             "sdy.sharding_rule": _sharding_rule(_operand_types(ctx), results),
         }
     wire_types: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float64, str: str}
-    options = {name: wire_types[type(value)](value) for name, value in signature.option_items}
-    return jax.ffi.ffi_lowering(_extension.target(op), extra_attributes=partitioning)(
-        ctx,
-        *args,
-        buffers=",".join([*signature.operands, *signature.results]),
-        forced_kernels=",".join(signature.forced_kernels),
-        **options,
-    )
+    wired = {name: wire_types[type(value)](value) for name, value in attributes}
+    emit = jax.ffi.ffi_lowering(_extension.target(handler), extra_attributes=partitioning)
+    return emit(ctx, *args, **wired)
 
 
 # Bound only while lowering, so that the reshapes around it can be written in jax.numpy.

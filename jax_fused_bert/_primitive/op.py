@@ -7,12 +7,13 @@ differentiation and transposition because derivatives commute:
 - `<op>_vjp(operands, directions, cotangents)`: the operands' cotangents, differentiated likewise.
 
 So every order and mixture of modes needs only forward mode of the reference and of its backward.
+The plain gradient, a vjp with no direction, may have a handler of its own on CUDA.
 """
 
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -24,17 +25,17 @@ from jax.typing import DTypeLike
 
 from jax_fused_bert._extension import FallbackWarning, NoKernelError
 from jax_fused_bert._primitive import lowering, reference, typing_rules
+from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
 from jax_fused_bert._primitive.reference import Arrays
-from jax_fused_bert._primitive.signature import Axes, Signature
+from jax_fused_bert._primitive.signature import NUMBER, SAVED, Axes, Signature
 
 # Part of jit's cache key, so that forcing a kernel traces again.
 forced_kernels = jax.make_user_context(())
 
-# The operand that `numbered` adds.
-NUMBER = "number"
-
-# Every op, by its forward primitive.
+# Every op, by each of its primitives that has a handler.
 OPS: dict[Primitive, "Op"] = {}
+
+Results = Mapping[str, tuple[DTypeLike | None, str]]
 
 
 def refuse_derivative(op: str) -> NoReturn:
@@ -80,25 +81,34 @@ class Op:
       reference: `reference(operands, **options)` defines the op for one group, with any row axes.
         Operands and results are dictionaries; results are cast to their dtypes afterwards.
       backward: `backward(operands, cotangents, **options)`, for a reference with no reverse mode.
+      backward_handler: Whether the extension has the handler `<name>_backward`.
+      summed: The operands, besides parameters, whose gradients that handler sums over groups.
     """
 
     def __init__(
-        self, name: str, reference: reference.Reference, backward: reference.Backward | None = None
+        self,
+        name: str,
+        reference: reference.Reference,
+        backward: reference.Backward | None = None,
+        *,
+        backward_handler: bool = False,
+        summed: Collection[str] = (),
     ):
-        self.name, self.reference, self.backward = name, reference, backward
+        self.name, self.reference, self.backward, self.summed = name, reference, backward, summed
         self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
-        mlir.register_lowering(self.forward_p, self.lower_kernel, platform="cuda")
-        OPS[self.forward_p] = self
+        for primitive in [self.forward_p, self.vjp_p][: 1 + backward_handler]:
+            mlir.register_lowering(primitive, self.lower_kernel, platform="cuda")
+            OPS[primitive] = self
 
     def __call__(
         self,
         operands: Mapping[str, tuple[Any, str]],
-        results: Mapping[str, tuple[DTypeLike | None, str]],
+        results: Results,
         *,
+        saves: Results | None = None,
         caller: str | None = None,
         use_kernels: bool = True,
-        uncovered: str = "",
-        numbered: bool = False,
+        numbered: str = "",
         **options: Any,
     ) -> dict[str, jax.Array]:
         """Checks shapes and binds the primitive.
@@ -106,13 +116,22 @@ class Op:
         Args:
           operands: Each operand's array, or None to leave it out, and its axes.
           results: Each result's dtype, or None to leave it out, and its axes.
+          saves: Likewise, what the backward handler needs from the forward one: some of `results`,
+            and others that are computed only under differentiation. The reference knows none.
           caller: The function that errors name, if not the op.
           use_kernels: If false, the reference runs on CUDA too.
-          uncovered: A feature of this call that the handler does not know, and would ignore.
-          numbered: Whether to add the operand `NUMBER`: the uint32 index of each row, or else each
-            group, in this call. It stays the same however the call is later mapped or sharded.
+          numbered: The axes of the operand `NUMBER`, if there is to be one. It counts its entries
+            in uint32, and so stays the same however the call is later mapped or sharded.
           **options: Static bools, ints, floats and strings, for both the reference and the handler.
         """
+
+        def items(results: Results) -> tuple[tuple[str, Axes, np.dtype], ...]:
+            return tuple(
+                (name, Axes.parse(axes), np.dtype(dtype))
+                for name, (dtype, axes) in results.items()
+                if dtype is not None
+            )
+
         arrays = {
             name: x if isinstance(x, jax.Array) else jnp.asarray(x)
             for name, (x, _) in operands.items()
@@ -120,22 +139,17 @@ class Op:
         }
         signature = Signature(
             tuple((name, Axes.parse(operands[name][1])) for name in arrays),
-            tuple(
-                (name, Axes.parse(axes), np.dtype(dtype))
-                for name, (dtype, axes) in results.items()
-                if dtype is not None
-            ),
+            items(results),
             tuple(options.items()),
             forced_kernels.value,
             use_kernels,
-            uncovered,
+            items(saves) if saves and use_kernels else (),
         )
         signature.check_shapes(caller or self.name, arrays)
         if numbered:
-            leading = signature.leading_shape(arrays)
-            arrays[NUMBER] = jax.lax.iota(jnp.uint32, math.prod(leading)).reshape(leading)
-            item = NUMBER, Axes("..." if signature.has_rows else "*", ())
-            signature = signature._replace(operand_items=(*signature.operand_items, item))
+            shape = signature.full_shape(axes := Axes.parse(numbered), arrays)
+            arrays[NUMBER] = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+            signature = signature._replace(operand_items=(*signature.operand_items, (NUMBER, axes)))
         return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
 
     def _define(self, suffix: str) -> Primitive:
@@ -223,12 +237,18 @@ class Op:
                 terms.append(args._replace(directions=(*args.without_direction(index), direction)))
         if cotangents := nonzero(tangents.cotangents):
             terms.append(args._replace(cotangents=cotangents))
-        outputs = list(self._bind(signature, args, of.wrt).values())
+        dtypes = (*(jax.typeof(x).dtype for x in primals), *signature.result_dtypes.values())
+        if terms and any(dtype.itemsize == 1 and dtype != jnp.bool_ for dtype in dtypes):
+            refuse_derivative(self.name)
+        saves = bool(terms) and of == Derivative()
+        found = self._bind(signature.saving() if saves else signature, args, of.wrt)
+        outputs = [found[name] for name in of.wrt or signature.results]
         if not terms:
             return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
-        dtypes = (jax.typeof(x).dtype for x in (*primals, *outputs))
-        if any(dtype.itemsize == 1 and dtype != jnp.bool_ for dtype in dtypes):
-            refuse_derivative(self.name)
+        if saves:
+            saved = {SAVED + x: jax.lax.stop_gradient(found[x]) for x, *_ in signature.saved_items}
+            terms = [term._replace(operands=args.operands | saved) for term in terms]
+            signature = signature.with_saved()
         parts = zip(*(self._bind(signature, term, of.wrt).values() for term in terms), strict=True)
         return outputs, [functools.reduce(jnp.add, part) for part in parts]
 
@@ -263,7 +283,7 @@ class Op:
     def lower_reference(
         self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
     ) -> list[Any]:
-        """The lowering rule of derivatives, and of the op on every platform but CUDA."""
+        """The lowering rule on every platform but CUDA, and of derivatives with no handler."""
 
         def evaluate(*flat: jax.Array) -> list[jax.Array]:
             args = Arguments.unflatten(flat, signature, of)
@@ -280,14 +300,28 @@ class Op:
 
         return lowering.lower_function(evaluate, ctx, *values)
 
+    def custom_call(
+        self, avals: Sequence[Any], signature: Signature, of: Derivative
+    ) -> CustomCall | None:
+        """The handler's call for one of the primitives in `OPS`, unless it is not one to run."""
+        operands = Arguments.unflatten(avals, signature, of).operands
+        shapes = [next(iter(signature.result_shapes(operands).values()))]
+        if of.wrt:
+            shapes += [operands[name].shape for name in signature.without_saved().operands]
+        if of.directions or not signature.use_kernels or any(0 in shape for shape in shapes):
+            return None
+        if of.wrt:
+            return BackwardCall(self.name, signature, operands, of.cotangents, of.wrt, self.summed)
+        return CustomCall(self.name, signature, operands)
+
     def lower_kernel(
         self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
     ) -> list[Any]:
-        """The lowering rule of the op on CUDA."""
-        if signature.use_kernels and 0 not in ctx.avals_out[0].shape:
+        """The lowering rule on CUDA of the primitives in `OPS`."""
+        if call := self.custom_call(ctx.avals_in, signature, of):
             try:
-                return lowering.lower_custom_call(self.name, signature, ctx, *values)
+                return lowering.lower_custom_call(call, ctx, *values)
             except NoKernelError as error:
-                message = f"{self.name} runs its jax.numpy reference on the GPU: {error}."
+                message = f"{call.handler} runs its jax.numpy reference on the GPU: {error}."
                 warnings.warn(message, FallbackWarning, stacklevel=1)
         return self.lower_reference(ctx, *values, signature=signature, of=of)

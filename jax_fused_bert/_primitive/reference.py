@@ -58,6 +58,10 @@ def along(function: Function, direction: Arrays) -> Function:
 def _one_group(signature: Signature, reference: Reference) -> Function:
     def function(operands: Arrays) -> Arrays:
         results = reference(operands, **signature.options)
+        # Only handlers save anything. NaN keeps one from taking this for its own.
+        for name, axes, dtype in signature.saved_items:
+            if name in signature.results and name not in results:
+                results[name] = jnp.full(signature.full_shape(axes, operands), jnp.nan, dtype)
         return {name: results[name].astype(t) for name, t in signature.result_dtypes.items()}
 
     return function

@@ -21,6 +21,12 @@ from jax_fused_bert._extension import Option
 
 Shape = tuple[int, ...]
 
+# The operand that numbers a call's rows or groups.
+NUMBER = "number"
+
+# In front of a saved result's name, where it is an operand of a derivative.
+SAVED = "saved_"
+
 # Smaller groups would leave most of a GEMM tile empty, which costs more than the copy.
 _MIN_GROUP_ROWS = 64
 
@@ -67,7 +73,7 @@ class Signature(NamedTuple):
     option_items: tuple[tuple[str, Option], ...]
     forced_kernels: tuple[str, ...]
     use_kernels: bool
-    uncovered: str
+    saved_items: tuple[tuple[str, Axes, np.dtype], ...]
 
     @property
     def operands(self) -> dict[str, Axes]:
@@ -88,6 +94,20 @@ class Signature(NamedTuple):
     @property
     def has_rows(self) -> bool:
         return any(axes.has_rows for axes in self.operands.values())
+
+    def saving(self) -> "Signature":
+        """The call that also gives all that the backward handler needs."""
+        more = tuple(item for item in self.saved_items if item[0] not in self.results)
+        return self._replace(result_items=self.result_items + more)
+
+    def with_saved(self) -> "Signature":
+        """The signature of derivatives, which have that among their operands."""
+        more = tuple((SAVED + name, axes) for name, axes, _ in self.saved_items)
+        return self._replace(operand_items=self.operand_items + more)
+
+    def without_saved(self) -> "Signature":
+        own = tuple(item for item in self.operand_items if not item[0].startswith(SAVED))
+        return self._replace(operand_items=own)
 
     def __repr__(self) -> str:
         words = [*self.operands, *(f"{name}={value}" for name, value in self.option_items)]
@@ -125,17 +145,18 @@ class Signature(NamedTuple):
         ]
         return max(varying or repeating, default=0)
 
-    def result_shapes(self, operands: Mapping[str, Shaped]) -> dict[str, Shape]:
+    def full_shape(self, axes: Axes, operands: Mapping[str, Shaped]) -> Shape:
+        """The shape of an array that has these axes, and all of the leading ones."""
         sizes = {
             axis: size
-            for name, axes in self.operand_items
-            for axis, size in zip(axes.named, axes.split(operands[name].shape)[1], strict=True)
+            for name, own in self.operand_items
+            for axis, size in zip(own.named, own.split(operands[name].shape)[1], strict=True)
         }
-        leading = self.leading_shape(operands)
-        return {
-            name: leading + tuple(sizes[axis] for axis in axes.named)
-            for name, axes in self.results.items()
-        }
+        named = (int(axis) if axis.isdigit() else sizes[axis] for axis in axes.named)
+        return (*self.leading_shape(operands), *named)
+
+    def result_shapes(self, operands: Mapping[str, Shaped]) -> dict[str, Shape]:
+        return {name: self.full_shape(axes, operands) for name, axes in self.results.items()}
 
     def check_shapes(self, op: str, operands: Mapping[str, Shaped]) -> None:
         """Raises a ValueError that names the first operand whose shape does not fit."""

@@ -15,15 +15,8 @@ from jax_fused_bert.bert import heads
 from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS
 from jax_fused_bert.ops.embedding import embed
-from jax_fused_bert.ops.encoder_layer import (
-    WEIGHTS,
-    LayerDropout,
-    Layers,
-    Stream,
-    composed_layer,
-    encoder_layer,
-    stream_form,
-)
+from jax_fused_bert.ops.encoder import encoder
+from jax_fused_bert.ops.encoder_layer import Stream, stream_form
 
 if TYPE_CHECKING:
     from jax_fused_bert.bert.model import Bert
@@ -140,50 +133,27 @@ def _encode(
     zero_spare_rows: bool,
 ) -> jax.Array:
     """The encoder on packed ids that have positions, and are in range on spare rows too."""
-    config, depth = model.config, model.config.num_hidden_layers
-    is_fused = key is None and model.embeddings.relative_table is None
+    config, table = model.config, model.embeddings.relative_table
     key, layers_key = _split(key)
-    stream = _embed(model, ids, key, token_count=cu_seqlens[..., -1] if is_fused else None)
-    layers = model.layers
-    if stream.operand is None:
-        layers = layers._replace(**{x: getattr(layers, x).astype(model.dtype) for x in WEIGHTS})
-    options: dict[str, Any] = {
-        "heads": config.num_attention_heads,
-        "activation": config.activation,
-        "epsilon": config.layer_norm_eps,
-        "max_seqlen": max_seqlen,
-    }
-    if is_fused:
-        for index in range(depth):
-            zeros = zero_spare_rows and index == depth - 1
-            stream = encoder_layer(
-                stream, cu_seqlens, layers, index, zero_spare_rows=zeros, **options
-            )
-        return stream.x
-
-    if (table := model.embeddings.relative_table) is not None:
-        options["relative_bias"] = table[_relative_buckets()].T
     hidden = config.hidden_dropout_prob
-    rates = (
-        config.attention_probs_dropout_prob,
-        hidden * config.family.drops_attention_output,
-        hidden,
+    after_attention = hidden * config.family.drops_attention_output
+    return encoder(
+        _embed(model, ids, key, token_count=cu_seqlens[..., -1]),
+        cu_seqlens,
+        model.layers,
+        relative_bias=None if table is None else table[_relative_buckets()].T,
+        dropout_rates=(config.attention_probs_dropout_prob, after_attention, hidden),
+        dropout_key=layers_key,
+        remat=remat,
+        zero_spare_rows=zero_spare_rows,
+        heads=config.num_attention_heads,
+        activation=config.activation,
+        epsilon=config.layer_norm_eps,
+        max_seqlen=max_seqlen,
     )
 
-    def step(stream: Stream, own: tuple[Layers, Any]) -> tuple[Stream, None]:
-        layer, key = own
-        dropout = None if key is None else LayerDropout(key, *rates)
-        return composed_layer(stream, cu_seqlens, layer, dropout=dropout, **options), None
 
-    keys = None if layers_key is None else jax.random.split(layers_key, depth)
-    body = jax.checkpoint(step, prevent_cse=False) if remat else step
-    x = jax.lax.scan(body, stream, (layers, keys))[0].x
-    return (
-        packing.zero_unless(packing.is_real(cu_seqlens, x.shape[-2]), x) if zero_spare_rows else x
-    )
-
-
-def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array | None) -> Stream:
+def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array) -> Stream:
     p, (words, positions, types) = model.embeddings, ids
     assert positions is not None
     tables, indices = [p.word_table, p.position_table], [words, positions]

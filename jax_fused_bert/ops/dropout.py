@@ -1,7 +1,7 @@
 """Dropout whose mask is a pure function of a key and of each element's position.
 
-One Philox4x32-7 draw decides 8 neighbours in a row, by 16 bits each. Its counter is their position,
-so a backward pass, a shard or a tile can draw its own part of the mask again.
+One Philox4x32-7 draw decides 8 elements, by 16 bits each. Its counter is their position, so a
+backward pass, a shard or a tile can draw its own part of the mask again.
 """
 
 import math
@@ -20,7 +20,9 @@ from jax_fused_bert.quantization import Quantized
 _ROUNDS = 7
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
-_PER_DRAW = 8
+
+# Attention's mask is drawn in squares of this many queries and keys.
+SQUARE = 16
 
 
 def _high_word(x: jax.Array, y: np.uint32) -> jax.Array:
@@ -48,20 +50,45 @@ def philox(counter: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[jax.Array, .
     return tuple(jnp.broadcast_arrays(a, b, c, d))
 
 
-def draw(seed: jax.Array, rate: float, row: tuple[Any, ...], count: int, start: Any = 0) -> Any:
-    """Whether each of `count` elements from `start` on is kept, in rows named by up to 3 integers.
-
-    The integers broadcast together to `[...]`, and the result is `[..., count]`.
-    """
-    # A start within a draw can reach into one more.
-    draws = -(-count // _PER_DRAW) + (not isinstance(start, int) or start % _PER_DRAW != 0)
-    names = jnp.broadcast_arrays(*(jnp.asarray(x).astype(jnp.uint32) for x in (*row, 0, 0)[:3]))
+def _counters(row: tuple[Any, ...], first: Any, draws: int) -> tuple[jax.Array, ...]:
+    """`[..., draws]` of counters, for integers that name a row and broadcast to `[...]`."""
+    names = jnp.broadcast_arrays(*(jnp.asarray(x).astype(jnp.uint32) for x in row))
     shape = (*names[0].shape, draws)
-    column = start // _PER_DRAW + jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
-    words = philox((column, *(x[..., None] for x in names)), (seed[0], seed[1]))
+    column = first + jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+    return column, *(x[..., None] for x in names)
+
+
+def _kept(words: Any, rate: float) -> jax.Array:
+    """A last axis with the verdicts of each word's low and high half."""
     halves = jnp.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], -1)
-    kept = (halves >= round(rate * 2**16)).reshape(*shape[:-1], draws * _PER_DRAW)
-    return jax.lax.dynamic_slice_in_dim(kept, start % _PER_DRAW, count, -1)
+    return halves >= round(rate * 2**16)
+
+
+def draw_rows(seed: jax.Array, rate: float, numbers: Any, width: int) -> jax.Array:
+    """`[..., width]`: what is kept of the rows with these numbers. A draw is 8 neighbours."""
+    draws = -(-width // 8)
+    kept = _kept(philox(_counters((numbers, 0, 0), 0, draws), tuple(seed)), rate)
+    return kept.reshape(*kept.shape[:-2], 8 * draws)[..., :width]
+
+
+def draw_scores(
+    seed: jax.Array, rate: float, row: tuple[Any, Any, Any, Any], keys: int, first_key: Any = 0
+) -> jax.Array:
+    """`[..., keys]`: which probabilities are kept, from `first_key`, a multiple of `SQUARE`.
+
+    A row is named by its sequence's first token, its query's position, its head and its group's
+    number, which broadcast to `[...]`. A draw is what one thread holds of a square on tensor cores:
+    queries `i` and `i + 8`, by keys `2j`, `2j + 1`, `2j + 8` and `2j + 9`.
+    """
+    origin, query, head, number = row
+    squares = -(-keys // SQUARE)
+    counters = _counters((origin + (query & ~8), head, number), first_key // 4, 4 * squares)
+    words = philox(counters, tuple(seed))
+    lower = jnp.broadcast_to(jnp.asarray(query & 8 != 0)[..., None], words[0].shape)
+    leading = lower.shape[:-1]
+    halves = [_kept([jnp.where(lower, words[i + 1], words[i])], rate) for i in (0, 2)]
+    kept = jnp.concatenate([x.reshape(*leading, squares, 8) for x in halves], -1)
+    return kept.reshape(*leading, squares * SQUARE)[..., :keys]
 
 
 def drop(x: jax.Array, kept: jax.Array, rate: float) -> jax.Array:
@@ -74,7 +101,8 @@ def drop_rows(x: jax.Array, operands: Arrays, rate: float) -> jax.Array:
     if "dropout_mask" in operands:
         return drop(x, operands["dropout_mask"], rate)
     if "dropout_seed" in operands:
-        return drop(x, draw(operands["dropout_seed"], rate, (operands[NUMBER],), x.shape[-1]), rate)
+        kept = draw_rows(operands["dropout_seed"], rate, operands[NUMBER], x.shape[-1])
+        return drop(x, kept, rate)
     return x
 
 
@@ -94,12 +122,26 @@ def checked_key(op: str, name: str, key: Any) -> jax.Array:
 
 @jax.jit
 def _seed(key: jax.Array) -> jax.Array:
-    """A hash of a key. Its random bits would not do: under vmap, rbg uses only the first key."""
-    words = list(jax.random.key_data(key).ravel())
+    """A key as two words. Its random bits would not do: under vmap, rbg uses only the first key."""
+    data = jax.random.key_data(key).ravel()
+    if len(data) == 2:
+        return data
+    words = list(data)
     seed: Any = (0, 0)
     for start in range(0, len(words), 4):
         seed = philox((*words[start:], 0, 0, 0)[:4], seed)[:2]
     return jnp.stack(seed)
+
+
+def split_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`[*shape, 2]` of independent seeds, each of which `seed_key` turns into a key."""
+    numbers = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    return jnp.stack(philox((numbers, 0, 0, 0), tuple(_seed(key)))[:2], -1)
+
+
+def seed_key(seed: jax.Array) -> jax.Array:
+    """The key whose masks are those of a seed."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 class Dropout(NamedTuple):
@@ -141,20 +183,18 @@ class Dropout(NamedTuple):
     def operands(self) -> inputs.Operands:
         return {"dropout_seed": (self.seed, "2"), "dropout_mask": (self.mask, "... width")}
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """What the op and its reference take."""
+    def options(self, numbered: str) -> dict[str, Any]:
+        """What the op and its reference take. `numbered` is the axes that tell masks apart."""
         if not self.is_on:
             return {}
-        numbered = self.seed is not None
-        return {"dropout_rate": self.rate, "numbered": numbered, "uncovered": "dropout"}
+        return {"dropout_rate": self.rate, "numbered": "" if self.seed is None else numbered}
 
     def row_mask(self, shape: tuple[int, ...]) -> jax.Array:
         """The mask that an op on rows applies to `[..., width]`."""
         if self.seed is None:
             return jnp.broadcast_to(True if self.mask is None else self.mask, shape)
         rows = jax.lax.iota(jnp.uint32, math.prod(shape[:-1])).reshape(shape[:-1])
-        return draw(self.seed, self.rate, (rows,), shape[-1])
+        return draw_rows(self.seed, self.rate, rows, shape[-1])
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

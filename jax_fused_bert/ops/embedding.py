@@ -45,7 +45,7 @@ def _reference(
     *,
     tables: int,
     epsilon: float,
-    combine: str = "add",
+    combine: str,
     dropout_rate: float = 0,
     **output: Any,
 ) -> Arrays:
@@ -54,7 +54,7 @@ def _reference(
     return finish(drop_rows(y, operands, dropout_rate), operands, **output)
 
 
-_embedding = Op("embedding_layer_norm", _reference)
+_embedding = Op("embedding_layer_norm", _reference, backward_handler=True)
 
 
 def embed(
@@ -73,8 +73,7 @@ def embed(
     """`embedding_layer_norm`, which may stop after `token_count` tokens.
 
     `token_count` is int32, `[...]` for ids of `[..., tokens]`. Later rows of the result are
-    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does. It does
-    not go with dropout.
+    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does.
     """
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
@@ -93,16 +92,14 @@ def embed(
     operands["beta"] = checks.floating(op, "beta", beta), "width"
     operands["token_count"] = token_count, "*"
     dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
-    assert token_count is None or not dropout.is_on
-    options = output.options | dropout.options
-    if combine != "add":
-        options |= {"combine": combine, "uncovered": f"combine={combine!r}"}
     results = _embedding(
         operands | output.operands | dropout.operands,
         output.results(f"{tokens} width"),
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
-        **options,
+        combine=combine,
+        **output.options,
+        **dropout.options(tokens),
     )
     return output.wrap(results)
 

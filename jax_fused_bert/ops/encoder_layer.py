@@ -17,6 +17,7 @@ import numpy as np
 from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import inputs
 from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
+from jax_fused_bert.ops.dropout import seed_key
 from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.layer_norm import layer_norm
 from jax_fused_bert.ops.numerics import allows_tf32
@@ -99,20 +100,20 @@ def stream_form(weight: jax.Array | Quantized, dtype: np.dtype) -> Output:
     return Output(dtype, weight.dtype, scale, weight.rotated, keep_floats=True)
 
 
-class LayerDropout(NamedTuple):
-    """The rates of a layer's three dropouts, and its key. The default is none."""
+DROPOUT_SITES = "probabilities", "attention_output", "output"
 
-    key: Any = None
-    probabilities: float = 0.0
-    attention_output: float = 0.0
-    output: float = 0.0
+
+class LayerDropout(NamedTuple):
+    """The rates of a layer's three dropouts, and their seeds, `[3, 2]`. The default is none."""
+
+    rates: tuple[float, ...] = (0.0,) * len(DROPOUT_SITES)
+    seeds: Any = None
 
     def at(self, site: str) -> dict[str, Any]:
-        """An op's arguments for the dropout that a field names. Empty if its rate is 0."""
-        if not (rate := getattr(self, site)):
+        """An op's arguments for one of `DROPOUT_SITES`. Empty if its rate is 0."""
+        if not (rate := self.rates[index := DROPOUT_SITES.index(site)]):
             return {}
-        key = jax.random.fold_in(self.key, self._fields.index(site))
-        return {"dropout_rate": rate, "dropout_key": key}
+        return {"dropout_rate": rate, "dropout_key": seed_key(self.seeds[index])}
 
 
 def composed_layer(
@@ -129,7 +130,7 @@ def composed_layer(
 ) -> Stream:
     """A layer as public ops, from the parameters `p` of that layer alone.
 
-    It defines `encoder_layer`, and adds what that lacks. It computes the spare rows too.
+    It defines `encoder_layer` and `encoder`, but computes the spare rows too.
     """
     *tokens, width = stream.x.shape
     dropout = dropout or LayerDropout()
@@ -191,7 +192,7 @@ def _reference(
         scale = real_rows(operands["operand_scale"]) if "operand_scale" in operands else 1.0
         s = s._replace(operand=quantized(real_rows(operands["operand"]), scale))
     with jax.default_matmul_precision("default" if tf32 else "highest"):
-        s = composed_layer(s, cu_seqlens, p, **options)
+        s = composed_layer(s, cu_seqlens, p, relative_bias=operands.get("relative_bias"), **options)
     results = {"out": real_rows(s.x)}
     if s.operand is not None:
         results |= {"next_operand": s.operand.values, "next_operand_scale": s.operand.scale}
@@ -211,6 +212,7 @@ def encoder_layer(
     activation: str,
     epsilon: float,
     max_seqlen: int | None = None,
+    relative_bias: jax.Array | None = None,
     zero_spare_rows: bool = True,
 ) -> Stream:
     """Runs layer `index` of a post-norm encoder on packed tokens.
@@ -224,7 +226,7 @@ def encoder_layer(
       heads: The number of attention heads.
       activation: As in `linear`.
       epsilon: Added to the norms' variances.
-      max_seqlen: As in `packed_attention`.
+      max_seqlen: As in `packed_attention`, as is `relative_bias`.
       zero_spare_rows: If false, the result's spare rows are unspecified and cost nothing. Those of
         an 8-bit operand always are.
 
@@ -238,6 +240,7 @@ def encoder_layer(
         if isinstance(array, Quantized):
             array, axes = inputs.checked(_encoder_layer.name, name, array), axes[::-1]
         operands |= inputs.by_row(name, array, " ".join(["layers", *axes]))
+    operands["relative_bias"] = relative_bias, "heads distances"
     results: dict[str, tuple[Any, str]] = {"out": (stream.x.dtype, rows)}
     if operand is not None:
         scaled = operand.dtype == INT8

@@ -50,22 +50,43 @@ def _linear_reference(
     return finish(y, operands, **output)
 
 
-def _gemm_reference(
-    operands: Arrays, *, transpose_a: bool, transpose_b: bool, tf32: bool, **output: Any
-) -> Arrays:
+def _gemm_subscripts(transpose_a: bool, transpose_b: bool) -> tuple[str, str, str]:
     a, out = ("km", "mn") if transpose_a else ("...k", "...n")
-    y = _product(operands, "a", "b", f"{a},{'nk' if transpose_b else 'kn'}->{out}", tf32)
+    return a, "nk" if transpose_b else "kn", out
+
+
+def _scale_and_add(y: jax.Array, operands: Arrays) -> jax.Array:
     if "alpha" in operands:
         y *= operands["alpha"]
     if "c" in operands:
         c, beta = widen(operands["c"]), operands["beta"]
         # Finite entries stay, so that beta has its derivative at 0 too.
         y += beta * jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
+    return y
+
+
+def _gemm_reference(
+    operands: Arrays, *, transpose_a: bool, transpose_b: bool, tf32: bool, **output: Any
+) -> Arrays:
+    subscripts = "{},{}->{}".format(*_gemm_subscripts(transpose_a, transpose_b))
+    y = _scale_and_add(_product(operands, "a", "b", subscripts, tf32), operands)
     return finish(y, operands, **output)
 
 
-_linear = Op("linear", _linear_reference)
-_gemm = Op("gemm", _gemm_reference)
+def _gemm_backward(operands: Arrays, cotangents: Arrays, *, tf32: bool, **transposes: Any) -> Any:
+    """Plain products, which XLA has. Unlike in reverse mode, their operands stay in 16 bits."""
+    a, b, out = _gemm_subscripts(**transposes)
+    y, d_out = _product(operands, "a", "b", f"{a},{b}->{out}", tf32), cotangents["out"]
+    others = {name: x for name, x in operands.items() if name not in ("a", "b")}
+    (found,) = jax.vjp(functools.partial(_scale_and_add, y), others)[1](d_out.astype(y.dtype))
+    for name, other, subscripts in [("a", "b", f"{b},{out}->{a}"), ("b", "a", f"{a},{out}->{b}")]:
+        product = contract(subscripts, operands[other], d_out, tf32)
+        found[name] = (operands.get("alpha", 1) * product).astype(operands[name].dtype)
+    return found
+
+
+_linear = Op("linear", _linear_reference, backward_handler=True)
+_gemm = Op("gemm", _gemm_reference, _gemm_backward)
 
 
 def _summed_axis_last(
@@ -149,6 +170,7 @@ def linear(
             **output.operands,
         },
         output.results("... out"),
+        saves={"arguments": (x.dtype if activation or norm else None, "... out")},
         activation=activation or "none",
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),

@@ -51,7 +51,7 @@ def _reference(
     return finish(interleave(y) if interleaved else y, operands, **output) | {"sum": z}
 
 
-_layer_norm = Op("layer_norm", _reference)
+_layer_norm = Op("layer_norm", _reference, backward_handler=True)
 
 
 def layer_norm(
@@ -126,7 +126,7 @@ def layer_norm(
         else:
             operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
     sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
-    options = output.options | dropout.options
+    options = output.options | dropout.options("...")
     if dropout.is_on:
         options["dropout_at"] = dropout_at
     results = _layer_norm(

@@ -11,7 +11,14 @@ def _reference(operands: Arrays) -> Arrays:
     return {"out": rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)}
 
 
-_unpack = Op("unpack", _reference)
+def _backward(operands: Arrays, cotangents: Arrays) -> Arrays:
+    rows, nowhere = operands["rows"], jnp.full(operands["packed"].shape[0], -1, jnp.int32)
+    cells = jnp.arange(rows.shape[0], dtype=jnp.int32)
+    inverse = nowhere.at[rows].set(cells, mode="drop", wrap_negative_indices=False)
+    return {"packed": unpack_rows(cotangents["out"], inverse)}
+
+
+_unpack = Op("unpack", _reference, _backward)
 
 
 def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
@@ -19,7 +26,7 @@ def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
 
     Args:
       packed: `[..., tokens, width]`, in a floating-point dtype.
-      rows: int32 `[..., cells]`.
+      rows: int32 `[..., cells]`, which names no row twice.
 
     Returns:
       `[..., cells, width]`.

@@ -79,6 +79,12 @@ def finish_in_layout(out: jax.Array, operands: Arrays, layout: str, **form: Any)
     return finish(interleave(out, token_axis=0) if layout == INTERLEAVED else out, operands, **form)
 
 
+def saves(output: Output, layout: str) -> dict[str, Any]:
+    """For the backward handler: the result, and each row's largest score and sum of weights."""
+    statistics = axes("BTN" if "B" in layout else "TN") + " 2"
+    return output.results(axes(layout)) | {"statistics": (jnp.float32, statistics)}
+
+
 def separate_operands(
     op: str, arrays: Any, key_tokens: str
 ) -> tuple[inputs.Operands, list[inputs.Input]]:

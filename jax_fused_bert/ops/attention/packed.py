@@ -11,7 +11,9 @@ from jax_fused_bert.ops.attention import options, packed_reference
 from jax_fused_bert.ops.dropout import Dropout
 from jax_fused_bert.quantization import Quantized
 
-_attention = Op("packed_attention", packed_reference.reference, packed_reference.backward)
+_attention = Op(
+    "packed_attention", packed_reference.reference, packed_reference.backward, backward_handler=True
+)
 
 
 def length_hint(op: str, max_seqlen: int | None) -> int:
@@ -97,9 +99,10 @@ def packed_attention(
     results = _attention(
         operands | output.operands | dropout.operands,
         output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
+        saves=options.saves(output, "TNH"),
         max_seqlen=length_hint(op, max_seqlen),
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
         **output.options,
-        **dropout.options,
+        **dropout.options("*"),
     )
     return output.wrap(results)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax_fused_bert._primitive import NUMBER, Arrays
 from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
-from jax_fused_bert.ops.dropout import draw, drop
+from jax_fused_bert.ops.dropout import SQUARE, draw_scores, drop
 from jax_fused_bert.ops.numerics import contract, wide_dtype, widen
 
 Carry = Any
@@ -91,11 +91,13 @@ class _Problem:
         return scores, (visible & in_window(distance, self.left, self.right))[:, None, :]
 
     def drop(self, queries: _Tile, keys: _Tile, weights: jax.Array) -> jax.Array:
-        """Dropout on `[queries, heads, keys]`. A row of the mask starts with its sequence."""
+        """Dropout on `[queries, heads, keys]`."""
         if self.seed is None:
             return weights
-        rows = queries.tokens[:, None], jnp.arange(weights.shape[1])[None, :], self.number
-        kept = draw(self.seed, self.dropout_rate, rows, self.size, keys.tokens[0] - keys.begin)
+        positions, heads = queries.tokens - queries.begin, jnp.arange(weights.shape[1])
+        rows = queries.begin, positions[:, None], heads[None, :], self.number
+        first_key = keys.tokens[0] - keys.begin
+        kept = draw_scores(self.seed, self.dropout_rate, rows, self.size, first_key)
         return drop(weights, kept, self.dropout_rate)
 
     def sweep(
@@ -114,7 +116,7 @@ class _Problem:
             sequence = jnp.maximum(jnp.searchsorted(self.first_slots, slot, side="right") - 1, 0)
             begin, end = self.begins[sequence], self.ends[sequence]
             start = begin + (slot - self.first_slots[sequence]) * self.size
-            low = jnp.maximum(begin, start - before)
+            low = begin + jnp.maximum(start - begin - before, 0) // SQUARE * SQUARE
             high = jnp.where(start < end, jnp.minimum(end - start, self.size + after) + start, low)
             tile = self.tile(start, begin, end)
             return jax.lax.fori_loop(

@@ -14,7 +14,9 @@ from jax_fused_bert.ops.dropout import Dropout
 from jax_fused_bert.ops.numerics import wide_dtype
 from jax_fused_bert.quantization import Quantized
 
-_attention = Op("padded_attention", padded_reference.reference)
+_attention = Op(
+    "padded_attention", padded_reference.reference, backward_handler=True, summed=["bias"]
+)
 
 
 def dot_product_attention(
@@ -102,11 +104,12 @@ def dot_product_attention(
             **output.results(options.axes("TNH")),
             "lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN")),
         },
+        saves=options.saves(output, "TNH"),
         caller=op,
         use_kernels=implementation != "xla",
         **options.static_options(op, query, "TNH", scale, is_causal, local_window_size),
         **output.options,
-        **dropout.options,
+        **dropout.options("*"),
     )
     if query.ndim == 3 and results["out"].shape == (1, *query.shape):
         # JAX gives an unbatched query its lengths as [1], and its bias and mask four axes.
@@ -166,16 +169,18 @@ def padded_attention(
         raise TypeError(f"{op}: key_mask must be uint32 from pack_key_mask, got {dtype}.")
     output = options.output(op, qkv, out_dtype, out_scale)
     dropout = Dropout.parse(op, qkv, output, dropout_rate, dropout_key)
+    sequences = "* batch" if "B" in layout else "*"
     results = _attention(
         {
             **inputs.by_group(op, "qkv", qkv, options.axes(layout)),
-            "key_mask": (key_mask, f"* batch {words}" if "B" in layout else f"* {words}"),
+            "key_mask": (key_mask, f"{sequences} {words}"),
             **output.operands,
             **dropout.operands,
         },
         output.results(options.axes(layout.replace("3", ""))),
+        saves=options.saves(output, layout.replace("3", "")),
         **options.static_options(op, qkv, layout, scale, is_causal, local_window_size),
         **output.options,
-        **dropout.options,
+        **dropout.options(sequences),
     )
     return output.wrap(results)

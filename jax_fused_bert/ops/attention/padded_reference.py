@@ -11,7 +11,7 @@ from jax_fused_bert._primitive import NUMBER, Arrays
 from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.key_mask import unpack_key_mask
 from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
-from jax_fused_bert.ops.dropout import draw, drop
+from jax_fused_bert.ops.dropout import draw_scores, drop
 from jax_fused_bert.ops.numerics import contract, widen
 
 # Scores exist for this many queries at a time, which keeps memory linear in the length.
@@ -46,8 +46,6 @@ def reference(
     query, key, value = split_qkv(operands, layout)
     if "B" in layout:
         attend = jax.vmap(attend, out_axes=1)
-        if NUMBER in extras:
-            extras[NUMBER] = extras[NUMBER] * len(query) + jnp.arange(len(query), dtype=jnp.uint32)
     results = attend(query, key, value, extras)
     return results | finish_in_layout(results["out"], operands, layout, **output)
 
@@ -100,8 +98,8 @@ def _attend(
         total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
         weights /= total
         if seed is not None:
-            rows = position, jnp.arange(heads), extras[NUMBER]
-            weights = drop(weights, draw(seed, dropout_rate, rows, key_tokens), dropout_rate)
+            rows = 0, position, jnp.arange(heads), extras[NUMBER]
+            weights = drop(weights, draw_scores(seed, dropout_rate, rows, key_tokens), dropout_rate)
         weights = weights.astype(value.dtype).reshape(*row.shape[:2], key_tokens)
         out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
         if scales is not None:

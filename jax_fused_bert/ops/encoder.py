@@ -1,0 +1,174 @@
+"""All layers of an encoder: a call of `encoder_layer` each, or for training one call in all.
+
+Training in one call lets the backward kernels write straight into the gradients of the stacked
+parameters, fuse the activation's gradient into the next layer's product, and stop at the token
+count that is on the device. Inference keeps a call for each layer, since XLA makes a CUDA graph
+only of several calls.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jax_fused_bert._primitive import Arrays, Op
+from jax_fused_bert.ops import inputs
+from jax_fused_bert.ops.attention.packed import length_hint
+from jax_fused_bert.ops.dropout import split_seeds
+from jax_fused_bert.ops.encoder_layer import (
+    AXES,
+    DROPOUT_SITES,
+    WEIGHTS,
+    LayerDropout,
+    Layers,
+    Stream,
+    composed_layer,
+    encoder_layer,
+)
+from jax_fused_bert.ops.numerics import allows_tf32, widen
+
+# What a layer's backward reads besides its input, by the width of a token's row.
+_ACTIVATIONS = {
+    "qkv": "qkv_width",
+    "attended": "width",
+    "attention_projected": "width",
+    "normed": "width",
+    "arguments": "inner",
+    "activated": "inner",
+    "output_projected": "width",
+}
+
+
+def _rounded(layers: Layers, dtype: Any) -> Layers:
+    return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
+
+
+def _reference(operands: Arrays, *, remat: bool, tf32: bool, **options: Any) -> Arrays:
+    x, cu_seqlens = operands["x"], operands["cu_seqlens"]
+    real = (jnp.arange(x.shape[0]) < cu_seqlens[-1])[:, None]
+    rates = tuple(options.pop(f"{site}_rate") for site in DROPOUT_SITES)
+
+    def step(x: jax.Array, own: tuple[Layers, Any, Any]) -> tuple[jax.Array, None]:
+        layer, relative_bias, seeds = own
+        extras = {"relative_bias": relative_bias, "dropout": LayerDropout(rates, seeds)}
+        layer = _rounded(layer, x.dtype)
+        return composed_layer(Stream(None, x), cu_seqlens, layer, **extras, **options).x, None
+
+    layers = Layers._make(operands[name] for name in Layers._fields)
+    stacks = layers, operands.get("relative_bias"), operands.get("dropout_seeds")
+    with jax.default_matmul_precision("default" if tf32 else "highest"):
+        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        x, _ = jax.lax.scan(body, jnp.where(real, x, 0), stacks)
+    return {"out": jnp.where(real, x, 0)}
+
+
+_encoder = Op("encoder", _reference, backward_handler=True)
+
+
+def _in_one_call(
+    x: jax.Array,
+    cu_seqlens: jax.Array,
+    layers: Layers,
+    relative_bias: jax.Array | None,
+    *,
+    seeds: jax.Array | None = None,
+    rates: tuple[float, ...] = LayerDropout().rates,
+    remat: bool,
+    heads: int,
+    activation: str,
+    epsilon: float,
+    max_seqlen: int | None,
+) -> jax.Array:
+    depth, rows = len(layers.qkv_bias), "* tokens width"
+    operands: inputs.Operands = {"x": (x, rows), "cu_seqlens": (cu_seqlens, "* offsets")}
+    for name, array in layers._asdict().items():
+        axes = " ".join(["layers", *AXES[name]]).replace("attended", "width")
+        operands[name] = array, axes
+        if name in WEIGHTS and array.dtype != x.dtype:
+            # The kernels read this copy, and give the original its gradient unrounded.
+            operands[f"rounded_{name}"] = jax.lax.stop_gradient(array).astype(x.dtype), axes
+    if relative_bias is not None:
+        # A copy for each layer gives each a gradient of its own to write.
+        stack = jax.lax.broadcast(widen(relative_bias), [depth])
+        operands["relative_bias"] = stack, "layers heads distances"
+    operands["dropout_seeds"] = seeds, f"* layers {len(DROPOUT_SITES)} 2"
+    saves: dict[str, Any] = {"states": (x.dtype, f"* {depth - 1} tokens width")}
+    if not remat:
+        saves |= {name: (x.dtype, f"* layers tokens {size}") for name, size in _ACTIVATIONS.items()}
+        saves["statistics"] = jnp.float32, f"* layers tokens {heads} 2"
+    options: dict[str, Any] = {f"{x}_rate": r for x, r in zip(DROPOUT_SITES, rates, strict=True)}
+    return _encoder(
+        operands,
+        {"out": (x.dtype, rows)},
+        saves=saves,
+        remat=remat,
+        heads=heads,
+        activation=activation,
+        epsilon=float(epsilon),
+        max_seqlen=length_hint(_encoder.name, max_seqlen),
+        tf32=allows_tf32(),
+        **options,
+    )["out"]
+
+
+def encoder(
+    stream: Stream,
+    cu_seqlens: jax.Array,
+    layers: Layers,
+    *,
+    relative_bias: jax.Array | None = None,
+    dropout_rates: tuple[float, ...] = LayerDropout().rates,
+    dropout_key: jax.Array | None = None,
+    remat: bool = False,
+    zero_spare_rows: bool = True,
+    **options: Any,
+) -> jax.Array:
+    """Runs all layers of a post-norm encoder on packed tokens.
+
+    Args:
+      stream: As in `encoder_layer`, as are `cu_seqlens`, `relative_bias` and `zero_spare_rows`.
+      layers: Floating-point weights are rounded to the dtype of the stream.
+      dropout_rates: One for each of `DROPOUT_SITES`.
+      dropout_key: Without it there is no dropout.
+      remat: Whether a gradient keeps only each layer's input, and computes the rest again.
+      **options: `heads`, `activation`, `epsilon` and `max_seqlen`, as in `encoder_layer`.
+    """
+    depth = len(layers.qkv_bias)
+    train: Callable[..., jax.Array] = functools.partial(_in_one_call, remat=remat, **options)
+
+    def by_layer(s: Stream, cu_seqlens: jax.Array, layers: Layers, bias: Any) -> jax.Array:
+        for index in range(depth):
+            zeros = zero_spare_rows and index == depth - 1
+            s = encoder_layer(
+                s, cu_seqlens, layers, index, relative_bias=bias, zero_spare_rows=zeros, **options
+            )
+        return s.x
+
+    if stream.operand is not None:
+        return by_layer(stream, cu_seqlens, layers, relative_bias)
+    if dropout_key is not None and any(dropout_rates):
+        groups = jnp.broadcast_shapes(stream.x.shape[:-2], cu_seqlens.shape[:-1])
+        seeds = split_seeds(dropout_key, (*groups, depth, len(DROPOUT_SITES)))
+        rates = tuple(map(float, dropout_rates))
+        return train(stream.x, cu_seqlens, layers, relative_bias, seeds=seeds, rates=rates)
+
+    @jax.custom_jvp
+    def infer(x: jax.Array, cu_seqlens: jax.Array, layers: Layers, bias: Any) -> jax.Array:
+        return by_layer(Stream(None, x), cu_seqlens, _rounded(layers, x.dtype), bias)
+
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        # What has no tangent is held fixed, so that frozen weights cost no gradient.
+        (leaves, tree), moves = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+        varied = [i for i, x in enumerate(moves) if not isinstance(x, SymbolicZero)]
+
+        def run(*arrays: jax.Array) -> jax.Array:
+            given = dict(zip(varied, arrays, strict=True))
+            return train(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
+
+        return jax.jvp(run, [leaves[i] for i in varied], [moves[i] for i in varied])
+
+    infer.defjvp(differentiate, symbolic_zeros=True)
+    return infer(stream.x, cu_seqlens, layers, relative_bias)
