@@ -10,13 +10,13 @@ import math
 import numpy as np
 
 
-def _erfc(x):
+def erfc(x):
     return np.fromiter(map(math.erfc, x.flat), np.float64).reshape(x.shape)
 
 
 ACTIVATIONS = {
     None: lambda x: x,
-    "gelu": lambda x: x / 2 * _erfc(-x / np.sqrt(2)),
+    "gelu": lambda x: x / 2 * erfc(-x / np.sqrt(2)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x))),
     "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -139,6 +139,31 @@ def mean_by_rounded_weights(weights, value, scores):
     return weighted_mean(np.rint(255 * weights), value, scores)
 
 
+def visibility(
+    tokens,
+    key_tokens,
+    mask=None,
+    is_causal=False,
+    local_window_size=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+):
+    """Whether a query sees a key. It broadcasts to `[..., heads, tokens, key_tokens]`."""
+    i, j = np.arange(tokens)[:, None], np.arange(key_tokens)
+    visible = np.ones((1, tokens, key_tokens), bool)
+    if mask is not None:
+        visible = visible & np.asarray(mask)
+    if is_causal:
+        visible = visible & (j <= i)
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        visible = visible & (i - left <= j) & (j <= i + right)
+    for position, lengths in [(i, query_seq_lengths), (j, key_value_seq_lengths)]:
+        if lengths is not None:
+            visible = visible & (position < np.asarray(lengths)[..., None, None, None])
+    return visible
+
+
 def dot_product_attention(
     query,
     key,
@@ -158,20 +183,8 @@ def dot_product_attention(
     query, key, value = (wide(x).swapaxes(-2, -3) for x in (query, key, value))
     heads, tokens, head_size = query.shape[-3:]
     key, value = (np.repeat(x, heads // x.shape[-3], axis=-3) for x in (key, value))
-    i, j = np.arange(tokens)[:, None], np.arange(key.shape[-2])
-
-    visible = np.ones((1, tokens, len(j)), bool)
-    if mask is not None:
-        visible = visible & np.asarray(mask)
-    if is_causal:
-        visible = visible & (j <= i)
-    if local_window_size is not None:
-        left, right = np.broadcast_to(local_window_size, 2)
-        visible = visible & (i - left <= j) & (j <= i + right)
-    for position, lengths in [(i, query_seq_lengths), (j, key_value_seq_lengths)]:
-        if lengths is not None:
-            visible = visible & (position < np.asarray(lengths)[..., None, None, None])
-
+    lengths = query_seq_lengths, key_value_seq_lengths
+    visible = visibility(tokens, key.shape[-2], mask, is_causal, local_window_size, *lengths)
     scale = head_size**-0.5 if scale is None else wide(scale)
     # Padding may hold NaN or infinity, and a query that sees no key has a sum of zero.
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -223,15 +236,20 @@ def pack_key_mask(mask):
     return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
 
 
+def unpack_key_mask(key_mask, key_tokens):
+    """As the `mask` of `dot_product_attention`."""
+    if key_mask is None:
+        return None
+    octets = np.ascontiguousarray(key_mask, "<u4").view(np.uint8)
+    bits = np.unpackbits(octets, axis=-1, count=key_tokens, bitorder="little")
+    return bits[..., None, None, :] == 1
+
+
 def padded_attention(qkv, key_mask=None, *, layout="BS3NH", **options):
     if layout == "interleaved":
         out = padded_attention(deinterleave(wide(qkv)), key_mask, layout="B3NSH", **options)
         return interleave(out)
     query, key, value = np.moveaxis(_reordered(qkv, layout, "3BSNH"), -5, 0)
-    mask = None
-    if key_mask is not None:
-        octets = np.ascontiguousarray(key_mask, "<u4").view(np.uint8)
-        bits = np.unpackbits(octets, axis=-1, count=key.shape[-3], bitorder="little")
-        mask = bits[..., None, None, :] == 1
+    mask = unpack_key_mask(key_mask, key.shape[-3])
     out = dot_product_attention(query, key, value, mask=mask, **options)
     return _reordered(out, "BSNH", layout.replace("3", ""))

@@ -109,10 +109,10 @@ class Call:
         args, kwargs = self._arguments(arrays or {})
         return getattr(oracles, self.function.__name__)(*args, **kwargs)
 
-    def on_cpu(self, arrays=None):
+    def on_cpu(self, arrays=None, quickly=False):
         # Attention's loops take far longer to optimise than to run at these sizes.
-        is_attention = self.function.__name__.endswith("attention")
-        quick = {"xla_backend_optimization_level": 0} if is_attention else {}
+        quickly |= self.function.__name__.endswith("attention")
+        quick = {"xla_backend_optimization_level": 0} if quickly else {}
         with on_cpu():
             return jax.device_get(jax.jit(self, compiler_options=quick)(arrays or self.arrays))
 
@@ -137,7 +137,9 @@ class Call:
         into = jax.jit(lambda _, arrays: self(arrays), donate_argnums=0, keep_unused=True)
         program = into.lower(poison, self.arrays).compile()
         operands = jax.device_put((poison, self.arrays))
-        jax.device_put(np.full(1 << 18, np.nan, F32)).block_until_ready().delete()
+        # Bytes of 255 are NaN in every floating-point dtype.
+        for size in (1 << 20, program.memory_analysis().temp_size_in_bytes):
+            jax.device_put(np.full(size, 255, np.uint8)).block_until_ready().delete()
         return jax.device_get(program(*operands))
 
     def lower_for_cuda(self):
@@ -231,14 +233,21 @@ def reference_bound(reference, expected):
     return _REFERENCE_BOUNDS[reference.dtype] * max(_magnitude(expected), 1)
 
 
+def rounding_step(dtype, expected):
+    limits = jnp.finfo(dtype)
+    magnitude = max(_magnitude(expected), float(limits.tiny))
+    return float(limits.eps) * 2.0 ** math.floor(math.log2(magnitude))
+
+
+def random_walk(expected, sum_length):
+    return math.sqrt(sum_length + 16) * float(np.finfo(F32).eps) * max(_magnitude(expected), 1)
+
+
 def kernel_bound(reference, expected, sum_length=0):
-    limits, magnitude = jnp.finfo(reference.dtype), _magnitude(expected)
-    step = float(limits.eps) * 2.0 ** math.floor(math.log2(max(magnitude, float(limits.tiny))))
     yardstick = errors(reference, expected).max(initial=0)
     if reference.dtype == F32:
-        walk = math.sqrt(sum_length + 16) * float(limits.eps) * max(magnitude, 1)
-        yardstick = max(yardstick, walk)
-    return 2 * yardstick + step
+        yardstick = max(yardstick, random_walk(expected, sum_length))
+    return 2 * yardstick + rounding_step(reference.dtype, expected)
 
 
 def complaints(name, actual, expected, bound):

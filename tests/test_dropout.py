@@ -1,20 +1,24 @@
 """Dropout in every op: its masks, its gradients, and what transformations make of it.
 
-No kernel has dropout, so these run on the CPU.
+The tests of each op's gradients hold its dropout to the oracle too. Tests here that take no
+`backend` run on the CPU.
 """
 
+import contextlib
 import functools
 
+import gradients
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 import support
+from gradient_oracles import Dropout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
-from support import BF16, F32, assert_close, int32, normal
+from support import BF16, F16, F32, assert_close, int32, normal
 
 import jax_fused_bert as fb
 from jax_fused_bert.ops import dropout
@@ -26,8 +30,9 @@ X, SKIP, BIAS = normal(1, (3, 5, WIDTH), F32), normal(2, (3, 5, WIDTH), F32), no
 
 
 @pytest.fixture(autouse=True)
-def _on_cpu():
-    with support.on_cpu():
+def _on_its_device(request):
+    on_gpu = request.node.get_closest_marker("gpu")
+    with contextlib.nullcontext() if on_gpu else support.on_cpu():
         yield
 
 
@@ -101,30 +106,32 @@ def test_philox_gives_the_known_answers_of_random123(words, expected):
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9, 1])
 def test_the_share_that_is_dropped(rate):
-    kept = np.asarray(dropout.draw(np.uint32([1, 2]), rate, (np.arange(1000),), 1001))
+    kept = np.asarray(dropout.draw_rows(np.uint32([1, 2]), rate, np.arange(1000), 1001))
     assert abs(1 - kept.mean() - rate) <= 5 * np.sqrt(rate * (1 - rate) / kept.size)
 
 
 def test_neighbours_are_independent_along_every_axis():
-    rows = np.ix_(*[np.arange(16)] * 3)
-    kept = np.asarray(dropout.draw(np.uint32([0, 0]), RATE, rows, 64))
-    for axis in range(4):
-        for step in (1, 2, 8):
-            assert_independent(kept, np.roll(kept, step, axis))
+    seed, (number, head, query) = np.uint32([0, 0]), np.ix_(*map(np.arange, (16, 16, 32)))
+    scores = dropout.draw_scores(seed, RATE, (0, query, head, number), 64)
+    for kept in map(np.asarray, (scores, dropout.draw_rows(seed, RATE, np.arange(256), 64))):
+        for axis in range(kept.ndim):
+            for step in (1, 2, 8):
+                assert_independent(kept, np.roll(kept, step, axis))
 
 
-def test_any_part_of_a_row_can_be_drawn_again():
-    part = jax.jit(lambda start: dropout.draw(np.uint32([3, 4]), RATE, (7,), 16, start))
-    whole = dropout.draw(np.uint32([3, 4]), RATE, (7,), 40)
-    for start in range(24):
-        assert_array_equal(part(start), whole[start : start + 16])
+def test_any_square_of_scores_can_be_drawn_again():
+    seed, row = np.uint32([3, 4]), (5, np.arange(20), 1, 7)
+    part = jax.jit(lambda start: dropout.draw_scores(seed, RATE, row, 20, start))
+    whole = Dropout(RATE, seed).of_scores(7, 5, 2, 20, 70)[1]
+    for start in (0, 16, 48):
+        assert_array_equal(part(start), whole[:, start : start + 20])
 
 
 # Keys and transformations
 
 
 @every_probe
-def test_a_key_decides_the_mask(probe):
+def test_a_key_decides_the_mask(backend, probe):
     program = jax.jit(probe).lower(key(), ONES).compile()
     first, again, other = (np.asarray(program(key(seed), ONES)) for seed in (0, 0, 1))
     assert_array_equal(first, again)
@@ -135,7 +142,7 @@ def test_a_key_decides_the_mask(probe):
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg", "raw"])
-def test_every_kind_of_key_and_vmap_over_keys(impl):
+def test_every_kind_of_key_and_vmap_over_keys(backend, impl):
     make = jax.random.PRNGKey if impl == "raw" else functools.partial(key, impl=impl)
     keys, probe = jnp.stack([make(seed) for seed in range(3)]), PROBES["norm_output"]
     loop = np.stack([probe(key, ONES) for key in keys])
@@ -146,7 +153,7 @@ def test_every_kind_of_key_and_vmap_over_keys(impl):
 
 
 @every_probe
-def test_vmap_equals_a_loop(probe):
+def test_vmap_equals_a_loop(backend, probe):
     keys, stacked = jax.random.split(key(), 2), np.stack([ONES, ONES])
     loop = np.stack([probe(key, ONES) for key in keys])
     assert_allclose(jax.vmap(probe)(keys, stacked), loop, rtol=1e-6)
@@ -177,12 +184,24 @@ def test_inside_shard_map_each_shard_has_its_own_key(probe):
     assert_allclose(jax.jit(sharded)(keys, ONES), expected, rtol=1e-6)
 
 
+@support.needs_extension
 @every_probe
-def test_on_cuda_the_reference_runs_with_a_warning(probe):
-    # The handlers ignore operands that they do not know, and so would drop nothing.
-    with pytest.warns(fb.FallbackWarning, match="no kernel has dropout"):
-        lowered = jax.jit(probe).trace(key(), ONES).lower(lowering_platforms=("cuda",))
-    assert "jax_fused_bert" not in lowered.as_text()
+def test_on_cuda_a_kernel_draws_the_mask(probe):
+    text = jax.jit(probe).trace(key(), ONES).lower(lowering_platforms=("cuda",)).as_text()
+    assert "dropout_seed" in text
+
+
+def test_a_cuda_graph_reads_each_call_s_key(backend):
+    def several(key, x):
+        # XLA captures a program as a graph only if it has at least five commands.
+        drop = with_dropout(fb.layer_norm, dropout_at="output")
+        return [drop(key, rows, GAMMA, BETA) for rows in x]
+
+    program, x = jax.jit(several), jax.device_put([X + i for i in range(6)])
+    for seed in (0, 1, 2, 0, 1):
+        kept = Dropout(RATE, (0, seed)).of_rows(X.shape)
+        for out in jax.device_get(program(key(seed), x)):
+            assert_array_equal(out != 0, kept)
 
 
 # Norms
@@ -196,7 +215,7 @@ def plain_norm(x, gamma, beta, bias, residual, kept, at):
 
 
 @pytest.mark.parametrize("at", ["input", "output"])
-def test_layer_norm_and_every_gradient(at):
+def test_layer_norm_and_every_gradient(backend, at):
     def ours(x, gamma, beta, bias, residual, **options):
         options |= {"dropout_rate": RATE, "dropout_at": at, "return_sum": True}
         return fb.layer_norm(x, gamma, beta, bias=bias, residual=residual, **options)
@@ -225,7 +244,7 @@ def test_forward_mode_and_second_derivatives_have_the_same_mask():
     assert_close(curvature(lambda x: ours(key(), x, GAMMA, BETA)), expected)
 
 
-def test_the_mask_depends_on_neither_dtype_nor_broadcasting():
+def test_the_mask_depends_on_neither_dtype_nor_broadcasting(backend):
     norm = with_dropout(fb.layer_norm, return_mask=True, return_sum=True, residual=0 * SKIP)
     kept = norm(key(), X, GAMMA, BETA)[2]
     assert_array_equal(norm(key(), X[0], GAMMA, BETA)[1] != 0, kept)
@@ -233,7 +252,7 @@ def test_the_mask_depends_on_neither_dtype_nor_broadcasting():
     assert_array_equal(halves[1] != 0, kept)
 
 
-def test_rates_of_zero_and_one():
+def test_rates_of_zero_and_one(backend):
     out, kept = with_dropout(fb.layer_norm, 0, return_mask=True)(key(), X, GAMMA, BETA)
     assert_close(out, oracles.layer_norm(X, GAMMA, BETA))
     assert kept.all()
@@ -241,7 +260,7 @@ def test_rates_of_zero_and_one():
     assert_close(out, oracles.layer_norm(SKIP, GAMMA, BETA))
 
 
-def test_the_embedding_drops_after_its_norm():
+def test_the_embedding_drops_after_its_norm(backend):
     tables, ids = [X[0], SKIP[0]], [int32([[4, 0, 1], [1, 1, 3]]), int32([0, 1, 2])]
     out = with_dropout(fb.embedding_layer_norm)(key(), tables, ids, GAMMA, BETA)
     expected = oracles.embedding_layer_norm(tables, ids, GAMMA, BETA) / (1 - RATE)
@@ -253,17 +272,37 @@ def test_the_embedding_drops_after_its_norm():
 
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-def test_attention_s_backward_has_the_forward_s_mask(packed, remat):
-    zeros, identity = np.zeros((64, 1, 64), F32), np.eye(64, dtype=F32)[:, None]
+def test_attention_s_backward_has_the_forward_s_mask(backend, packed, remat):
+    zeros, identity = np.zeros((64, 1, 64), F16), np.eye(64, dtype=F16)[:, None]
 
     def attend(value):
         if packed:
             return with_dropout(fb.packed_attention)(key(), (zeros, zeros, value), int32([0, 64]))
         return with_dropout(fb.dot_product_attention)(key(), zeros, zeros, value)
 
-    out, pull = jax.vjp(jax.checkpoint(attend) if remat else attend, identity)
-    assert_allclose(np.unique(out), [0, 1 / 48], rtol=1e-6)
-    assert_allclose(pull(identity)[0], out.T, rtol=1e-6)
+    @jax.jit
+    def both(identity):
+        out, pull = jax.vjp(jax.checkpoint(attend) if remat else attend, identity)
+        return out, *pull(identity)
+
+    kept = Dropout(RATE, (0, 0)).of_scores(0, 0, 1, 64, 64).swapaxes(0, 1)
+    for actual, expected in zip(jax.device_get(both(identity)), (kept, kept.T), strict=True):
+        assert_allclose(actual, expected / 48, rtol=2**-9)
+
+
+@pytest.mark.sanitize
+def test_every_kernel_that_takes_dropout_draws_the_oracle_s_mask(backend):
+    # Without a gradient, a kernel saves nothing and may be another one.
+    calls = [
+        gradients.Backward(fb.packed_attention, qkv, int32([0, 1, 134, 150]), **gradients.DROPOUT)
+        for head_size in (32, 64, 128)
+        for qkv in [normal(0, (153, 3, 2, head_size), F16)]
+    ]
+    for call in calls:
+        targets, failures = call.targets()["the result"], []
+        for name, out in backend.results(support.Call(call.function, *call.args, **call.kwargs)):
+            failures += support.complaints(name, out, *targets)
+        support.fail_on(failures, call)
 
 
 def plain_attention(query, key, value, visible, kept):

@@ -1,5 +1,6 @@
 """The kernel that puts the model's packed states back in a padded batch."""
 
+import jax
 import numpy as np
 import pytest
 import support
@@ -14,7 +15,19 @@ from jax_fused_bert.ops.unpack import unpack_rows
 def test_rows_are_copied_exactly_and_all_others_are_zero(backend, dtype, width):
     packed = support.normal(0, (2, 6, width), dtype)
     packed[:, 5] = np.nan
-    rows = support.int32([[4, 0, 6, -1, 2, 2, support.INT32_MAX, 1, 3], [6] * 8 + [0]])
+    rows = support.int32([[4, 0, 6, -1, 2, -1, support.INT32_MAX, 1, 3], [6] * 8 + [0]])
     call = support.Call(unpack_rows, packed, rows)
     result = call.on_gpu() if backend.is_gpu else call.on_cpu()
     np.testing.assert_array_equal(result.astype(float), unpack_formula(packed, rows).astype(float))
+
+
+def test_the_gradient_puts_each_row_back(backend):
+    def pull(packed, rows, cotangent):
+        return jax.vjp(lambda packed: unpack_rows(packed, rows), packed)[1](cotangent)[0]
+
+    rows = support.int32([[4, 6, 0, -1, 2, 6, support.INT32_MAX], [6] * 6 + [5]])
+    packed, cotangent = (support.normal(0, (2, size, 72), support.F16) for size in (6, 7))
+    real, expected = (rows >= 0) & (rows < 6), np.zeros_like(packed)
+    cotangent[~real], expected[real.nonzero()[0], rows[real]] = np.nan, cotangent[real]
+    call = support.Call(pull, packed, rows, cotangent)
+    np.testing.assert_array_equal(call.on_gpu() if backend.is_gpu else call.on_cpu(), expected)
