@@ -79,6 +79,7 @@ nanobind_add_module(
   csrc/ffi/attention.cc
   csrc/ffi/call.cc
   csrc/ffi/embedding.cc
+  csrc/ffi/encoder.cc
   csrc/ffi/encoder_layer.cc
   csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
@@ -86,10 +87,13 @@ nanobind_add_module(
   csrc/ffi/quantize.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
+  csrc/kernels/attention_backward/attention_backward.cc
   csrc/kernels/common/context.cc
   csrc/kernels/common/tensor_map.cc
+  csrc/kernels/encoder/encoder.cc
   csrc/kernels/encoder_layer/encoder_layer.cc
-  csrc/kernels/gemm/gemm.cc)
+  csrc/kernels/gemm/gemm.cc
+  csrc/kernels/weight_gradient/weight_gradient.cc)
 list(JOIN archs "," arch_list)
 target_compile_definitions(
   _native PRIVATE FB_ARCHS=${arch_list} FB_PTX_ARCH=${ptx_arch}
@@ -115,7 +119,12 @@ function(add_kernels generation)
   target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_folder}/source/include)
   target_link_libraries(_native PRIVATE ${generation})
 endfunction()
-add_kernels(sm90 attention/sm90.cu gemm/sm90.cu)
-add_kernels(sm80 attention/sm80.cu gemm/sm80.cu)
-add_kernels(sm75 attention/sm75.cu gemm/sm75.cu common/clear.cu embedding/embedding.cu
+foreach(generation sm90 sm80 sm75)
+  set(${generation}_files attention attention_backward gemm weight_gradient)
+  list(TRANSFORM ${generation}_files APPEND /${generation}.cu)
+endforeach()
+add_kernels(sm90 ${sm90_files} gemm/sm90_training.cu)
+add_kernels(sm80 ${sm80_files})
+add_kernels(sm75 ${sm75_files} common/activation.cu common/clear.cu common/partial_sums.cu
+            embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
             layer_norm/layer_norm.cu unpack/unpack.cu)

@@ -10,10 +10,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/ops.h"
-#include "kernels/attention/attention.h"
+#include "kernels/attention_backward/attention_backward.h"
 #include "kernels/embedding/embedding.h"
 #include "kernels/layer_norm/layer_norm.h"
 #include "kernels/unpack/unpack.h"
+#include "kernels/weight_gradient/weight_gradient.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace fb {
@@ -47,6 +48,10 @@ nb::list Kernels() {
   add("gemm", GemmKernels());
   add("layer_norm", LayerNormKernels());
   add("unpack", UnpackKernels());
+  add("attention_backward", AttentionBackwardKernels());
+  add("embedding_backward", EmbeddingBackwardKernels());
+  add("layer_norm_backward", LayerNormBackwardKernels());
+  add("weight_gradient", WeightGradientKernels());
   return rows;
 }
 

@@ -1,7 +1,9 @@
 #include "kernels/attention/attention.h"
 
+#include "ffi/dropout.h"
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
+#include "kernels/attention_backward/attention_backward.h"
 
 namespace fb {
 namespace {
@@ -43,6 +45,8 @@ struct Lettered {
 
 struct Buffers {
   Lettered query, key, value, out;
+
+  bool IsSequenceMajor() const { return out.layout.find('B') != std::string::npos; }
 };
 
 Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
@@ -54,7 +58,7 @@ Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
   const DTypeSet same{query.array.dtype};
   const Buffers b{query, fused ? query : Lettered(call, "key", layout, same),
                   fused ? query : Lettered(call, "value", layout, same),
-                  Lettered(call, "out", out_layout, kFloatDTypes | kByteDTypes)};
+                  Lettered(call, call.OutName(), out_layout, kFloatDTypes | kByteDTypes)};
   Require(query.Size('3') == (fused ? 3 : 1), "qkv must hold three parts");
   Require(b.key.shape == b.value.shape && b.key.Size('H') == query.Size('H') &&
               b.key.Size('B') == query.Size('B') && b.key.Size('N') > 0 &&
@@ -66,7 +70,7 @@ Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
   return b;
 }
 
-AttentionParams ReadCommon(const Call& call, const Buffers& b, Context& context) {
+AttentionParams ReadCommon(const Call& call, const Buffers& b) {
   auto scale_of = [&](const char* name) {
     return ReadScales(call, call.Has("qkv") ? "qkv" : name);
   };
@@ -88,7 +92,12 @@ AttentionParams ReadCommon(const Call& call, const Buffers& b, Context& context)
                     .tf32 = call.Int("tf32") != 0,
                     .window_left = std::clamp(call.Int("window_left"), 0, kUnlimited),
                     .window_right = std::clamp(call.Int("window_right"), 0, kUnlimited)};
-  ReserveScratch(p, context);
+  Dimensions rows{p.tokens, p.heads, 2}, sequences;
+  if (b.IsSequenceMajor()) sequences = {b.query.Size('B')};
+  rows.insert(rows.begin(), sequences.begin(), sequences.end());
+  const char* statistics = call.Has("d_out") ? "saved_statistics" : "statistics";
+  p.statistics = call.Optional(statistics, rows, {DType::kFloat32});
+  p.dropout = ReadDropout(call, sequences);
   return p;
 }
 
@@ -102,29 +111,74 @@ PerScore ReadPerScore(const Call& call, const char* name, const AttentionParams&
           shape[1] == 1 ? 0 : shape[2], shape[2] == 1 ? 0 : 1};
 }
 
-// The batch axis inside a sequence-major layout takes the place of the groups, one at a time.
-void RunSequenceMajor(const Call& call, const Buffers& b, Context& context) {
-  const int batch = b.query.Size('B'), words = CeilDiv(b.key.Size('T'), 32);
-  for (int group = 0; group < call.groups(); ++group) {
-    auto regroup = [&](Array& array, int64_t batch_stride) {
-      if (array) array = {array.Offset(group * array.group_stride).data, array.dtype, batch_stride};
-    };
-    AttentionParams p = ReadCommon(call, b, context);
-    p.groups = batch;
-    p.key_mask = call.Optional("key_mask", {batch, words}, {DType::kUInt32});
-    regroup(p.key_mask, words);
-    for (Heads* input : {&p.query, &p.key, &p.value}) regroup(*input, b.query.Stride('B'));
-    regroup(p.out, b.out.Stride('B'));
-    for (Scales* x : {&p.query_scale, &p.key_scale, &p.value_scale, &p.out_scale}) regroup(*x, 0);
-    Attention(p, context);
+// Adds the buffers of a backward call, whose cotangent has stood for `out` so far.
+void ReadGradients(const Call& call, const Buffers& b, AttentionBackwardParams& p,
+                   Context& context) {
+  AttentionParams& forward = p.forward;
+  Require(bool(forward.statistics), "the statistics were not saved");
+  const int64_t size = b.out.shape[0] * b.out.Stride(b.out.layout[0]);
+  // Tensor cores need both in the input's dtype.
+  auto like_out = [&](const char* name) {
+    Array array = call.Get(name, b.out.shape);
+    if (array.dtype != p.dtype()) {
+      const Array rounded = context.ScratchArray(forward.groups, size, p.dtype());
+      Elementwise({.groups = forward.groups, .size = size, .x = array, .out = rounded}, context);
+      array = rounded;
+    }
+    return Heads{array, forward.out.token_stride, forward.out.head_stride};
+  };
+  p.d_out = like_out("d_out");
+  forward.out = like_out("saved_out");
+  auto gradient = [&](Lettered of, const std::string& name, int part) {
+    of.array = call.Optional("d_" + (call.Has("qkv") ? "qkv" : name), of.shape, {p.dtype()});
+    return of.array ? of.Part(part) : Heads{};
+  };
+  p.d_query = gradient(b.query, "query", 0);
+  p.d_key = gradient(b.key, "key", 1);
+  p.d_value = gradient(b.value, "value", 2);
+  p.d_bias = forward.bias;
+  static_cast<Array&>(p.d_bias) = ReadPerScore(call, "d_bias", forward, {DType::kFloat32});
+  p.d_relative_bias = call.Gradient("relative_bias", {forward.heads, 2 * forward.reach + 1});
+  p.d_traced_scale = call.Gradient("traced_scale", {});
+}
+
+// One group's part of a sequence-major call: its batch axis takes the place of the groups.
+AttentionBackwardParams Regrouped(AttentionBackwardParams all, const Buffers& b, int group) {
+  AttentionParams& p = all.forward;
+  auto regroup = [&](Array& array, int64_t batch_stride) {
+    if (array) array = {array.Offset(group * array.group_stride).data, array.dtype, batch_stride};
+  };
+  p.groups = b.query.Size('B');
+  for (Heads* x : {&p.query, &p.key, &p.value, &all.d_query, &all.d_key, &all.d_value}) {
+    regroup(*x, b.query.Stride('B'));
+  }
+  for (Heads* x : {&p.out, &all.d_out}) regroup(*x, b.out.Stride('B'));
+  for (Scales* x : {&p.query_scale, &p.key_scale, &p.value_scale, &p.out_scale}) regroup(*x, 0);
+  regroup(p.key_mask, CeilDiv(p.key_tokens, 32));
+  regroup(p.statistics, int64_t{p.tokens} * p.heads * 2);
+  regroup(p.dropout.seed, 0), regroup(p.dropout.numbers, 1);
+  p.dropout.first = group * p.groups;
+  return all;
+}
+
+// Runs the forward or the backward kernels, as the call's buffers say.
+void RunAttention(const Call& call, const Buffers& b, const AttentionParams& forward,
+                  Context& context) {
+  AttentionBackwardParams all{forward};
+  if (call.Has("d_out")) ReadGradients(call, b, all, context);
+  for (int group = 0; group < (b.IsSequenceMajor() ? forward.groups : 1); ++group) {
+    const Context::ScratchScope scope(context);
+    AttentionBackwardParams p = b.IsSequenceMajor() ? Regrouped(all, b, group) : all;
+    ReserveScratch(p.forward, context);
+    p.d_out ? AttentionBackward(p, context) : Attention(p.forward, context);
   }
 }
 
 }  // namespace
 
 void PackedAttentionOp(const Call& call, Context& context) {
-  const bool interleaved = call.String("layout") == "3NCTH";
-  AttentionParams p = ReadCommon(call, ReadBuffers(call, interleaved ? "NCTH" : "TNH"), context);
+  const Buffers b = ReadBuffers(call, call.String("layout") == "3NCTH" ? "NCTH" : "TNH");
+  AttentionParams p = ReadCommon(call, b);
   p.sequences = call.Shape("cu_seqlens", 1)[0] - 1;
   Require(p.sequences >= 0 && p.key_tokens == p.tokens, "the offsets or keys have the wrong shape");
   p.cu_seqlens = call.Get("cu_seqlens", {p.sequences + 1}, {DType::kInt32});
@@ -133,23 +187,24 @@ void PackedAttentionOp(const Call& call, Context& context) {
     p.reach = call.Shape("relative_bias", 2)[1] / 2;
     p.relative_bias = call.Get("relative_bias", {p.heads, 2 * p.reach + 1});
   }
-  Attention(p, context);
+  RunAttention(call, b, p, context);
 }
 
 void PaddedAttentionOp(const Call& call, Context& context) {
   std::string out_layout = call.String("layout");
   std::erase(out_layout, '3');
   const Buffers b = ReadBuffers(call, out_layout);
-  if (out_layout.find('B') != std::string::npos) return RunSequenceMajor(call, b, context);
-  AttentionParams p = ReadCommon(call, b, context);
+  AttentionParams p = ReadCommon(call, b);
+  Dimensions words{CeilDiv(p.key_tokens, 32)};
+  if (b.IsSequenceMajor()) words.insert(words.begin(), b.query.Size('B'));
+  p.key_mask = call.Optional("key_mask", words, {DType::kUInt32});
   p.lse = call.Optional("lse", {p.tokens, p.heads}, {DType::kFloat32});
   p.traced_scale = call.Optional("traced_scale", {}, {DType::kFloat32});
   p.query_length = call.Optional("query_seq_lengths", {}, {DType::kInt32});
   p.key_length = call.Optional("key_value_seq_lengths", {}, {DType::kInt32});
-  p.key_mask = call.Optional("key_mask", {CeilDiv(p.key_tokens, 32)}, {DType::kUInt32});
   p.bias = ReadPerScore(call, "bias", p, kFloatDTypes);
   p.mask = ReadPerScore(call, "mask", p, {DType::kBool});
-  Attention(p, context);
+  RunAttention(call, b, p, context);
 }
 
 }  // namespace fb

@@ -1,9 +1,11 @@
 // One piece of a custom call, as the ops' handlers see it, whether XLA runs it or Python plans it.
 //
 // A buffer is [groups, ...], where groups is that of the result "out", or 1 if they share it.
+// In a backward call "d_x" is the cotangent of x, and "saved_x" a result of the forward one.
 // Bad shapes throw std::invalid_argument.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <string_view>
@@ -25,7 +27,9 @@ class Call {
   void AddOption(std::string name, Option value);
 
   bool Has(const std::string& name) const { return buffers_.contains(name); }
-  int groups() const { return Find("out").dimensions[0]; }
+  int groups() const { return Find(OutName()).dimensions[0]; }
+  // The buffer that has the shape of the first result.
+  const char* OutName() const { return Has("d_out") ? "d_out" : "out"; }
 
   size_t Rank(const std::string& name) const { return Find(name).dimensions.size() - 1; }
 
@@ -39,11 +43,25 @@ class Call {
     return Has(name) ? Get(name, shape, dtypes) : Array{};
   }
 
+  // The optional float32 gradient of a parameter.
+  Array Gradient(const std::string& of, const Dimensions& shape) const {
+    return Optional("d_" + of, shape, {DType::kFloat32});
+  }
+
   DType DTypeOption(const std::string& name) const;
   int Int(const std::string& name) const { return std::get<int64_t>(options_.at(name)); }
-  float Float(const std::string& name) const { return std::get<double>(options_.at(name)); }
+  double Double(const std::string& name) const { return std::get<double>(options_.at(name)); }
+  float Float(const std::string& name) const { return Double(name); }
   const std::string& String(const std::string& name) const {
     return std::get<std::string>(options_.at(name));
+  }
+
+  // A string option as an enum, whose names are in its order.
+  template <class Enum>
+  Enum Choice(const std::string& name, std::initializer_list<std::string_view> names) const {
+    const auto* found = std::ranges::find(names, String(name));
+    if (found == names.end()) throw std::invalid_argument(name + " is unknown");
+    return Enum(found - names.begin());
   }
 
  private:

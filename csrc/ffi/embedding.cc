@@ -3,21 +3,40 @@
 #include "ffi/ops.h"
 
 namespace fb {
+namespace {
 
-void EmbeddingOp(const Call& call, Context& context) {
-  EmbeddingParams p{.norm = ReadRowNorm(call), .tables = call.Int("tables")};
+std::string Indexed(std::string name, int i) {
+  return name.append("[").append(std::to_string(i)).append("]");
+}
+
+EmbeddingParams ReadEmbedding(const Call& call) {
+  EmbeddingParams p{.norm = ReadRowNorm(call),
+                    .tables = call.Int("tables"),
+                    .combine = call.Choice<Combine>("combine", {"add", "add_gelu", "multiply"})};
   if (p.tables > EmbeddingParams::kMaxTables) {
     throw NoKernel("there are " + std::to_string(p.tables) + " tables, and kernels take at most " +
                    std::to_string(EmbeddingParams::kMaxTables));
   }
   for (int i = 0; i < p.tables; ++i) {
-    const std::string index = std::string("[").append(std::to_string(i)).append("]");
-    const int height = call.Shape("tables" + index, 2)[0];
-    p.lookups[i] = {call.Get("tables" + index, {height, p.norm.width},
+    const int height = call.Shape(Indexed("tables", i), 2)[0];
+    p.lookups[i] = {call.Get(Indexed("tables", i), {height, p.norm.width},
                              i == 0 ? kFloatDTypes : DTypeSet{p.dtype()}),
-                    call.Get("ids" + index, {p.norm.rows}, {DType::kInt32}), height};
+                    call.Get(Indexed("ids", i), {p.norm.rows}, {DType::kInt32}), height};
   }
-  Embedding(p, context);
+  return p;
+}
+
+}  // namespace
+
+void EmbeddingOp(const Call& call, Context& context) { Embedding(ReadEmbedding(call), context); }
+
+void EmbeddingBackwardOp(const Call& call, Context& context) {
+  const EmbeddingParams p = ReadEmbedding(call);
+  TableGradients d_tables;
+  for (int i = 0; i < p.tables; ++i) {
+    d_tables[i] = call.Gradient(Indexed("tables", i), {p.lookups[i].height, p.norm.width});
+  }
+  EmbeddingBackward({p, ReadRowNormGradients(call, p.norm)}, d_tables, context);
 }
 
 }  // namespace fb

@@ -4,10 +4,9 @@
 
 namespace fb {
 
-void EncoderLayerOp(const Call& call, Context& context) {
-  const Dimensions shape = call.Shape("out", 2), up = call.Shape("up_bias", 2);
-  const int layers = up[0], inner = up[1], width = shape[1];
-  const int index = call.Int("index"), heads = call.Int("heads");
+EncoderLayerParams ReadEncoderLayer(const Call& call, int index) {
+  const Dimensions shape = call.Shape("x", 2), up = call.Shape("up_bias", 2);
+  const int layers = up[0], inner = up[1], width = shape[1], heads = call.Int("heads");
   const int sequences = call.Shape("cu_seqlens", 1)[0] - 1;
   Require(0 <= index && index < layers, "the layer's index is out of range");
   Require(heads > 0 && width % heads == 0, "the heads do not divide the width");
@@ -20,7 +19,8 @@ void EncoderLayerOp(const Call& call, Context& context) {
     return call.Get(name, {layers, size}, dtypes).Offset(index * size);
   };
   auto projection = [&](const std::string& name, int64_t in, int64_t out, std::string norm = "") {
-    const std::string weight = name + "_weight";
+    std::string weight = name + "_weight";
+    if (call.Has("rounded_" + weight)) weight = "rounded_" + weight;
     // Attention cannot find the scales that int8 takes.
     const DTypeSet bytes = name == "out" ? DTypeSet{DType::kFloat8} : kByteDTypes;
     const Array stack = quantized ? call.Get(weight, {layers, out, in}, bytes)
@@ -32,40 +32,47 @@ void EncoderLayerOp(const Call& call, Context& context) {
         norm.empty() ? Array{} : vector(norm + "_gamma", out),
         norm.empty() ? Array{} : vector(norm + "_beta", out)};
   };
-  const auto qkv = projection("qkv", width, 3 * int64_t{width});
+  return {.groups = call.groups(),
+          .tokens = int(shape[0]),
+          .width = width,
+          .inner = inner,
+          .heads = heads,
+          .x = x,
+          .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
+          .sequences = sequences,
+          .max_seqlen = call.Int("max_seqlen"),
+          .qkv = projection("qkv", width, 3 * int64_t{width}),
+          .attention_out = projection("out", terms * width, width, "attention"),
+          .up = projection("up", width, inner),
+          .down = projection("down", inner, width, "output"),
+          .attention_terms = terms,
+          .activation = ReadActivation(call),
+          .epsilon = call.Float("epsilon"),
+          .tf32 = call.Int("tf32") != 0};
+}
+
+void EncoderLayerOp(const Call& call, Context& context) {
+  EncoderLayerParams p = ReadEncoderLayer(call, call.Int("index"));
+  const Dimensions shape{p.tokens, p.width};
   auto operand = [&](const std::string& name) {
     if (!call.Has(name)) return QuantizedOut{};
-    const bool integer = qkv.weight.dtype == DType::kInt8;
+    const bool integer = p.qkv.weight.dtype == DType::kInt8;
     return QuantizedOut{
-        call.Get(name, shape, {qkv.weight.dtype}),
+        call.Get(name, shape, {p.qkv.weight.dtype}),
         {},
-        integer ? call.Get(name + "_scale", {shape[0]}, {DType::kFloat32}) : Array{},
+        integer ? call.Get(name + "_scale", {p.tokens}, {DType::kFloat32}) : Array{},
         integer};
   };
-  EncoderLayer({.groups = call.groups(),
-                .tokens = int(shape[0]),
-                .width = width,
-                .inner = inner,
-                .heads = heads,
-                .x = x,
-                .out = call.Get("out", shape, {x.dtype}),
-                .operand = operand("operand"),
-                .next_operand = operand("next_operand"),
-                .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
-                .sequences = sequences,
-                .max_seqlen = call.Int("max_seqlen"),
-                .qkv = qkv,
-                .attention_out = projection("out", terms * width, width, "attention"),
-                .up = projection("up", width, inner),
-                .down = projection("down", inner, width, "output"),
-                .attention_terms = terms,
-                .activation = ReadActivation(call),
-                .epsilon = call.Float("epsilon"),
-                .tf32 = call.Int("tf32") != 0,
-                .zero_spare_rows = call.Int("zero_spare_rows") != 0,
-                // A layer's five kernels alternate, so the next layer starts the other way.
-                .descending = index % 2 == 0},
-               context);
+  p.out = call.Get("out", shape, {p.x.dtype});
+  p.operand = operand("operand"), p.next_operand = operand("next_operand");
+  if (call.Has("relative_bias")) {
+    p.reach = call.Shape("relative_bias", 2)[1] / 2;
+    p.relative_bias = call.Get("relative_bias", {p.heads, 2 * p.reach + 1});
+  }
+  p.zero_spare_rows = call.Int("zero_spare_rows") != 0;
+  // A layer's five kernels alternate, so the next layer starts the other way.
+  p.descending = call.Int("index") % 2 == 0;
+  EncoderLayer(p, context);
 }
 
 }  // namespace fb

@@ -1,12 +1,13 @@
 #include "kernels/layer_norm/layer_norm.h"
 
+#include "ffi/dropout.h"
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
 
 namespace fb {
 
 RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
-  const Dimensions shape = call.Shape("out", interleaved ? 3 : 2);
+  const Dimensions shape = call.Shape(call.OutName(), interleaved ? 3 : 2);
   const int64_t rows = shape[interleaved], width = interleaved ? 32 * shape[0] : shape[1];
   const Results results = ReadResults(call, shape);
   Require(!interleaved || (shape[2] == 32 && !results.floats), "the interleaved result is wrong");
@@ -21,19 +22,39 @@ RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
           .sum = call.Optional("sum", {rows, width}),
           .bias = call.Optional("bias", {width}),
           .quantized = results.quantized,
-          .interleaved = interleaved};
+          .interleaved = interleaved,
+          .dropout = ReadDropout(call, {rows}, {rows, width})};
 }
 
-void LayerNormOp(const Call& call, Context& context) {
-  const RowNormParams norm = ReadRowNorm(call, call.Int("interleaved"));
-  const Dimensions shape = call.Shape("out", call.Rank("out"));
+RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm) {
+  return {.out = call.Get("d_out", {norm.rows, norm.width}),
+          .gamma = call.Gradient("gamma", {norm.width}),
+          .beta = call.Gradient("beta", {norm.width})};
+}
+
+static LayerNormParams ReadLayerNorm(const Call& call) {
+  RowNormParams norm = ReadRowNorm(call, call.Int("interleaved"));
+  norm.drops_input = norm.dropout && call.String("dropout_at") == "input";
+  const Dimensions shape = call.Shape(call.OutName(), call.Rank(call.OutName()));
   const Array x = call.Get("x", shape, norm.interleaved ? kByteDTypes : LayerNormParams::kDTypes);
-  LayerNorm({.x = x,
-             .residual = call.Optional("residual", shape, {x.dtype}),
-             .x_scales = ReadScales(call, "x", norm.rows),
-             .residual_scales = ReadScales(call, "residual", norm.rows),
-             .norm = norm},
-            context);
+  return {.x = x,
+          .residual = call.Optional("residual", shape, {x.dtype}),
+          .x_scales = ReadScales(call, "x", norm.rows),
+          .residual_scales = ReadScales(call, "residual", norm.rows),
+          .norm = norm};
+}
+
+void LayerNormOp(const Call& call, Context& context) { LayerNorm(ReadLayerNorm(call), context); }
+
+void LayerNormBackwardOp(const Call& call, Context& context) {
+  const LayerNormParams p = ReadLayerNorm(call);
+  const Dimensions shape{p.norm.rows, p.norm.width};
+  RowNormGradients d = ReadRowNormGradients(call, p.norm);
+  d.sum = call.Optional("d_sum", shape);
+  d.z = call.Optional("d_residual", shape);
+  d.dropped = call.Optional("d_x", shape);
+  d.bias = call.Gradient("bias", {p.norm.width});
+  LayerNormBackward({p, d}, context);
 }
 
 }  // namespace fb

@@ -5,7 +5,7 @@
 
 #include "ffi/call.h"
 #include "kernels/common/row_norm.h"
-#include "kernels/gemm/gemm.h"
+#include "kernels/encoder_layer/encoder_layer.h"
 
 namespace fb {
 
@@ -14,10 +14,18 @@ void QuantizeOp(const Call& call, Context& context);
 void EmbeddingOp(const Call& call, Context& context);
 void LinearOp(const Call& call, Context& context);
 void GemmOp(const Call& call, Context& context);
+// These two serve their backward calls too.
 void PackedAttentionOp(const Call& call, Context& context);
 void PaddedAttentionOp(const Call& call, Context& context);
+
 void UnpackOp(const Call& call, Context& context);
 void EncoderLayerOp(const Call& call, Context& context);
+void EncoderOp(const Call& call, Context& context);
+
+void LayerNormBackwardOp(const Call& call, Context& context);
+void EmbeddingBackwardOp(const Call& call, Context& context);
+void LinearBackwardOp(const Call& call, Context& context);
+void EncoderBackwardOp(const Call& call, Context& context);
 
 struct Op {
   std::string_view name;  // That of the primitive in Python.
@@ -34,6 +42,13 @@ inline constexpr Op kOps[] = {
     {"padded_attention", PaddedAttentionOp},
     {"unpack", UnpackOp},
     {"encoder_layer", EncoderLayerOp},
+    {"encoder", EncoderOp},
+    {"layer_norm_backward", LayerNormBackwardOp},
+    {"embedding_layer_norm_backward", EmbeddingBackwardOp},
+    {"linear_backward", LinearBackwardOp},
+    {"packed_attention_backward", PackedAttentionOp},
+    {"padded_attention_backward", PaddedAttentionOp},
+    {"encoder_backward", EncoderBackwardOp},
 };
 
 // The XLA FFI handler of kOps[index].
@@ -41,6 +56,9 @@ void* Handler(size_t index);
 
 // Parts of calls that several ops have.
 RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
+RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm);
 Activation ReadActivation(const Call& call);
+// All but `out` and the 8-bit operands.
+EncoderLayerParams ReadEncoderLayer(const Call& call, int index);
 
 }  // namespace fb

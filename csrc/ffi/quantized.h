@@ -20,7 +20,7 @@ struct Results {
 };
 
 inline Results ReadResults(const Call& call, const Dimensions& shape) {
-  const Array out = call.Get("out", shape, kFloatDTypes | kByteDTypes);
+  const Array out = call.Get(call.OutName(), shape, kFloatDTypes | kByteDTypes);
   if (SizeOf(out.dtype) > 1) return {out};
   const DType dtype = call.DTypeOption("float_dtype");
   return {call.Has("unquantized") ? call.Get("unquantized", shape, {dtype}) : Array{nullptr, dtype},

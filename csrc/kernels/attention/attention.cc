@@ -16,15 +16,20 @@ const Table<AttentionParams>& AttentionKernels() {
 }
 
 void ReserveScratch(AttentionParams& p, Context& context) {
-  p.work_counter = static_cast<int*>(context.ZeroedScratch(sizeof(int)));
+  p.work_counter = static_cast<int*>(context.ZeroedScratch(2 * sizeof(int)));
 }
 
-void Attention(const AttentionParams& p, Context& context) {
+void CheckLimits(const AttentionParams& p, int tile_rows) {
   if (p.head_size > kMaxHeadSize) {
     throw NoKernel("the head size is " + std::to_string(p.head_size) +
                    ", and kernels take at most " + std::to_string(kMaxHeadSize));
   }
-  if (p.MaxWorkItems(64) > kMaxExtent) throw NoKernel("there are over 2^30 sequences times heads");
+  if (p.MaxWorkItems(tile_rows) > kMaxExtent)
+    throw NoKernel("there are over 2^30 sequences times heads");
+}
+
+void Attention(const AttentionParams& p, Context& context) {
+  CheckLimits(p);
   Run(Select(AttentionKernels(), p, context), p, context);
 }
 

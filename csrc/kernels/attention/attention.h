@@ -9,6 +9,8 @@
 // unsigned 8 bits, and the output is divided by their sum.
 #pragma once
 
+#include "kernels/common/dropout.h"
+#include "kernels/common/heads.h"
 #include "kernels/common/quantized.h"
 #include "kernels/common/registry.h"
 
@@ -19,24 +21,9 @@ inline constexpr int kMaxHeadSize = 128;
 // A side of a window that hides nothing.
 inline constexpr int kUnlimited = 1 << 30;
 
-// [tokens, heads, head_size], where only the last axis must be contiguous.
-struct Heads : Array {
-  int64_t token_stride = 0, head_stride = 0;
-  int64_t slab_stride = 32;  // From each 32 columns to the next; more if they are interleaved.
-
-  bool IsInterleaved() const { return slab_stride != 32; }
-  bool IsAligned() const { return Array::IsAligned(token_stride | head_stride); }
-
-  template <class T>
-  FB_HOST_DEVICE T* At(int group, int token, int head) const {
-    return Group<T>(group) + token * token_stride + head * head_stride;
-  }
-};
-
 // [heads, tokens, key_tokens], with a stride of 0 where it is broadcast.
 struct PerScore : Array {
-  int64_t head_stride = 0, query_stride = 0;
-  int key_stride = 0;
+  int64_t head_stride = 0, query_stride = 0, key_stride = 0;
 };
 
 // What a kernel is compiled for. Each includes the one before.
@@ -54,6 +41,10 @@ struct AttentionParams {
   int copies = 1;
   Scales query_scale, key_scale, value_scale, out_scale;  // Positive scalars, for 8 bits.
   Array lse;  // Optional, dense float32 [tokens, heads].
+  // Optional, dense float32 [tokens, heads, 2], for the gradient: each row's largest score, and the
+  // binary logarithm of its weights' sum relative to that. With no key they are 0 and infinity.
+  Array statistics;
+  Dropout dropout;  // Of the probabilities, from a seed.
   float scale = 1;
   Array traced_scale;  // Optional float32 scalar, which takes the place of `scale`.
   bool tf32 = false;   // Whether float32 operands may be rounded to TF32.
@@ -75,10 +66,11 @@ struct AttentionParams {
   // Optional [heads, 2 * reach + 1], in any floating-point dtype, indexed by key minus query.
   Array relative_bias;
   int reach = 0;
+  int relative_step = 1;  // -1 for query minus key.
 
   // Start from the last sequences, which are still in L2 if the previous kernel ended there.
   bool descending = false;
-  int* work_counter = nullptr;  // Zeroed; set by ReserveScratch.
+  int* work_counter = nullptr;  // Two, since the gradient has two passes. Set by ReserveScratch.
 
   DType dtype() const { return query.dtype; }
 
@@ -86,6 +78,18 @@ struct AttentionParams {
     if (scale <= 0 || traced_scale || bias || mask || relative_bias) return Features::kAll;
     const bool windowed = window_left < tokens || window_right < key_tokens;
     return key_mask || windowed ? Features::kMasks : Features::kPlain;
+  }
+
+  // Whether all sequences fill their room, as far as the host can tell.
+  bool IsDense() const {
+    if (cu_seqlens) return sequences == 1 || int64_t{sequences} * max_seqlen == tokens;
+    return !query_length && !key_length;
+  }
+
+  // Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
+  bool NeedsBalancing() const {
+    if (cu_seqlens && !IsDense()) return true;
+    return key_tokens > 128 && !(IsDense() && features() == Features::kPlain);
   }
 
   // An upper bound on the (query tile, head) pairs of well-formed input.
@@ -101,6 +105,8 @@ Table<AttentionParams> AttentionKernelsSm75();
 const Table<AttentionParams>& AttentionKernels();
 
 void ReserveScratch(AttentionParams& params, Context& context);
+// Throws NoKernel if a call is past the limits of all kernels.
+void CheckLimits(const AttentionParams& params, int tile_rows = 64);
 void Attention(const AttentionParams& params, Context& context);
 
 }  // namespace fb

@@ -18,12 +18,26 @@
 
 #include <array>
 
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/masking.cuh"
-#include "kernels/attention/ragged_map.cuh"
 #include "kernels/attention/softmax.cuh"
-#include "kernels/common/hopper.cuh"
+#include "kernels/common/ragged_map.cuh"
 
 namespace fb::hopper_attention {
+
+// Zeroes the rows of a 16-bit tile that the key mask hides, as one of a warpgroup's threads.
+template <class Mask, class Tile>
+FB_DEVICE void ZeroHiddenKeys(const Mask& masking, int key, Tile& tile) {
+  constexpr int kThreadsPerRow = kWarpgroup / Tile::kRows;
+  const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
+  if (!masking.HasKey(key + row)) {
+    for (int column = thread % kThreadsPerRow * 8; column < Tile::kColumns;
+         column += 8 * kThreadsPerRow) {
+      tile.Unit(row, column) = {};
+    }
+  }
+  cutlass::arch::fence_view_async_shared();
+}
 
 // A conditional between things of different types.
 template <bool kFirst, class A, class B>
@@ -36,7 +50,7 @@ FB_DEVICE auto& Pick(A& a, B& b) {
 }
 
 // A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
-// kFeatures, kInterleaved and kColumns, to which heads are padded with zeros.
+// kFeatures, kDrops, kInterleaved and kColumns, to which heads are padded with zeros.
 template <class Element, class TileShape>
 struct Block {
   using T = Element;
@@ -62,7 +76,6 @@ struct Block {
     RaggedMap<Shape::kInterleaved> query, key, value, out;
     AttentionParams p;
     int max_items;
-    bool balances;  // Whether blocks claim items from the counter, and not in turn.
   };
 
   struct Storage {
@@ -105,29 +118,8 @@ struct Block {
     __syncwarp();
     Arrive(kStarted, kStarting);
 
-    int index = blockIdx.x, place = blockIdx.x;
-    WorkItem item = finder.Find(index);
-    WaitForPreviousKernel();
-    while (true) {
-      auto claim = [&] {
-        if (!args.balances) {
-          // Blocks move one place on in each round. Otherwise the first tiles of padded sequences,
-          // which hold the real tokens, would all go to the same blocks.
-          const bool wraps = ++place == gridDim.x;
-          index += wraps ? 1 : gridDim.x + 1;
-          if (wraps) place = 0;
-        } else if (Lane() == 0) {
-          index = atomicAdd(p.work_counter, 1);
-        }
-      };
-      // A short item cannot hide the claim's latency behind it, and a long one should not hoard.
-      const bool is_short = item.keys <= kKeys;
-      if (is_short) claim();
-      LoadItem(item);
-      if (item.rows == 0) return;
-      if (!is_short) claim();
-      item = finder.Find(__shfl_sync(kAllLanes, index, 0) + (args.balances ? gridDim.x : 0));
-    }
+    ForEachItem(finder, blockIdx.x, gridDim.x, p.work_counter, kKeys,
+                [&](const WorkItem& item) { LoadItem(item); });
   }
 
   FB_DEVICE void LoadItem(const WorkItem& item) {
@@ -247,6 +239,7 @@ struct Block {
     float converted[kKeys / 2];
     auto& scores = Pick<kInteger>(converted, products);
     uint32_t weights[kKeys / kDepth][4];
+    const ScoreDropout dropout(p, item);
     auto start_scores = [&] {
       shared.keys.AwaitFull(key_at);
       cute::warpgroup_arrive();
@@ -280,6 +273,7 @@ struct Block {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
       softmax.template Weigh<kInteger>(scores);
+      if (Shape::kDrops && p.dropout) dropout.Apply(scores, item.first + 16 * warp, key);
     };
     auto finish_sum = [&](RingPosition<kSummedStages> tile) {
       cute::warpgroup_wait<0>();
@@ -337,15 +331,7 @@ struct Block {
   FB_DEVICE void ZeroHiddenValues(const Mask& masking, int key, int consumer) {
     if (masking.HasAllKeys(key)) return;
     shared.values.AwaitFull(key_at);
-    constexpr int kThreadsPerRow = kWarpgroup / kKeys;
-    const int thread = threadIdx.x % kWarpgroup, row = thread / kThreadsPerRow;
-    if (!masking.HasKey(key + row)) {
-      for (int column = thread % kThreadsPerRow * 8; column < kColumns;
-           column += 8 * kThreadsPerRow) {
-        shared.value[key_at.stage].Unit(row, column) = {};
-      }
-    }
-    cutlass::arch::fence_view_async_shared();
+    ZeroHiddenKeys(masking, key, shared.value[key_at.stage]);
     Sync(consumer, kWarpgroup);
   }
 

@@ -8,8 +8,6 @@
 
 namespace fb {
 
-inline constexpr float kLog2E = 1.44269504f;
-
 template <int kTileKeys, Features kFeatures>
 class Masking {
   static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
@@ -48,6 +46,10 @@ class Masking {
     return all == ~0u;
   }
 
+  FB_DEVICE float Scale() const {
+    return kAll && p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
+  }
+
   // What turns the scores that Apply leaves into exponents of 2.
   FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E * input_scale_; }
 
@@ -62,9 +64,7 @@ class Masking {
     };
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
     if constexpr (kAll) {
-      const float scale =
-          input_scale_ *
-          (p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale);
+      const float scale = input_scale_ * Scale();
       ForEach([&](int i) { scores[i] *= scale; });
       if (p_.bias) {
         VisitFloat(p_.bias.dtype, [&]<class T>(T) {
@@ -76,7 +76,9 @@ class Masking {
           const int reach = p_.reach;
           const T* centre = p_.relative_bias.Group<const T>(item_.group) +
                             item_.head * int64_t{2 * reach + 1} + reach;
-          ForEach([&](int i) { scores[i] += float(centre[min(max(distance(i), -reach), reach)]); });
+          ForEach([&](int i) {
+            scores[i] += float(centre[p_.relative_step * min(max(distance(i), -reach), reach)]);
+          });
         });
       }
       if (p_.mask) {
@@ -124,8 +126,9 @@ class Masking {
     const T* head = array.Group<const T>(item_.group) + item_.head * array.head_stride;
     const T* rows[2] = {head + min(query + StripRow(0), p_.tokens - 1) * array.query_stride,
                         head + min(query + StripRow(1), p_.tokens - 1) * array.query_stride};
-    const int last = (p_.key_tokens - 1) * array.key_stride;
-    ForEach([&](int i) { f(i, rows[RowHalf(i)][min(key + StripColumn(i), last)]); });
+    ForEach([&](int i) {
+      f(i, rows[RowHalf(i)][min(key + StripColumn(i), p_.key_tokens - 1) * array.key_stride]);
+    });
   }
 
   const AttentionParams& p_;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/tile_copy.cuh"
@@ -118,6 +119,7 @@ __global__ void __launch_bounds__(kThreads)
       if (row < item.queries) {
         score(scores, key);
         softmax.Weigh(scores);
+        if (!Byte<T> && p.dropout) ScoreDropout(p, item).Apply(scores, item.first + row, key);
         softmax.Rescale(sums);
       }
 

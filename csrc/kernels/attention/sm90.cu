@@ -12,6 +12,7 @@ struct Serves {
   static constexpr bool kInterleaved = kSlabs;
   static constexpr int kColumns = kColumnCount;
   static constexpr Features kFeatures = kFeatureSet;
+  static constexpr bool kDrops = kFeatureSet == Features::kAll;
 };
 
 // On an H100, small independent blocks beat taller tiles on ragged batches: 72 us against 77 for
@@ -41,6 +42,12 @@ struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
 
+template <class Shape>
+struct Dropping : Shape {
+  static constexpr bool kDrops = true;
+  static constexpr int kBlocksPerSm = 3;
+};
+
 // In int8, tiles are half the size. On an H100 a fourth block gains 6% on ragged batches.
 template <int kColumns, bool kInterleaved = false>
 struct ShortInt8 : Serves<kColumns, Features::kPlain, kInterleaved> {
@@ -58,6 +65,7 @@ template <class Shape>
 bool Accepts(const AttentionParams& p, const Gpu&) {
   auto covers = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
   const int out_bytes = SizeOf(p.out.dtype);
+  if (p.dropout && !Shape::kDrops) return false;
   if (p.query.IsInterleaved() != Shape::kInterleaved) return false;
   if (Shape::kInterleaved && (p.head_size != Shape::kColumns || out_bytes != 1)) return false;
   const bool stores_halves = p.dtype() == DType::kInt8 ? out_bytes == 2 : p.out.dtype == p.dtype();
@@ -71,16 +79,10 @@ int MeanLength(const AttentionParams& p) {
   return p.cu_seqlens ? p.tokens / std::max(p.sequences, 1) : p.tokens;
 }
 
-// Whether all sequences fill their room, as far as the host can tell.
-bool IsDense(const AttentionParams& p) {
-  if (p.cu_seqlens) return p.sequences == 1 || int64_t{p.sequences} * p.max_seqlen == p.tokens;
-  return !p.query_length && !p.key_length;
-}
-
 // On an H100, 71 us against 79 at length 384, and 379 against 445 at 4,096.
 bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
   const int length = MeanLength(p), padded = CeilDiv(length, 192) * 192;
-  return IsDense(p) && 256 < length && (padded <= 1.06 * length || length >= 1024) &&
+  return p.IsDense() && 256 < length && (padded <= 1.06 * length || length >= 1024) &&
          p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
 }
 
@@ -93,12 +95,6 @@ bool PrefersTallInt8(const AttentionParams& p, const Gpu& gpu) {
 }
 
 bool PrefersMedium(const AttentionParams& p, const Gpu&) { return MeanLength(p) > 64; }
-
-// Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
-bool NeedsBalancing(const AttentionParams& p) {
-  if (p.cu_seqlens && !IsDense(p)) return true;
-  return p.key_tokens > 128 && !(IsDense(p) && p.features() == Features::kPlain);
-}
 
 template <class B>
 void LaunchBlocks(const AttentionParams& p, Context& context) {
@@ -116,8 +112,11 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   });
   const int blocks =
       std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
-  args.balances = blocks < args.max_items && NeedsBalancing(p);
-  if (args.balances) ClearScratch(context);
+  if (blocks < args.max_items && p.NeedsBalancing()) {
+    ClearScratch(context);
+  } else {
+    args.p.work_counter = nullptr;
+  }
   Launch(context, Kernel<B>, {blocks, B::kThreads, sizeof(typename B::Storage)}, args);
 }
 
@@ -149,6 +148,9 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<Long>("attention_sm90_long", PrefersLong),
       Row<Short>("attention_sm90_short"),
       Row<Masked>("attention_sm90_masked"),
+      Row<Dropping<Narrow>>("attention_sm90_narrow_dropout"),
+      Row<Dropping<Short>>("attention_sm90_short_dropout"),
+      Row<Dropping<Masked>>("attention_sm90_masked_dropout"),
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
       Row<WideGeneral>("attention_sm90_wide_general"),

@@ -20,7 +20,7 @@ struct GroupScales {
   FB_DEVICE void Update(const AttentionParams& p, int of_group) {
     if (of_group == group) return;
     group = of_group;
-    out = __fdividef(1, p.out_scale.At(group));
+    out = __fdividef(1, p.out_scale.At(group)) * p.dropout.scale;
     if constexpr (Byte<T>) {
       // It must not underflow to 0, which would turn hidden scores into NaN.
       scores = MaxKeepingNan(p.query_scale.At(group) * p.key_scale.At(group), 1e-30f);
@@ -117,7 +117,7 @@ class Softmax {
     }
   }
 
-  // Normalises the strip that starts at `row` of the item's tile, and writes its log-sum-exp.
+  // Normalises the strip that starts at `row` of the item's tile, and writes its statistics.
   template <int N>
   FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], float out_scale,
                         const AttentionParams& p, const WorkItem& item, int row) const {
@@ -136,16 +136,21 @@ class Softmax {
       // Floats may hold NaN, which a factor of 0 would not remove.
       out[i] = !kInteger && blind[RowHalf(i)] ? 0 : ToFloat(sums[i]) * factor[RowHalf(i)];
     }
-    if (!p.lse || Lane() % 4) return;
+    if (!(p.lse || p.statistics) || Lane() % 4) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = row + StripRow(half);
       if (own >= item.rows) break;
-      const int64_t token = item.origin + item.first + own;
-      p.lse.Group<float>(item.group)[token * p.heads + item.head] =
-          blind[half]
-              ? -INFINITY
-              : top_[half] * (log2_scale_ * kLn2) + (__logf(total[half]) - log2_steps_ * kLn2);
+      const int64_t at = int64_t{item.origin + item.first + own} * p.heads + item.head;
+      // Scores that are already scaled stay exact, since a bias may make them huge.
+      const float top = log2_scale_ == kLog2E ? top_[half] : top_[half] * (log2_scale_ * kLn2);
+      const float log2_total = __log2f(total[half]) - log2_steps_;
+      if (p.lse)
+        p.lse.Group<float>(item.group)[at] = blind[half] ? -INFINITY : top + log2_total * kLn2;
+      if (p.statistics) {
+        reinterpret_cast<float2*>(p.statistics.Group<float>(item.group))[at] =
+            blind[half] ? float2{0, INFINITY} : float2{top, log2_total};
+      }
     }
   }
 

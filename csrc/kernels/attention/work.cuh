@@ -121,4 +121,34 @@ class WorkFinder {
   int items_begin_ = 0, items_end_ = 0;
 };
 
+// Calls `f(item)` for the items of one of several persistent workers, and last for an empty one.
+// They claim items from a zeroed counter, or if that is null take them in turn.
+template <int kTileRows, class F>
+FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int workers, int* counter,
+                           int tile_keys, F f) {
+  int index = worker, place = worker;
+  WorkItem item = finder.Find(index);
+  WaitForPreviousKernel();
+  while (true) {
+    auto claim = [&] {
+      if (!counter) {
+        // Workers move one place on in each round. Otherwise the first tiles of padded sequences,
+        // which hold the real tokens, would all go to the same ones.
+        const bool wraps = ++place == workers;
+        index += wraps ? 1 : workers + 1;
+        if (wraps) place = 0;
+      } else if (Lane() == 0) {
+        index = atomicAdd(counter, 1);
+      }
+    };
+    // A short item cannot hide the claim's latency behind it, and a long one should not hoard.
+    const bool is_short = item.keys <= tile_keys;
+    if (is_short) claim();
+    f(item);
+    if (item.rows == 0) return;
+    if (!is_short) claim();
+    item = finder.Find(__shfl_sync(kAllLanes, index, 0) + (counter ? workers : 0));
+  }
+}
+
 }  // namespace fb

@@ -17,7 +17,9 @@ __global__ void ClearRegion(Region region) {
 template <class Unit>
 __global__ void ClearRows(Unit* data, int rows, int64_t row_units, Array count, int group_blocks) {
   const int group = blockIdx.x / group_blocks;
-  const int64_t first = RowCount(count, group, rows) * row_units, size = rows * row_units;
+  const int64_t first = count ? RowCount(count, group, rows) * row_units : 0,
+                size = rows * row_units;
+  ReleaseNextKernel();
   WaitForPreviousKernel();
   for (int64_t i = first + blockIdx.x % group_blocks * kThreads + threadIdx.x; i < size;
        i += group_blocks * kThreads) {
@@ -34,13 +36,13 @@ void ClearScratch(Context& context) {
   Launch(context, ClearRegion, {blocks, kThreads}, region);
 }
 
-void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
-                    Context& context) {
-  if (context.planning()) return;
+// Without a count, this clears all rows.
+static void LaunchRows(const Array& array, int groups, int rows, int64_t width, const Array& count,
+                       Context& context) {
   auto launch = [&]<class Unit>(Unit* data) {
-    const int64_t row_units = int64_t{width} * SizeOf(array.dtype) / sizeof(Unit);
+    const int64_t row_units = width * SizeOf(array.dtype) / sizeof(Unit);
     const int group_blocks = std::min<int64_t>(CeilDiv(rows * row_units, kThreads),
-                                               CeilDiv(4 * context.gpu().multiprocessors, groups));
+                                               CeilDiv(8 * context.gpu().multiprocessors, groups));
     Launch(context, ClearRows<Unit>, {int64_t{groups} * group_blocks, kThreads}, data, rows,
            row_units, count, group_blocks);
   };
@@ -49,6 +51,15 @@ void ClearSpareRows(const Array& array, int groups, int rows, int width, const A
   } else {
     launch(static_cast<uint16_t*>(array.data));
   }
+}
+
+void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
+                    Context& context) {
+  LaunchRows(array, groups, rows, width, count, context);
+}
+
+void ClearArray(const Array& array, int64_t size, Context& context) {
+  LaunchRows({array.data, array.dtype}, 1, 1, size, {}, context);
 }
 
 }  // namespace fb

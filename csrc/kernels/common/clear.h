@@ -12,4 +12,7 @@ void ClearScratch(Context& context);
 void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
                     Context& context);
 
+// Zeroes the first `size` elements, of 16 or 32 bits.
+void ClearArray(const Array& array, int64_t size, Context& context);
+
 }  // namespace fb

@@ -57,6 +57,13 @@ void* Context::Scratch(int64_t bytes) {
   return start;
 }
 
+Context::ScratchScope::~ScratchScope() {
+  context_.scratch_top_ = top_;
+  if (static_cast<void*>(context_.uncleared_.data) >= context_.scratch_ + top_) {
+    context_.uncleared_ = {};
+  }
+}
+
 void* Context::ZeroedScratch(int64_t bytes) {
   auto* start = static_cast<uint4*>(Scratch(bytes));
   if (!uncleared_.data) uncleared_.data = start;

@@ -19,6 +19,9 @@ struct NoKernel : std::runtime_error {
 // Throws if a CUDA call failed.
 void Check(cudaError_t status, const char* what);
 
+// Scratch is sized for this many, so that it suffices wherever an exported program runs.
+inline constexpr int kMostMultiprocessors = 160;
+
 struct Gpu {
   int sm;  // The compute capability, as in 90.
   int multiprocessors;
@@ -52,6 +55,23 @@ class Context {
   int64_t scratch_used() const { return scratch_used_; }
 
   void* Scratch(int64_t bytes);
+
+  // `size` elements of scratch for each group.
+  Array ScratchArray(int groups, int64_t size, DType dtype) {
+    return {Scratch(groups * size * SizeOf(dtype)), dtype, size};
+  }
+
+  // Scratch that is taken within a scope is free again after it.
+  class ScratchScope {
+   public:
+    explicit ScratchScope(Context& context) : context_(context), top_(context.scratch_top_) {}
+    ScratchScope(const ScratchScope&) = delete;
+    ~ScratchScope();
+
+   private:
+    Context& context_;
+    const int64_t top_;
+  };
 
   // Scratch that the next request may hand out again.
   void* TemporaryScratch(int64_t bytes);

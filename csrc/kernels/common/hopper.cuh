@@ -77,9 +77,9 @@ struct alignas(1024) SwizzledTile {
   }
 
   template <class T>
-  FB_DEVICE Vector<T, 8> LoadResults(int column) {
+  FB_DEVICE Vector<T, 8> LoadResults(int column, int row = 0) {
     Vector<T, 8> v;
-    cute::SM75_U32x4_LDSM_N::copy(Unit(Lane() % 16, column + Lane() / 16 * 8), v.items[0],
+    cute::SM75_U32x4_LDSM_N::copy(Unit(row + Lane() % 16, column + Lane() / 16 * 8), v.items[0],
                                   v.items[1], v.items[2], v.items[3]);
     return v;
   }

@@ -24,7 +24,7 @@ struct Grid {
 template <class... Args>
 void Launch(Context& context, void (*kernel)(Args...), const Grid& grid,
             const std::type_identity_t<Args>&... args) {
-  if (grid.blocks == 0) return;
+  if (grid.blocks == 0 || context.planning()) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the call needs too many blocks");
   if (grid.shared_bytes > 48 << 10) {
     // The limit is per device, and setting it again costs less than a cache that knows this.

@@ -14,6 +14,7 @@ using Half = __half;
 using BFloat16 = __nv_bfloat16;
 
 inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr float kLog2E = 1.44269504f;
 
 // Calls `f(T{})` with the C++ type of a floating-point dtype.
 #pragma nv_exec_check_disable

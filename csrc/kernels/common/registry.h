@@ -88,4 +88,13 @@ void Run(const Kernel<Params>& kernel, const Params& params, Context& context) {
   }
 }
 
+// Selects and runs a kernel whose launch takes scratch, and so has to be called while planning too.
+template <class Params>
+void RunWithScratch(const Table<Params>& table, const Params& params, Context& context) {
+  const Kernel<Params>& kernel = Select(table, params, context);
+  if (context.planning()) context.planned_kernels().push_back(kernel.name);
+  const Context::ScratchScope scope(context);
+  kernel.launch(params, context);
+}
+
 }  // namespace fb

@@ -5,14 +5,14 @@
 // a row that is too wide for its registers three or four times instead.
 //
 // Params has a `norm`. A Source supplies rows from inputs: `Fetch(row, columns)` starts its loads,
-// and `AddTo(z, columns)` uses them.
+// and `AddTo<kGeneral>(z, columns, drop)` uses them. It calls `drop()` once z holds just what
+// an input's dropout applies to. Options that make Params `IsGeneral()` need kGeneral.
 #pragma once
 
 #include <functional>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/row_norm.h"
-#include "kernels/common/row_segment.cuh"
+#include "kernels/common/row_dropout.cuh"
 
 namespace fb {
 
@@ -68,12 +68,19 @@ struct RowNormStorage {
   }
 };
 
-// kResident says that the row fits in one segment. Without kEightBits there is a norm, and no
-// 8-bit result: its code would cost the others registers.
-template <class Params, class Source, class Shape, bool kResident, bool kEightBits, int kMinBlocks>
+// What a kernel is compiled for, since the code of one would cost the others registers.
+enum class RowMode {
+  kPlain,
+  kGeneral,    // Dropout, and the source's rarer options.
+  kEightBits,  // Those options, 8-bit input or results, and rows with no norm.
+};
+
+// kResident says that the row fits in one segment.
+template <class Params, class Source, class Shape, bool kResident, RowMode kMode, int kMinBlocks>
 __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     RowNormKernel(const __grid_constant__ Params params, int group_blocks) {
   using Storage = RowNormStorage<Shape>;
+  constexpr bool kEightBits = kMode == RowMode::kEightBits;
   static_assert(sizeof(Storage) <= kSm75SharedBytes && (kResident || Shape::kThreads > 32));
   extern __shared__ uint4 row_norm_shared[];
   Storage& shared = *reinterpret_cast<Storage*>(row_norm_shared);
@@ -103,9 +110,11 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     shared.Keep(Storage::kGamma, p.gamma, group, columns, prescaled ? factor : 1);
     shared.Keep(Storage::kBeta, p.beta, group, columns, prescaled ? factor : 1);
   };
+  std::conditional_t<kMode == RowMode::kGeneral, RowDropout<Shape>, NoRowDropout> dropout(p, group);
   auto assemble = [&] {
+    dropout.Draw(row, columns);
     ForEachValue<Shape>([&](int i) { z.Set(i, shared.Get(Storage::kBias, i)); });
-    source.AddTo(z, columns);
+    source.template AddTo<kMode != RowMode::kPlain>(z, columns, [&] { dropout.Apply(z, true); });
   };
   auto for_each_segment = [&](auto f) {
     if constexpr (kResident) {
@@ -158,6 +167,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     float magnitude = 0;
     for_each_segment([&] {
       normalize();
+      dropout.Apply(z, false);
       if (!kEightBits || p.out) columns.Store(z, p.out, group, row);
       if (!kEightBits) return;
       rotate();

@@ -1,9 +1,19 @@
 // The part of Params that the layer norm and the embedding share: normalising rows.
 #pragma once
 
+#include "kernels/common/dropout.h"
 #include "kernels/common/quantized.h"
 
 namespace fb {
+
+// Whether rows, whose width is a multiple of 8, can be moved 8 values at a time.
+inline bool HasVectors(const Array& array) {
+  return array.IsAligned(0, SizeOf(array.dtype) == 1 ? 8 : 16);
+}
+
+inline bool HaveVectors(std::initializer_list<Array> arrays) {
+  return std::ranges::all_of(arrays, HasVectors);
+}
 
 // out = (z - mean) / sqrt(variance + epsilon) * gamma + beta, for rows z that the op supplies.
 struct RowNormParams {
@@ -18,11 +28,28 @@ struct RowNormParams {
   Array bias;                // Optional, like gamma: a term of every z.
   QuantizedOut quantized;    // The same as out, in 8 bits.
   bool interleaved = false;  // Whether all 8-bit arrays are [width / 32, rows, 32].
+  Dropout dropout;           // Of out, or with drops_input of a term of z that the op chooses.
+  bool drops_input = false;
+
+  bool HasVectors() const {
+    return width % 8 == 0 && HaveVectors({gamma, beta, bias, out, sum, quantized, dropout.mask});
+  }
 };
 
-// Whether rows, whose width is a multiple of 8, can be moved 8 values at a time.
-inline bool HasVectors(const Array& array) {
-  return array.IsAligned(0, SizeOf(array.dtype) == 1 ? 8 : 16);
-}
+// The cotangents of a norm, of which all but the first are optional.
+struct RowNormGradients {
+  Array out, sum;           // Given: dense [rows, width], in any floating-point dtype.
+  Array z, dropped;         // Results like those: for z, and for its term that passes the dropout.
+  Array gamma, beta, bias;  // Results, float32 [width]. That of the bias passes the dropout.
+};
+
+// The Params of an op's gradient. The norm's results are not used.
+template <class Forward>
+struct RowNormBackward {
+  Forward forward;
+  RowNormGradients d;
+
+  DType dtype() const { return forward.dtype(); }
+};
 
 }  // namespace fb

@@ -12,6 +12,8 @@ namespace fb {
 
 template <class Params, template <class, class> class Source>
 class RowNormTable {
+  using enum RowMode;
+
  public:
   // The registry rows of an op: a warp for each row, a block for each row, and any alignment.
   static Table<Params> Make(const char* warp, const char* block, const char* scalar) {
@@ -26,8 +28,8 @@ class RowNormTable {
   static Kernel<Params> Interleaved(const char* name) {
     auto launch = [](const Params& p, Context& context) {
       if (p.norm.width > 768)
-        return LaunchShape<int8_t, RowShape<8, 4, 16, 2>, true, true>(p, context);
-      LaunchShape<int8_t, RowShape<4, 4, 16, 3>, true, true>(p, context);
+        return LaunchShape<int8_t, RowShape<8, 4, 16, 2>, true, kEightBits>(p, context);
+      LaunchShape<int8_t, RowShape<4, 4, 16, 3>, true, kEightBits>(p, context);
     };
     return {{name, kByteDTypes, 75, kAnyLaterSm},
             launch,
@@ -37,9 +39,7 @@ class RowNormTable {
 
  private:
   static bool Vectorizes(const Params& p, const Gpu&) {
-    const RowNormParams& n = p.norm;
-    const Array arrays[] = {n.gamma, n.beta, n.bias, n.out, n.sum, n.quantized};
-    return n.width % 8 == 0 && p.InputsAreAligned() && std::ranges::all_of(arrays, HasVectors);
+    return p.norm.HasVectors() && p.InputsAreAligned();
   }
 
   static bool NeedsNoButterflies(const Params& p, const Gpu&) {
@@ -50,24 +50,26 @@ class RowNormTable {
     return p.norm.width <= 1024 && Vectorizes(p, gpu);
   }
 
-  // Calls `f(T{}, eight_bits)`. int8 stands for both 8-bit types.
+  template <RowMode kMode>
+  using Mode = std::integral_constant<RowMode, kMode>;
+
+  // Calls `f(T{}, mode)`. int8 stands for both 8-bit types.
   template <class F>
   static void Visit(const Params& p, F f) {
     if constexpr (Params::kDTypes.contains(DType::kInt8)) {
-      if (SizeOf(p.dtype()) == 1) return f(int8_t{}, std::true_type{});
+      if (SizeOf(p.dtype()) == 1) return f(int8_t{}, Mode<kEightBits>{});
     }
     VisitFloat(p.dtype(), [&](auto t) {
-      p.norm.quantized ? f(t, std::true_type{}) : f(t, std::false_type{});
+      if (p.norm.quantized) return f(t, Mode<kEightBits>{});
+      p.IsGeneral() ? f(t, Mode<kGeneral>{}) : f(t, Mode<kPlain>{});
     });
   }
 
   static void LaunchWarps(const Params& p, Context& context) {
-    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
-      auto launch = [&]<class Shape>(Shape) {
-        LaunchShape<T, Shape, true, kEightBits>(p, context);
-      };
+    Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
+      auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kMode>(p, context); };
       const int width = p.norm.width;
-      if constexpr (!kEightBits) {
+      if constexpr (kMode == kPlain) {
         if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});
       }
       if (width <= 512) return launch(RowShape<32, 1, 8, 2>{});
@@ -81,28 +83,28 @@ class RowNormTable {
     using Shape = RowShape<32, kRowNormWarps, kSize, kCount>;
     using Narrow = RowShape<32, kRowNormWarps, kSize, kCount / 2>;
     const int width = p.norm.width;
-    Visit(p, [&]<class T, bool kEightBits>(T, std::bool_constant<kEightBits>) {
-      if constexpr (!kEightBits) {
-        if (width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, false>(p, context);
+    Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
+      if constexpr (kMode == kPlain) {
+        if (width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, kMode>(p, context);
       }
-      if constexpr (!kEightBits || kSize > 1) {
-        if (width <= Shape::kColumns) return LaunchShape<T, Shape, true, kEightBits>(p, context);
+      if constexpr (kMode == kPlain || kSize > 1) {
+        if (width <= Shape::kColumns) return LaunchShape<T, Shape, true, kMode>(p, context);
       }
-      LaunchShape<T, std::conditional_t<kEightBits, Narrow, Shape>, false, kEightBits>(p, context);
+      LaunchShape<T, std::conditional_t<kMode == kPlain, Shape, Narrow>, false, kMode>(p, context);
     });
   }
 
   // So many fit in the registers, if the compiler is told to try. Elsewhere it matters little.
-  template <class T, class Shape, bool kEightBits>
+  template <class T, class Shape, RowMode kMode>
   static constexpr int BlocksPerSm() {
-    if (sizeof(T) <= 2 && Shape::kValues == 24) return kEightBits ? 5 : 6;
+    if (sizeof(T) <= 2 && Shape::kValues == 24) return kMode == kPlain ? 6 : 5;
     if (!Byte<T>) return 1;
     return Shape::kValues < 24 ? 5 : Shape::kThreads == 32 ? 4 : 3;
   }
 
-  template <class T, class Shape, bool kResident, bool kEightBits>
+  template <class T, class Shape, bool kResident, RowMode kMode>
   static void LaunchShape(const Params& p, Context& context) {
-    constexpr int kMinBlocks = BlocksPerSm<T, Shape, kEightBits>();
+    constexpr int kMinBlocks = BlocksPerSm<T, Shape, kMode>();
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
     const int sms = context.gpu().multiprocessors;
     if (Byte<T>) {
@@ -114,8 +116,7 @@ class RowNormTable {
       // 27.3 us at 16,384 x 768, against 28.0 with four.
       group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
     }
-    Launch(context,
-           RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kEightBits, kMinBlocks>,
+    Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMode, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
            p, group_blocks);
   }

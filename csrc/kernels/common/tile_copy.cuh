@@ -1,6 +1,7 @@
 // Moves tiles into shared memory and results out, for the kernels that run on every GPU.
 #pragma once
 
+#include <algorithm>
 #include <cute/arch/copy_sm80.hpp>
 
 #include "kernels/common/bytes.cuh"
@@ -28,22 +29,27 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
                         int64_t slab_stride = 32) {
   auto copy = [&]<class Unit>(Unit) {
     constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
-    static_assert(kThreads % kUnits == 0 && kRows * kUnits % kThreads == 0);
-    const int first_row = threadIdx.x / kUnits, column = threadIdx.x % kUnits * kSize;
-    const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
+    // Few threads take several turns along a row.
+    constexpr int kAcross = std::min(kUnits, kThreads), kDown = kThreads / kAcross;
+    static_assert(kThreads % kAcross == 0 && kUnits % kAcross == 0 && kRows % kDown == 0);
+#pragma unroll 1
+    for (int turn = 0; turn < kUnits; turn += kAcross) {
+      const int first_row = threadIdx.x / kAcross, column = (turn + threadIdx.x % kAcross) * kSize;
+      const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
 #pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
-    for (int row = first_row, i = 0; i < kRows * kUnits / kThreads; ++i) {
-      const bool present = column < columns && has_row(row);
-      Unit& to = reinterpret_cast<Unit&>(tile[row * Pitch<T>(kColumns) + column]);
-      const Unit& unit = *reinterpret_cast<const Unit*>(from);
-      if constexpr (Arch::kAmpere && sizeof(Unit) == 16) {
-        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(unit, to, present);
-      } else if constexpr (Arch::kAmpere && sizeof(Unit) == 4) {
-        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(unit, to, present);
-      } else {
-        to = present ? unit : Unit{};
+      for (int row = first_row, i = 0; i < kRows / kDown; ++i) {
+        const bool present = column < columns && has_row(row);
+        Unit& to = reinterpret_cast<Unit&>(tile[row * Pitch<T>(kColumns) + column]);
+        const Unit& unit = *reinterpret_cast<const Unit*>(from);
+        if constexpr (Arch::kAmpere && sizeof(Unit) == 16) {
+          cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(unit, to, present);
+        } else if constexpr (Arch::kAmpere && sizeof(Unit) == 4) {
+          cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(unit, to, present);
+        } else {
+          to = present ? unit : Unit{};
+        }
+        row += kDown, from += kDown * stride;
       }
-      row += kThreads / kUnits, from += kThreads / kUnits * stride;
     }
   };
   const int unit_bytes = UnitBytes(source, stride, min(columns, kColumns));
@@ -53,6 +59,16 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
     copy(uint32_t{});
   } else if constexpr (sizeof(T) < 4) {
     copy(std::conditional_t<Byte<T>, uint8_t, uint16_t>{});
+  }
+}
+
+// Starts to copy a float to shared memory, or a zero unless `present`.
+template <class Arch>
+FB_DEVICE void CopyFloat(float& to, const float& from, bool present) {
+  if constexpr (Arch::kAmpere) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(from, to, present);
+  } else {
+    to = present ? from : 0;
   }
 }
 

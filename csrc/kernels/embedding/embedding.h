@@ -1,13 +1,16 @@
-// out[t] = norm(sum over i of tables[i][ids[i][t]]), summed in float32.
+// out[t] = dropout(norm(combine over i of tables[i][ids[i][t]])), in float32, and its gradients.
 // An id outside its table reads nothing and makes its row NaN.
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/common/registry.h"
 #include "kernels/common/row_norm.h"
 
 namespace fb {
+
+enum class Combine : uint8_t { kAdd, kAddGelu, kMultiply };
 
 struct EmbeddingParams {
   // One for each lane of a warp.
@@ -22,9 +25,11 @@ struct EmbeddingParams {
 
   RowNormParams norm;
   int tables = 0;
+  Combine combine = Combine::kAdd;
   Lookup lookups[kMaxTables];
 
   DType dtype() const { return lookups[0].table.dtype; }
+  bool IsGeneral() const { return norm.dropout || combine != Combine::kAdd; }
   bool InputsAreAligned() const {
     return std::ranges::all_of(lookups, [](const Lookup& x) { return x.table.IsAligned(); });
   }
@@ -35,5 +40,15 @@ const Table<EmbeddingParams>& EmbeddingKernels();
 inline void Embedding(const EmbeddingParams& params, Context& context) {
   Run(Select(EmbeddingKernels(), params, context), params, context);
 }
+
+// Optional, dense float32 [height, width]. They are summed by atomics, in no fixed order.
+using TableGradients = std::array<Array, EmbeddingParams::kMaxTables>;
+
+using EmbeddingBackwardParams = RowNormBackward<EmbeddingParams>;
+
+const Table<EmbeddingBackwardParams>& EmbeddingBackwardKernels();
+
+void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_tables,
+                       Context& context);
 
 }  // namespace fb

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "kernels/attention/attention.h"
 #include "kernels/common/clear.h"
 
 namespace fb {
@@ -18,15 +17,36 @@ struct Rows {
 
 }  // namespace
 
+AttentionParams EncoderLayerParams::Attending(const Matrix& qkv, const Matrix& attended) const {
+  return {.groups = groups,
+          .tokens = tokens,
+          .key_tokens = tokens,
+          .heads = heads,
+          .key_heads = heads,
+          .head_size = width / heads,
+          .query = HeadsOf(qkv),
+          .key = HeadsOf(qkv, width),
+          .value = HeadsOf(qkv, 2 * width),
+          .out = HeadsOf(attended),
+          .copies = attention_terms,
+          .scale = float(1 / std::sqrt(width / heads)),
+          .tf32 = tf32,
+          .cu_seqlens = cu_seqlens,
+          .sequences = sequences,
+          .max_seqlen = max_seqlen,
+          .zero_spare_rows = false,
+          .relative_bias = relative_bias,
+          .reach = reach,
+          .descending = !descending};
+}
+
 void EncoderLayer(const EncoderLayerParams& p, Context& context) {
   using Projection = EncoderLayerParams::Projection;
   const DType dtype = p.x.dtype;
   const bool quantized = bool(p.operand);
-  const int head_size = p.width / p.heads;
-  const Array token_count = p.cu_seqlens.Offset(p.sequences);
+  const Array token_count = p.TokenCount();
   auto allocate = [&](int width, DType of) {
-    const int64_t size = int64_t{p.tokens} * width;
-    return Array{context.Scratch(p.groups * size * SizeOf(of)), of, size};
+    return context.ScratchArray(p.groups, int64_t{p.tokens} * width, of);
   };
   auto floats_at = [&](void* data, int width) {
     return Matrix{{data, dtype, int64_t{p.tokens} * width}, width};
@@ -77,28 +97,8 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
     ReserveScratch(gemm, context);
     return gemm;
   };
-  auto heads_of = [&](const Matrix& matrix, int column) {
-    return Heads{matrix.Offset(column), matrix.stride, head_size};
-  };
   const auto to_qkv = project(x, p.qkv, qkv, {}, Activation::kNone, p.descending);
-  AttentionParams attention{.groups = p.groups,
-                            .tokens = p.tokens,
-                            .key_tokens = p.tokens,
-                            .heads = p.heads,
-                            .key_heads = p.heads,
-                            .head_size = head_size,
-                            .query = heads_of(qkv.floats, 0),
-                            .key = heads_of(qkv.floats, p.width),
-                            .value = heads_of(qkv.floats, 2 * p.width),
-                            .out = heads_of(attended.Operand(), 0),
-                            .copies = p.attention_terms,
-                            .scale = float(1 / std::sqrt(head_size)),
-                            .tf32 = p.tf32,
-                            .cu_seqlens = p.cu_seqlens,
-                            .sequences = p.sequences,
-                            .max_seqlen = p.max_seqlen,
-                            .zero_spare_rows = false,
-                            .descending = !p.descending};
+  AttentionParams attention = p.Attending(qkv.floats, attended.Operand());
   ReserveScratch(attention, context);
   const auto to_normed =
       project(attended, p.attention_out, normed, x.floats, Activation::kNone, p.descending);

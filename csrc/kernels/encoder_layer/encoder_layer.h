@@ -4,6 +4,7 @@
 // and int8 rotated and with a scale for each token.
 #pragma once
 
+#include "kernels/attention/attention.h"
 #include "kernels/gemm/gemm.h"
 
 namespace fb {
@@ -22,6 +23,8 @@ struct EncoderLayerParams {
   QuantizedOut operand, next_operand;
   Array cu_seqlens;  // int32 [sequences + 1].
   int sequences = 0, max_seqlen = 0;
+  Array relative_bias;  // As in AttentionParams.
+  int reach = 0;
   Projection qkv, attention_out, up, down;
   // 2 if an 8-bit attention_out has two terms, one after the other in depth.
   int attention_terms = 1;
@@ -30,6 +33,16 @@ struct EncoderLayerParams {
   bool tf32 = false;
   bool zero_spare_rows = true;  // Else rows after the last sequence are unspecified.
   bool descending = false;      // The first kernel's direction; see GemmParams.
+
+  Array TokenCount() const { return cu_seqlens.Offset(sequences); }
+
+  // The heads of a matrix, from a column on.
+  Heads HeadsOf(const Matrix& matrix, int column = 0) const {
+    return {matrix.Offset(column), matrix.stride, width / heads};
+  }
+
+  // The layer's attention, with nothing reserved.
+  AttentionParams Attending(const Matrix& qkv, const Matrix& attended) const;
 };
 
 void EncoderLayer(const EncoderLayerParams& params, Context& context);

@@ -1,46 +1,12 @@
 // The element-wise part of the epilogue, which all GEMM kernels share.
 #pragma once
 
+#include "kernels/common/activation.cuh"
 #include "kernels/common/fragments.cuh"
 #include "kernels/common/quantize.cuh"
 #include "kernels/gemm/gemm.h"
 
 namespace fb {
-
-// What an activation's argument must be multiplied by beforehand. Its scales take that up for free.
-FB_DEVICE float ArgumentScale(Activation activation) {
-  return activation == Activation::kGelu || activation == Activation::kGeluTanh ? 0.5f : 1.f;
-}
-
-// The GELUs take h = x / 2, and are h + h tanh(u) for a polynomial u.
-template <bool kFast>
-struct Activations {
-  FB_DEVICE static float Tanh(float x) {
-    if constexpr (!kFast) return tanhf(x);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
-
-  FB_DEVICE static float Gelu(float h) {
-    if constexpr (!kFast) return h * erfcf(-1.41421356f * h);
-    // A fit of the erf form, within 3e-5 of it, that costs one hardware tanh.
-    const float s = fminf(h * h, 12.25f);
-    return fmaf(h, Tanh(h * (1.5950158f + s * (0.2960448f - 0.01124864f * s))), h);
-  }
-
-  // With `coarse` it is a fit of the erf form too, within 3e-4, which is enough for 8 bits.
-  FB_DEVICE static float GeluTanh(float h, bool coarse) {
-    const float linear = coarse ? 1.6003142f : 1.5957691f, cubic = coarse ? 0.2776072f : 0.2854193f;
-    return fmaf(h, Tanh(h * fmaf(cubic, h * h, linear)), h);
-  }
-
-  // Unlike fmaxf, this keeps NaN.
-  FB_DEVICE static float Relu(float x) { return x < 0 ? 0 : x; }
-
-  FB_DEVICE static float Silu(float x) {
-    return kFast ? __fdividef(x, 1 + __expf(-x)) : x / (1 + expf(-x));
-  }
-};
 
 // A thread's results: kStrips strips of 16 rows by kColumns columns.
 template <int kStrips, int kColumns, class Value = float>

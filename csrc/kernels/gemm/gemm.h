@@ -2,12 +2,11 @@
 // Sums have 32 bits, but for those of fp8 where `tf32` allows less.
 #pragma once
 
+#include "kernels/common/activation.h"
 #include "kernels/common/quantized.h"
 #include "kernels/common/registry.h"
 
 namespace fb {
-
-enum class Activation : uint8_t { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh };
 
 // Row-major, with `stride` elements from one row to the next.
 struct Matrix : Array {
@@ -27,11 +26,18 @@ struct GemmParams {
   // [m, n], in any floating-point dtype. Beside `quantized` it is optional, but still has a dtype.
   Matrix out;
   QuantizedOut quantized;
+  // Floats that are transposed have no activation or norm.
   bool transpose_a = false, transpose_b = false;
   bool tf32 = false;  // Whether float32 operands, and sums of fp8, may be about as coarse as TF32.
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
   Array bias;         // Optional [n], in any floating-point dtype.
   Activation activation = Activation::kNone;
+  // Optional [m, n] in the dtype of a: receives the activation's arguments, for its gradient. Then
+  // no operand is transposed.
+  Matrix arguments;
+  // If set, c holds such arguments. It is not added: this activation's slope there is a factor.
+  // Then b alone is transposed.
+  Activation slope = Activation::kNone;
 
   // Optional [n], in any floating-point dtype. With a norm, out is dense.
   Array norm_gamma, norm_beta;
@@ -52,7 +58,7 @@ struct GemmParams {
 };
 
 // The most blocks, of 128 rows each, that exchange row statistics, and the bytes they need a row.
-inline constexpr int kMaxExchangingBlocks = 160;
+inline constexpr int kMaxExchangingBlocks = kMostMultiprocessors;
 inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;
 
 Table<GemmParams> GemmKernelsSm90();

@@ -12,6 +12,9 @@ namespace fb::hopper_gemm {
 
 enum class Scaling { kNoBytes, kStaticFloat8, kStaticInt8, kByRow, kRotated };
 
+// Whether it saves the activation's arguments, or takes them as c.
+enum class Training { kNone, kSaves, kDifferentiates };
+
 // What an epilogue does. Most kernels read that from the call. One that has it `fixed` has no
 // branch between steps, so that their loads, special functions and arithmetic overlap.
 struct Steps {
@@ -22,6 +25,7 @@ struct Steps {
   bool adds = false, norms = false, stores_floats = false;
   Scaling scaling = Scaling::kNoBytes;
   bool either_operands = false;  // Whether `operands` and `scales_rows` are the call's even so.
+  Training training = Training::kNone;  // Always the kernel's own.
 
   FB_HOST_DEVICE static Steps Of(const GemmParams& p, bool fixed) {
     const QuantizedOut& out = p.quantized;
@@ -131,19 +135,59 @@ struct Epilogue {
     const float alpha = brief.alpha;
     acc.Scale([&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
               [&](int value) { return parameter(brief.bias, value); });
-    acc.template Activate<true>(steps.activation, kScaled && !steps.stores_floats && !steps.norms);
 
-    if (const float beta = brief.beta; steps.adds && beta != 0) {
+    const float beta = brief.beta;
+    const bool adds = steps.adds && beta != 0;
+    // Calls `f(strip, column, its 8 results)` for each 16 columns.
+    auto for_each_part = [&](auto f) {
       await_staging();
 #pragma unroll
       for (int strip = 0; strip < Shape::kStrips; ++strip) {
 #pragma unroll
         for (int column = 0; column < Shape::kColumns; column += 16) {
-          const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
-#pragma unroll
-          for (int j = 0; j < 8; ++j) acc.values[strip][column / 2 + j] += beta * c[j];
+          f(staging[strip], column, acc.values[strip] + column / 2);
         }
       }
+    };
+    if constexpr (kSteps.training == Training::kNone) {
+      acc.template Activate<true>(steps.activation,
+                                  kScaled && !steps.stores_floats && !steps.norms);
+      if (adds) {
+        for_each_part([&](Strip& strip, int column, float* x) {
+          const Vector<T, 8> c = strip.template LoadResults<T>(column);
+#pragma unroll
+          for (int j = 0; j < 8; ++j) x[j] += beta * c[j];
+        });
+      }
+    } else if constexpr (kSteps.training == Training::kSaves) {
+      if (adds) {
+        // The arguments take the place of c in the strips.
+        for_each_part([&](Strip& strip, int column, float* x) {
+          const Vector<T, 8> c = strip.template LoadResults<T>(column);
+          __syncwarp();
+          strip.template StoreResults<T>(column, x);
+          Accumulator<1, 16> part;
+          part.ForEach([&](float& own, int, int j) { own = x[j]; });
+          part.Activate<true>(p.activation);
+          part.ForEach([&](float own, int, int j) { x[j] = fmaf(beta, c[j], own); });
+        });
+#pragma unroll
+        for (int strip = 0; strip < Shape::kStrips; ++strip) {
+          Send(staging[strip], strip, args.arguments, brief.tile);
+        }
+      } else {
+        await_staging();
+        Store<T, Strip>(acc, args.arguments, brief.tile, staging);
+        acc.template Activate<true>(p.activation);
+      }
+    } else {
+      VisitActivation(p.slope, [&]<Activation kActivation>() {
+        for_each_part([&](Strip& strip, int column, float* x) {
+          const Vector<T, 8> c = strip.template LoadResults<T>(column);
+#pragma unroll
+          for (int j = 0; j < 8; ++j) x[j] *= Activations<true>::Slope<kActivation>(c[j]);
+        });
+      });
     }
     if (steps.norms) {
       Exchange(brief.tile).Normalize(acc, [&](float x, int value) {
@@ -152,6 +196,7 @@ struct Epilogue {
     }
     if (!kScaled || steps.stores_floats) {
       await_staging();
+      if (kSteps.training == Training::kSaves) cute::tma_store_wait<0>(), __syncwarp();
       Store<T, Strip>(acc, args.out, brief.tile, staging);
     }
     if (!kScaled || steps.scaling == Scaling::kNoBytes) return false;
@@ -245,16 +290,21 @@ struct Epilogue {
       for (int column = 0; column < Shape::kColumns; column += 16) {
         staged.template StoreResults<Out>(column, acc.values[strip] + column / 2);
       }
-      cute::tma_store_fence();
-      __syncwarp();
-      if (Elect()) {
+      Send(staged, strip, map, tile);
+    }
+  }
+
+  template <class OutStrip>
+  FB_DEVICE void Send(OutStrip& staged, int strip, const CUtensorMap& map, const Tile& tile) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (Elect()) {
 #pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += OutStrip::kChunkColumns) {
-          cute::SM90_TMA_STORE_3D::copy(&map, staged.Box(0, column), tile.column + column,
-                                        tile.row + Shape::StripStart(warp, strip), tile.group);
-        }
-        cute::tma_store_arrive();
+      for (int column = 0; column < Shape::kColumns; column += OutStrip::kChunkColumns) {
+        cute::SM90_TMA_STORE_3D::copy(&map, staged.Box(0, column), tile.column + column,
+                                      tile.row + Shape::StripStart(warp, strip), tile.group);
       }
+      cute::tma_store_arrive();
     }
   }
 };

@@ -91,9 +91,18 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
           (cluster.splits > 1) * kSplitCycles};
 }
 
-// Transposed operands are rare in an encoder, so only two shapes are compiled for them.
+// A transposed a is rare in an encoder, so only two shapes are compiled for it.
 template <class Shape>
-constexpr bool kTransposes = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
+constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
+
+// Three are compiled for training: for a transposed b, and for an activation's gradient.
+template <class Shape>
+constexpr bool kTrains = kTransposesA<Shape> || std::is_same_v<Shape, Large>;
+
+// Whether only those can take a call.
+inline bool IsTraining(const GemmParams& p) {
+  return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.arguments);
+}
 
 // The largest tile would spill in 8 bits, and measured no faster.
 template <class Shape>
@@ -115,6 +124,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
   if (p.quantized.rotated && !is_int8_by_row) return false;
+  if (std::is_same_v<Shape, Large> && p.arguments && (p.c || p.norm_gamma)) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
@@ -122,8 +132,8 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
          p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
-         p.quantized.IsAligned() &&
-         (kTransposes<Shape> || SizeOf(p.dtype()) == 1 || !(p.transpose_a || p.transpose_b));
+         p.quantized.IsAligned() && p.arguments.IsAligned() &&
+         (kTransposesA<Shape> || !p.transpose_a) && (kTrains<Shape> || !IsTraining(p));
 }
 
 template <class Shape>

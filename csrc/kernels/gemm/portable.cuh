@@ -132,26 +132,38 @@ struct Block {
     if (Byte<T>) acc.ScaleRows([&](int half) { return p.a_scales.At(group, read_row(half)); });
     acc.Scale([&](int i) { return Byte<T> ? alpha * p.b_scales.At(group, read_column(i)) : alpha; },
               [&](int i) { return ArgumentScale(p.activation) * biases[i / 4 * 2 + i % 2]; });
-    if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
-      acc.template Activate<true>(p.activation);
-    } else {
-      acc.template Activate<false>(p.activation);
-    }
-    if (const float beta = Beta(p, group); beta != 0) {
-      VisitFloat(p.c.dtype, [&]<class C>(C) {
-        const C* c = p.c.Group<const C>(group);
-        acc.ForEach([&](float& x, int, int i) {
-          x += beta * float(c[read_row(RowHalf(i)) * p.c.stride + read_column(i)]);
-        });
-      });
-    }
-
     auto store = [&]<class Out>(Out* out, int64_t stride) {
       acc.ForEach([&](float& x, int, int i) {
         const int row = strip_row + StripRow(RowHalf(i)), column = ColumnOf(i);
         if (i % 2 == 0 && row < rows) StorePair(out + row * stride + column, &x, p.n - column);
       });
     };
+    if constexpr (!Byte<T>) {
+      if (p.arguments) store(p.arguments.Group<T>(group), p.arguments.stride);
+    }
+    if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
+      acc.template Activate<true>(p.activation);
+    } else {
+      acc.template Activate<false>(p.activation);
+    }
+    if (const float beta = Beta(p, group); beta != 0) {
+      Strip c;
+      VisitFloat(p.c.dtype, [&]<class C>(C) {
+        c.ForEach([&](float& x, int, int i) {
+          x = p.c.Group<const C>(group)[read_row(RowHalf(i)) * p.c.stride + read_column(i)];
+        });
+      });
+      if (Byte<T> || p.slope == Activation::kNone) {
+        acc.ForEach([&](float& x, int, int i) { x += beta * c.values[0][i]; });
+      } else {
+        VisitActivation(p.slope, [&]<Activation kActivation>() {
+          acc.ForEach([&](float& x, int, int i) {
+            x *= Activations<sizeof(T) == 2>::template Slope<kActivation>(c.values[0][i]);
+          });
+        });
+      }
+    }
+
     if (const QuantizedOut& out = p.quantized; Byte<T> && out) {
       const float factor = Factor(out, out.scale.At(group));
       acc.ForEach([&](float& x, int, int) { x *= factor; });

@@ -1,4 +1,4 @@
-// out = norm(x + bias + residual), summed in float32.
+// out = norm(dropout(x + bias) + residual), summed in float32, and its gradients.
 #pragma once
 
 #include "kernels/common/registry.h"
@@ -15,6 +15,7 @@ struct LayerNormParams {
   RowNormParams norm;
 
   DType dtype() const { return x.dtype; }
+  bool IsGeneral() const { return bool(norm.dropout); }
   bool InputsAreAligned() const { return HasVectors(x) && HasVectors(residual); }
 };
 
@@ -22,6 +23,15 @@ const Table<LayerNormParams>& LayerNormKernels();
 
 inline void LayerNorm(const LayerNormParams& params, Context& context) {
   Run(Select(LayerNormKernels(), params, context), params, context);
+}
+
+// The gradient of z is the residual's, and that of its dropped term x's.
+using LayerNormBackwardParams = RowNormBackward<LayerNormParams>;
+
+const Table<LayerNormBackwardParams>& LayerNormBackwardKernels();
+
+inline void LayerNormBackward(const LayerNormBackwardParams& params, Context& context) {
+  RunWithScratch(LayerNormBackwardKernels(), params, context);
 }
 
 }  // namespace fb

@@ -7,7 +7,7 @@
 // axis, and so do the slabs of interleaved heads.
 #pragma once
 
-#include "kernels/attention/attention.h"
+#include "kernels/common/heads.h"
 #include "kernels/common/hopper.cuh"
 
 namespace fb {
@@ -49,11 +49,11 @@ struct RaggedMap {
 
   // The rest of the tile is filled with zeros.
   template <class Tile>
-  FB_DEVICE void Load(Tile& tile, uint64_t* barrier, int group, int token, int rows,
-                      int head) const {
+  FB_DEVICE void Load(Tile& tile, uint64_t* barrier, int group, int token, int rows, int head,
+                      int first_column = 0) const {
     ForEachBox(tile, group, head, [&](void* box, int column, int outer) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, box, column, kFar - rows,
-                                   token + rows, int{kFar}, outer);
+      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, box, first_column + column,
+                                   kFar - rows, token + rows, int{kFar}, outer);
     });
   }
 

@@ -1,0 +1,21 @@
+// Adds up the float32 partial sums that blocks leave, in a fixed order.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/common/context.h"
+
+namespace fb {
+
+// out[group][i] = the sum over rows of parts[group][row][i], and over groups if they share out.
+struct PartialSums {
+  const float* parts;  // Dense [groups, rows, size].
+  int groups;
+  int64_t rows, size;
+  Array out;  // float32 [size]. If it is absent, nothing is done.
+};
+
+// At most three, in one launch.
+void AddUp(std::initializer_list<PartialSums> sums, Context& context);
+
+}  // namespace fb

@@ -1,0 +1,136 @@
+// The embedding's gradients: the norm's kernel gives those of the combined rows, in float32, and a
+// second one adds them to the tables'.
+//
+// There, a thread keeps a few columns of the tokens in one run. It adds up what goes to the same
+// row before it sends that, so that a row which many tokens hit gets few atomics.
+#include "kernels/common/clear.h"
+#include "kernels/common/row_norm_backward.cuh"
+#include "kernels/embedding/table_rows.cuh"
+
+namespace fb {
+namespace {
+
+constexpr int kThreads = 64, kRun = 16;
+
+struct Arguments {
+  EmbeddingParams p;
+  TableGradients d_tables;
+  Array d_z;
+  int runs, column_blocks;
+};
+
+template <int kSize>
+FB_DEVICE void AddAtomically(float* to, const Vector<float, kSize>& x) {
+#if __CUDA_ARCH__ >= 900
+  using Floats = std::conditional_t<kSize == 4, float4, float>;
+  atomicAdd(reinterpret_cast<Floats*>(to), reinterpret_cast<const Floats&>(x));
+#else
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) atomicAdd(to + i, x[i]);
+#endif
+}
+
+// The derivative of a combined value with respect to that of one table.
+template <class F>
+__device__ __noinline__ float Slope(const EmbeddingParams& p, int group, int row, int column,
+                                    int table) {
+  float own = 0, others = F::kNeutral;
+  for (int i = 0; i < p.tables; ++i) {
+    const EmbeddingParams::Lookup& lookup = p.lookups[i];
+    const unsigned id = lookup.ids.Group<const int>(group)[row];
+    if (id >= unsigned(lookup.height)) return NAN;
+    VisitFloat(lookup.table.dtype, [&]<class T>(T) {
+      const float x = lookup.table.Group<const T>(group)[int64_t{id} * p.norm.width + column];
+      i == table ? own = x : others = F::Join(others, x);
+    });
+  }
+  return F::Slope(own, others);
+}
+
+template <class F, int kSize>
+__global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Arguments args) {
+  using Floats = Vector<float, kSize>;
+  const EmbeddingParams& p = args.p;
+  const int width = p.norm.width, run = blockIdx.x / args.column_blocks;
+  const int column = (blockIdx.x % args.column_blocks * kThreads + threadIdx.x) * kSize;
+  const int group = run / args.runs, first = run % args.runs * kRun;
+  const int count = RowCount(p.norm.row_count, group, p.norm.rows) - first;
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+  if (column >= width || count <= 0) return;
+
+  auto row = [&](int i) { return first + min(i, count - 1); };
+  Floats d_z[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const float* at = args.d_z.Group<const float>(group) + int64_t{row(i)} * width + column;
+    d_z[i] = *reinterpret_cast<const Floats*>(at);
+  }
+  for (int table = 0; table < p.tables; ++table) {
+    if (!args.d_tables[table]) continue;
+    const EmbeddingParams::Lookup& lookup = p.lookups[table];
+    float* const d_table = args.d_tables[table].Group<float>(group) + column;
+    unsigned ids[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      ids[i] = i < count ? lookup.ids.Group<const int>(group)[first + i] : ~0u;
+    }
+    auto term = [&](int i, int j) {
+      if constexpr (std::is_same_v<F, AddValues>) return d_z[i][j];
+      return d_z[i][j] * Slope<F>(p, group, row(i), column + j, table);
+    };
+    // Even and odd ids go apart, which serves a table of two token types in any order.
+#pragma unroll 1
+    for (unsigned parity = 0; parity < 2; ++parity) {
+      Floats sum = {};
+      unsigned open = ~0u;
+      auto send = [&] {
+        if (open < unsigned(lookup.height)) AddAtomically(d_table + int64_t{open} * width, sum);
+        sum = {};
+      };
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (ids[i] % 2 != parity) continue;
+        if (ids[i] != open) send(), open = ids[i];
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) sum.items[j] += term(i, j);
+      }
+      send();
+    }
+  }
+}
+
+}  // namespace
+
+const Table<EmbeddingBackwardParams>& EmbeddingBackwardKernels() {
+  static const auto table = RowNormBackwardTable<EmbeddingParams, TableRows>::Make(
+      "embedding_backward_warp", "embedding_backward_block", "embedding_backward_scalar");
+  return table;
+}
+
+void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_tables,
+                       Context& context) {
+  const EmbeddingParams& p = params.forward;
+  const int groups = p.norm.groups, width = p.norm.width;
+  bool vectorizes = width % 4 == 0;
+  for (int i = 0; i < p.tables; ++i) {
+    if (!d_tables[i]) continue;
+    if (!params.d.z) {
+      params.d.z = context.ScratchArray(groups, int64_t{p.norm.rows} * width, DType::kFloat32);
+    }
+    vectorizes &= d_tables[i].IsAligned();
+    const int64_t copies = d_tables[i].group_stride ? groups : 1;
+    ClearArray(d_tables[i], copies * p.lookups[i].height * width, context);
+  }
+  RunWithScratch(EmbeddingBackwardKernels(), params, context);
+  if (!params.d.z) return;
+
+  const Arguments args{p, d_tables, params.d.z, CeilDiv(p.norm.rows, kRun),
+                       CeilDiv(width, kThreads * (vectorizes ? 4 : 1))};
+  VisitCombine(p.combine, [&]<class F>(F) {
+    Launch(context, vectorizes ? Scatter<F, 4> : Scatter<F, 1>,
+           {int64_t{groups} * args.runs * args.column_blocks, kThreads}, args);
+  });
+}
+
+}  // namespace fb

@@ -1,0 +1,12 @@
+#include "kernels/common/row_norm_backward.cuh"
+#include "kernels/layer_norm/residual_sum.cuh"
+
+namespace fb {
+
+const Table<LayerNormBackwardParams>& LayerNormBackwardKernels() {
+  static const auto table = RowNormBackwardTable<LayerNormParams, ResidualSum>::Make(
+      "layer_norm_backward_warp", "layer_norm_backward_block", "layer_norm_backward_scalar");
+  return table;
+}
+
+}  // namespace fb

@@ -1,0 +1,66 @@
+// The weight gradient for every GPU, dtype, size and alignment, on the portable GEMM's main loop.
+#pragma once
+
+#include "kernels/gemm/portable.cuh"
+#include "kernels/weight_gradient/division.cuh"
+
+namespace fb::weight_gradient {
+
+constexpr int kTile = 128, kBiasParts = portable_gemm::kThreads / kTile;
+
+template <class B>
+__global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
+    PortableKernel(const __grid_constant__ WeightGradientParams p,
+                   const __grid_constant__ Division division) {
+  using T = typename B::T;
+  const Part part{p, division};
+  GemmParams product{.n = p.n};
+  const B block{product, 0, part.row_tile * kTile, part.column_tile * kTile, p.m};
+  ReleaseNextKernel();
+  WaitForPreviousKernel();
+
+  if (const int column = block.first_column + threadIdx.x % kTile; division.bias) {
+    const int own = threadIdx.x / kTile, step = division.row_tiles * kBiasParts;
+    float sum = 0;
+    part.ForEachRange([&](int group, int first, int end) {
+      const T* const d_y = p.d_y.Group<const T>(group) + min(column, p.n - 1);
+#pragma unroll 8
+      for (int row = first + part.row_tile * kBiasParts + own; row < end; row += step) {
+        sum += float(d_y[int64_t{row} * p.n]);
+      }
+    });
+    if (column < p.n) part.Bias(own, kBiasParts)[column] = sum;
+  }
+  if (!division.weight) return;
+
+  typename B::Sums sums = {};
+  part.ForEachRange([&](int group, int first, int end) {
+    product.a = {{p.x.Group<T>(group) + int64_t{first} * p.m}, p.m};
+    product.b = {{p.d_y.Group<T>(group) + int64_t{first} * p.n}, p.n};
+    product.k = max(end - first, 0);
+    block.template Multiply<true, false>(sums);
+  });
+  sums.ForEach([&](float& x, int strip, int i) {
+    const int row = block.first_row + B::WarpRow() + 16 * strip + StripRow(RowHalf(i));
+    const int column = block.ColumnOf(i);
+    if (i % 2 == 0 && row < p.m) {
+      StorePair(part.Weight() + int64_t{row} * p.n + column, &x, p.n - column);
+    }
+  });
+}
+
+template <class Arch>
+void LaunchPortable(const WeightGradientParams& p, Context& context) {
+  VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
+    if constexpr (!Byte<typename Mma::T>) {
+      using B = portable_gemm::Block<Mma, Arch, kTile>;
+      constexpr Tiling kTiling{kTile, kTile, B::kBlocksPerSm, 2500, kBiasParts};
+      LaunchAndAddUp(p, kTiling, context, [&](const Division& division, int64_t blocks) {
+        Launch(context, PortableKernel<B>,
+               {blocks, portable_gemm::kThreads, sizeof(typename B::Storage)}, p, division);
+      });
+    }
+  });
+}
+
+}  // namespace fb::weight_gradient

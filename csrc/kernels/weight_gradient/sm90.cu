@@ -1,0 +1,188 @@
+// The weight gradient for Hopper.
+//
+// Needs 16 bits, and rows that are whole units of 16 bytes.
+//
+// A producer warp streams 64 rows of x and d_y at a time with TMA, which gives zeros past the row
+// count. Each consumer warpgroup has 64 of the tile's rows. While the tensor cores run, they also
+// sum their share of d_y's rows for the bias.
+//
+//   ring   a step's rows have landed / every consumer warp has read them
+#include "kernels/common/ragged_map.cuh"
+#include "kernels/weight_gradient/division.cuh"
+
+namespace fb::weight_gradient {
+namespace {
+
+template <int kConsumerCount, int kColumnCount>
+struct Shape {
+  static constexpr int kConsumers = kConsumerCount, kRows = 64 * kConsumers;
+  static constexpr int kColumns = kColumnCount, kStages = 4, kWarps = 4 * kConsumers;
+  static constexpr int kThreads = kConsumers * kWarpgroup + 32;
+  static constexpr Tiling kTiling{kRows, kColumns, 1, kRows * kColumns / 32};
+  using Inputs = SwizzledTile<2, kStep, kRows>;
+  using Cotangents = SwizzledTile<2, kStep, kColumns>;
+
+  struct Storage {
+    Inputs x[kStages];
+    Cotangents d_y[kStages];
+    Ring<kStages> ring;
+  };
+};
+
+// For widths that are multiples of 384, and of 256.
+using Square = Shape<3, 192>;
+using Wide = Shape<2, 256>;
+
+struct Arguments {
+  RaggedMap<false> x, d_y;
+  WeightGradientParams p;
+  Division division;
+};
+
+// The sums of a tile's columns. Each half of a warp has 8 of them in each pass.
+template <class T, class S>
+struct ColumnSums {
+  static constexpr int kPasses = S::kColumns / (16 * S::kWarps);
+  float sums[kPasses][8] = {};
+
+  FB_DEVICE static int Column(int pass) { return 8 * (threadIdx.x / 16) + 16 * S::kWarps * pass; }
+
+  FB_DEVICE void Add(typename S::Cotangents& tile) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int row = 0; row < kStep; row += 16) {
+        const auto x = reinterpret_cast<Vector<T, 8>&>(tile.Unit(row + Lane() % 16, Column(pass)));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[pass][i] += x[i];
+      }
+    }
+    __syncwarp();
+  }
+
+  FB_DEVICE void Store(float* to, int room) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float sum = LaneSum<16>(sums[pass][i]);
+        if (Lane() % 16 == i && Column(pass) < room) to[Column(pass) + i] = sum;
+      }
+    }
+  }
+};
+
+template <class T, class S>
+__global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__ Arguments args) {
+  const WeightGradientParams& p = args.p;
+  auto& shared = SharedStorage<typename S::Storage>();
+  const Part part{p, args.division};
+  const int warp = Warp();
+  const int first_row = part.row_tile * S::kRows, first_column = part.column_tile * S::kColumns;
+  if (threadIdx.x == 0) {
+    shared.ring.Init(1, S::kWarps);
+    cutlass::arch::fence_barrier_init();
+    cute::prefetch_tma_descriptor(&args.x.map);
+    cute::prefetch_tma_descriptor(&args.d_y.map);
+  }
+  ReleaseNextKernel();
+  __syncthreads();
+  WaitForPreviousKernel();
+
+  RingPosition<S::kStages> at;
+  auto for_each_step = [&](auto f) {
+    part.ForEachRange([&](int group, int first, int end) {
+#pragma unroll 1
+      for (int row = first; row < end; row += kStep, at.Advance()) {
+        f(group, row, min(end - row, kStep));
+      }
+    });
+  };
+  if (warp == S::kWarps) {
+    return for_each_step([&](int group, int row, int rows) {
+      shared.ring.AwaitEmpty(at);
+      if (!Elect()) return;
+      uint64_t* full = shared.ring.Expect(at, sizeof(shared.x[0]) + sizeof(shared.d_y[0]));
+      args.x.Load(shared.x[at.stage], full, group, row, rows, 0, first_row);
+      args.d_y.Load(shared.d_y[at.stage], full, group, row, rows, 0, first_column);
+    });
+  }
+
+  using Mma = Wgmma<T, S::kColumns, true, true>;
+  float sums[S::kColumns / 2] = {};
+  ColumnSums<T, S> bias;
+  RingPosition<S::kStages> previous{-1};
+  int turn = 0;
+  Pin(sums);
+  for_each_step([&](int, int, int) {
+    shared.ring.AwaitFull(at);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < kStep; k += Mma::kDepth) {
+      Mma::Multiply(shared.x[at.stage].Descriptor(k, warp / 4 * 64),
+                    shared.d_y[at.stage].Descriptor(k, 0), sums, true);
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    if (previous.stage >= 0) shared.ring.Release(previous);
+    previous = at;
+    if (args.division.bias && turn == part.row_tile) bias.Add(shared.d_y[at.stage]);
+    if (++turn == args.division.row_tiles) turn = 0;
+  });
+  cute::warpgroup_wait<0>();
+  Pin(sums);
+
+  if (args.division.bias) bias.Store(part.Bias() + first_column, p.n - first_column);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 16 * warp + StripRow(half);
+    if (!args.division.weight || row >= p.m) break;
+    float* const to = part.Weight() + int64_t{row} * p.n + first_column;
+#pragma unroll
+    for (int i = 2 * half; i < S::kColumns / 2; i += 4) {
+      if (first_column + i / 4 * 8 < p.n) {
+        *reinterpret_cast<float2*>(to + StripColumn(i)) = {sums[i], sums[i + 1]};
+      }
+    }
+  }
+}
+
+// A matrix as one head, whose rows are its tokens.
+Heads AsHead(const Array& matrix, int width) { return {matrix, width, width}; }
+
+bool Accepts(const WeightGradientParams& p, const Gpu&) {
+  return HasRaggedMap(AsHead(p.x, p.m), p.groups) && HasRaggedMap(AsHead(p.d_y, p.n), p.groups) &&
+         p.d_weight.IsAligned();
+}
+
+template <class S>
+void LaunchShape(const WeightGradientParams& p, Context& context) {
+  LaunchAndAddUp(p, S::kTiling, context, [&](const Division& division, int64_t blocks) {
+    using Map = RaggedMap<false>;
+    const Arguments args{
+        Map::Make<typename S::Inputs>(AsHead(p.x, p.m), p.groups, p.rows, 1, p.m),
+        Map::Make<typename S::Cotangents>(AsHead(p.d_y, p.n), p.groups, p.rows, 1, p.n), p,
+        division};
+    VisitHalf(p.dtype(), [&]<class T>(T) {
+      Launch(context, Kernel<T, S>, {blocks, S::kThreads, sizeof(typename S::Storage)}, args);
+    });
+  });
+}
+
+bool PrefersSquare(const WeightGradientParams& p, const Gpu& gpu) {
+  return Divide(p, Square::kTiling, gpu).cycles <= Divide(p, Wide::kTiling, gpu).cycles;
+}
+
+}  // namespace
+}  // namespace fb::weight_gradient
+
+fb::Table<fb::WeightGradientParams> fb::WeightGradientKernelsSm90() {
+  using namespace weight_gradient;
+  return {
+      {{"weight_gradient_sm90_192x192", kHalfDTypes, 90, 90},
+       LaunchShape<Square>,
+       Accepts,
+       PrefersSquare},
+      {{"weight_gradient_sm90_128x256", kHalfDTypes, 90, 90}, LaunchShape<Wide>, Accepts},
+  };
+}
