@@ -35,6 +35,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", [support.REFERENCE, kernels], ids=["reference", "kernels"])
 
 
+@pytest.fixture
+def calls():
+    """Runs the test on the CPU through the custom calls, and lists those that were executed."""
+    import stand_in
+    import support
+
+    with support.on_cpu(), stand_in.enabled() as calls:
+        yield calls
+
+
 def pytest_collection_modifyitems(items):
     if jax.default_backend() == "gpu":
         return

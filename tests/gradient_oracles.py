@@ -252,6 +252,8 @@ class Formulas:
             number = self.dropout.numbers(leading)[group]
             for begin, end in itertools.pairwise(cu_seqlens[group]):
                 rows, position = (*group, slice(begin, end)), np.arange(end - begin)
+                if not len(position):
+                    continue
                 column = np.clip(position - position[:, None], -reach, reach) + reach
                 visible = oracles.visibility(len(position), len(position), **options)
                 arrays = (x[rows] for x in (d_out, *qkv))
@@ -268,3 +270,72 @@ class Formulas:
         else:
             gradients = {"qkv": _reordered(np.stack(d_qkv, -4), "3TNH", layout)}
         return (out,), gradients | {"relative_bias": d_table}
+
+
+def _layer(x, cu_seqlens, p, dropouts, heads, activation, epsilon):
+    """A layer's result, and the function from its cotangent to the gradients."""
+    plain, (attending, *dropping) = Formulas(), (Formulas(dropout=d) for d in dropouts)
+    gradients = {}
+
+    def step(formula, shape, names, **arguments):
+        """`names` gives the parameter that each of the other arguments is."""
+        arguments |= {argument: p[name] for argument, name in names.items() if name in p}
+
+        def pull(cotangent):
+            found = formula((cotangent.reshape(shape),), **arguments)[1]
+            gradients.update({n: sum_to(p[n].shape, found[a]) for a, n in names.items() if n in p})
+            return found
+
+        return formula((np.zeros(shape),), **arguments)[0][0], pull
+
+    def linear(x, name, has_bias=True, **options):
+        names = {"weight": f"{name}_weight"} | ({"bias": f"{name}_bias"} if has_bias else {})
+        return step(plain.linear, (len(x), p[names["weight"]].shape[1]), names, x=x, **options)
+
+    def project(formulas, x, name, norm, residual):
+        product, pull_product = linear(x, name, has_bias=False)
+        names = {"bias": f"{name}_bias", "gamma": f"{norm}_gamma", "beta": f"{norm}_beta"}
+        arguments = {"x": product, "residual": residual, "epsilon": epsilon}
+        out, pull_norm = step(formulas.layer_norm, product.shape, names, **arguments)
+
+        def pull(cotangent):
+            found = pull_norm(cotangent)
+            return pull_product(found["x"])["x"], found["residual"]
+
+        return out, pull
+
+    qkv, pull_qkv = linear(x, "qkv")
+    qkv, names = qkv.reshape(len(x), 3, heads, -1), {"relative_bias": "relative_bias"}
+    attended, pull_attended = step(
+        attending.packed_attention, qkv[:, 0].shape, names, qkv=qkv, cu_seqlens=cu_seqlens
+    )
+    normed, pull_normed = project(dropping[0], attended.reshape(x.shape), "out", "attention", x)
+    inner, pull_inner = linear(normed, "up", activation=activation)
+    out, pull_out = project(dropping[1], inner, "down", "output", normed)
+
+    def pull(cotangent):
+        d_inner, d_normed = pull_out(cotangent)
+        d_attended, d_x = pull_normed(d_normed + pull_inner(d_inner)["x"])
+        return d_x + pull_qkv(pull_attended(d_attended)["qkv"])["x"], gradients
+
+    return out, pull
+
+
+def encoder(cotangents, x, cu_seqlens, stacks, rates, seeds, **options):
+    """Like a method of `Formulas`, for one group of `[tokens, width]`.
+
+    `stacks` has the layers' parameters by name, and `seeds` is `[layers, sites, 2]` or None.
+    """
+    real, pulls = (np.arange(len(x)) < cu_seqlens[-1])[:, None], []
+    x = np.where(real, x, 0)
+    for index in range(len(stacks["qkv_bias"])):
+        dropouts = [Dropout(r, seeds[index, i]) if r else Dropout() for i, r in enumerate(rates)]
+        own = {name: stack[index] for name, stack in stacks.items()}
+        x, pull = _layer(x, cu_seqlens, own, dropouts, **options)
+        pulls.append(pull)
+    d_x, layers = np.where(real, *cotangents, 0), []
+    for pull in reversed(pulls):
+        d_x, gradients = pull(d_x)
+        layers.insert(0, gradients)
+    gradients = {name: np.stack([layer[name] for layer in layers]) for name in stacks}
+    return (np.where(real, x, 0),), gradients | {"x": d_x}

@@ -17,6 +17,7 @@ import functools
 import inspect
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import support
@@ -43,22 +44,30 @@ _RESULTS = "the result", "the sum"
 _NOT_IN_FORMULAS = "out_dtype", "return_sum", "return_residual", "max_seqlen"
 
 
-def _rounding(dtype, shift):
-    """Rounds to a grid that is shrunk by `shift`, but leaves alone what `dtype` holds."""
+def _rounding(dtype, shift=1):
+    """Rounds float32 to the precision of `dtype`, on a grid that is stretched by `1 / shift`.
+
+    What needs no rounding stays. Veltkamp's splitting is many times faster than NumPy's casts.
+    """
+    splitter = 2.0 ** (23 - jnp.finfo(dtype).nmant) + 1
+
+    def nearest(x):
+        scaled = x * splitter
+        return scaled - (scaled - x)
 
     def rounded(x):
         x = np.asarray(x, F32)
-        nearest = x.astype(dtype).astype(F32)
-        if shift == 1:
-            return nearest
-        return np.where(nearest == x, x, (x * shift).astype(dtype).astype(F32) / shift)
+        return (
+            nearest(x) if shift == 1 else np.where(nearest(x) == x, x, nearest(x * shift) / shift)
+        )
 
     return rounded
 
 
-def _jitter(x):
+def _jitter():
     """Far below any bound, but it leaves no zero that is owed to cancellation."""
-    return x * (1 + 1e-12 * np.random.default_rng(0).random(np.shape(x)))
+    rng = np.random.default_rng(0)
+    return lambda x: x * rng.uniform(1, 1 + 1e-12, np.shape(x))
 
 
 class Backward(Call):
@@ -138,7 +147,7 @@ class Backward(Call):
 
     def targets(self, has_nan=False):
         """Each result's and gradient's answer, and its bound. NaN asks for nothing, if allowed."""
-        types, terms = self.types, self._formula(np.float64, rounded=_jitter)
+        types, terms = self.types, self._formula(np.float64, rounded=_jitter())
         answers = {name: sum_to(like.shape, terms[name]) for name, like in types.items()}
         assert has_nan or all(np.isfinite(x).all() for x in answers.values()), "NaN in the oracle"
         sum_length = support.OPS[self.function].sum_length(*self.args, **self.kwargs)
@@ -148,7 +157,7 @@ class Backward(Call):
             for name, x in answers.items()
         }
         ways = max(3, 32 // max(min(x.size for x in answers.values()), 1))
-        stored = _rounding(self.results[0].dtype, 1)
+        stored = _rounding(self.results[0].dtype)
         for way in range(ways):
             rounded = _rounding(self.dtype, 0.5 ** (way / ways))
             for name, plain in self._formula(F32, rounded=rounded, stored=stored).items():

@@ -43,7 +43,7 @@ std::string Describe(ffi::RemainingArgs operands, ffi::RemainingRets results,
     Describe(json, attributes, name);
     json << ",";
   }
-  json << "\"memory\":[";
+  json << "\"inputs\":" << operands.size() << ",\"memory\":[";
   for (size_t i = 0; i < operands.size(); ++i) {
     Describe(json, *operands.get<ffi::AnyBuffer>(i));
     json << ",";

@@ -53,6 +53,11 @@ class Draw:
     def ids(self, limit, *shape):
         return self.rng.integers(limit, size=(self.batch, *shape), dtype=np.int32)
 
+    def places(self, count):
+        """Rows that are all different, of which some are out of range."""
+        rows = np.tile(np.arange(-1, max(self.tokens, count) + 1, dtype=np.int32), (self.batch, 1))
+        return self.rng.permuted(rows, axis=1)[:, :count]
+
     def offsets(self):
         """Two sequences and, mostly, some spare rows."""
         return np.pad(np.sort(1 + self.ids(self.tokens, 2)), [(0, 0), (1, 0)])
@@ -103,10 +108,10 @@ def float_layer(x, *args, **options):
     return encoder_layer(Stream(None, x), *args, **options).x
 
 
-def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, epsilon):
+def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, epsilon, **attention):
     p = Layers._make(array[index] for array in layers)
     qkv = oracles.linear(x, p.qkv_weight, p.qkv_bias).reshape(*x.shape[:-1], 3, heads, -1)
-    context = oracles.packed_attention(qkv, cu_seqlens).reshape(x.shape)
+    context = oracles.packed_attention(qkv, cu_seqlens, **attention).reshape(x.shape)
     norm = p.attention_gamma, p.attention_beta
     x = oracles.linear(context, p.out_weight, p.out_bias, residual=x, norm=norm, epsilon=epsilon)
     inner = oracles.linear(x, p.up_weight, p.up_bias, activation=activation)
@@ -221,7 +226,7 @@ SUBJECTS = {
     "unpack": Subject(
         unpack_rows,
         "unpack",
-        lambda d: ({"packed": d.rows(d.width), "rows": d.ids(d.tokens + 2, 9) - 1}, {}),
+        lambda d: ({"packed": d.rows(d.width), "rows": d.places(9)}, {}),
         formula=unpack_formula,
     ),
 }

@@ -106,12 +106,16 @@ def test_gradients():
 
 
 @pytest.mark.parametrize("combine", ["add_gelu", "multiply"])
-def test_other_ways_to_combine_run_the_reference(combine):
-    arguments = fb.embedding_layer_norm, *operands([5, 2, 7], (2, 6), 20, F32)
-    support.REFERENCE.check(*arguments, combine=combine)
-    support.check_gradients(*arguments, combine=combine)
-    with pytest.warns(fb.FallbackWarning, match=f"no kernel has combine='{combine}'"):
-        Call(*arguments, combine=combine).lower_for_cuda()
+def test_other_ways_to_combine(backend, combine):
+    for width, dtype in [(20, F32), (768, F16)]:
+        arguments = operands([5, 2, 7], (2, 6), width, dtype)
+        backend.check(fb.embedding_layer_norm, *arguments, combine=combine)
+
+
+@pytest.mark.parametrize("combine", ["add_gelu", "multiply"])
+def test_gradients_of_other_ways_to_combine(combine):
+    arguments = operands([5, 2, 7], (2, 6), 20, F32)
+    support.check_gradients(fb.embedding_layer_norm, *arguments, combine=combine)
 
 
 def test_repeated_ids_do_not_stall_a_bfloat16_gradient():

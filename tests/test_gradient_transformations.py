@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 import support
 from gradients import DROPOUT, Backward, check
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from support import F16, F32, Call, int32, normal
+from test_transformations import AUTO, EXPLICIT, mesh_of, run_sharded
 
 import jax_fused_bert as fb
 from jax_fused_bert._primitive import lowering
@@ -66,14 +69,22 @@ OPS = (
 every_op = support.cases("op", {op.__name__: op for op in OPS})
 
 
-def run(backend, function, *args):
+@pytest.fixture(params=["reference", "stand_in", pytest.param("kernels", marks=pytest.mark.gpu)])
+def place(request):
+    """The back ends, and the CPU once more with its ops going through their custom calls."""
+    if request.param == "stand_in":
+        request.getfixturevalue("calls")
+    return support.Backend(is_gpu=request.param == "kernels")
+
+
+def run(place, function, *args):
     call = Call(function, *args)
-    return call.on_gpu() if backend.is_gpu else call.on_cpu()
+    return call.on_gpu() if place.is_gpu else call.on_cpu()
 
 
 @pytest.mark.parametrize("mapped", ["everything", "batch", "cotangents"])
 @every_op
-def test_vmap_of_grad_gives_each_example_its_own(backend, op, mapped):
+def test_vmap_of_grad_gives_each_example_its_own(place, op, mapped):
     call, other = typical(op), typical(op, seed=1)
     batched = arguments(op, F16)[2]
     chosen = {
@@ -87,7 +98,7 @@ def test_vmap_of_grad_gives_each_example_its_own(backend, op, mapped):
     def each_example(arrays, stacked):
         return jax.vmap(lambda own: call(arrays | own))(stacked)
 
-    found, failures = run(backend, each_example, call.arrays, stacked), []
+    found, failures = run(place, each_example, call.arrays, stacked), []
     for index, example in enumerate([call, call.with_arrays(changes)]):
         own = {name: x[index] for name, x in found.items()}
         failures += call.complaints(f"example {index}", own, example.targets())
@@ -95,7 +106,7 @@ def test_vmap_of_grad_gives_each_example_its_own(backend, op, mapped):
 
 
 @every_op
-def test_grad_of_vmap_under_remat_sums_over_examples(backend, op):
+def test_grad_of_vmap_under_remat_sums_over_examples(place, op):
     args, options, batched = arguments(op, F16)
     # Under vmap, examples with one key have one mask. In a batch they do not.
     options = {name: x for name, x in options.items() if name not in DROPOUT}
@@ -107,29 +118,78 @@ def test_grad_of_vmap_under_remat_sums_over_examples(backend, op):
 
         return mapped
 
-    check(backend, op, *args, through=through, tables=(), **options)
+    check(place, op, *args, through=through, tables=(), **options)
 
 
 @every_op
-def test_the_pieces_of_a_partitioned_call_on_one_device(backend, op):
+def test_the_pieces_of_a_partitioned_call_on_one_device(place, op):
     args, options, _ = arguments(op, F16)
     with mock.patch.object(lowering, "_automatic_devices", return_value=4):
-        check(backend, op, *args, **options)
+        check(place, op, *args, **options)
 
 
-def test_jacrev_and_vmap_of_grad_for_beta(backend):
+@support.cases("axis_types", {"auto": [AUTO], "explicit": [EXPLICIT], "half": [AUTO, AUTO]})
+@every_op
+def test_shards_have_one_device_s_masks_and_only_sum(calls, op, axis_types):
+    call, batched, mesh = typical(op), arguments(op, F16)[2], mesh_of(*axis_types)
+    rows = [i for i, name in enumerate(call.names) if name.split("[")[0] in batched]
+    arrays = {
+        i: jax.device_put(x, NamedSharding(mesh, P("a") if i in [*rows, *call.cotangents] else P()))
+        for i, x in call.arrays.items()
+    }
+    found, collectives = run_sharded(mesh, call, arrays)
+    support.fail_on(call.complaints("sharded", jax.device_get(found), call.targets()), call)
+    assert collectives == {"all-reduce"}
+    assert sum("d_out" in buffers for buffers in calls) == 4
+
+
+@support.cases(
+    "call",
+    {
+        "shared rows": lambda x, norm: (fb.layer_norm, (x[:, 0], *norm), {"residual": x[0, 0]}),
+        "few shared rows": lambda x, norm: (
+            fb.layer_norm,
+            (x[:, 0, :5], *norm),
+            {"residual": x[0, 0, :5]},
+        ),
+        "shared keys": lambda x, _: (
+            fb.dot_product_attention,
+            (x, x[0], x[:1], x[:, :1, :1, :3]),
+            {},
+        ),
+        "shared qkv": lambda x, _: (
+            fb.packed_attention,
+            ((x[0],) * 3, int32([[0, 1, 3], [0, 2, 2], [0, 0, 3], [0, 3, 3]])),
+            {},
+        ),
+        "sequence major": lambda x, _: (
+            fb.padded_attention,
+            (x.reshape(2, 8, 4, 3, 4, 8),),
+            {"layout": "SB3NH"},
+        ),
+    },
+)
+@pytest.mark.parametrize("devices", [1, 2])
+def test_operands_that_groups_share_get_their_sum(calls, call, devices):
+    op, args, options = call(normal(0, (4, 3, 64, 8), F32), support.norm_parameters(8))
+    with mock.patch.object(lowering, "_automatic_devices", return_value=devices):
+        check(support.REFERENCE, op, *args, **options, **DROPOUT)
+    assert "d_out" in calls[-1]
+
+
+def test_jacrev_and_vmap_of_grad_for_beta(place):
     def sums(beta, x):
         return fb.layer_norm(x, jnp.ones_like(beta), beta).sum((-2, -1))
 
     def both(beta, x):
         return jax.jacrev(sums)(beta, x), jax.vmap(jax.grad(sums), (None, 0))(beta, x)
 
-    for found in run(backend, both, np.zeros(64, F32), normal(0, (3, 5, 64), F32)):
+    for found in run(place, both, np.zeros(64, F32), normal(0, (3, 5, 64), F32)):
         np.testing.assert_array_equal(found, np.full((3, 64), 5, F32), strict=True)
 
 
 @every_op
-def test_forward_mode_and_second_derivatives(backend, op):
+def test_forward_mode_and_second_derivatives(place, op):
     call, step = typical(op, F32), 1e-6
     direction = {i: normal(50 + i, call.arrays[i].shape, F32, 0.1) for i in call.wrt}
 
@@ -153,7 +213,7 @@ def test_forward_mode_and_second_derivatives(backend, op):
     )
     ahead, behind, failures = ahead.oracle(), behind.oracle(), []
     with jax.default_matmul_precision("highest"):
-        modes = run(backend, derivatives, call.arrays, direction)
+        modes = run(place, derivatives, call.arrays, direction)
     for mode, found in zip(["forward", "reverse"], modes, strict=True):
         for name, actual in found.items():
             expected = (ahead[name] - behind[name]) / (2 * step)

@@ -6,6 +6,7 @@ half a step each, which add up like a random walk to 4 steps. In float32, the or
 dominates. Rows of a table that no real token names are exactly zero.
 """
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
+import stand_in
 import support
 from support import BF16, F16, F32, Call, int32, normal
 
@@ -115,6 +117,7 @@ CASES = {
         {"num_hidden_layers": 3, "hidden_act": "silu", "attention_probs_dropout_prob": 0},
         varied=("layers",),
     ),
+    "dropout with no gradient": Case(MINI, RAGGED, [MIXED, SINGLE], varied=()),
     "frozen layers": Case(
         SMALL, RAGGED, [HALF], {"num_hidden_layers": 1}, dropout=False, varied=("embeddings",)
     ),
@@ -147,8 +150,40 @@ def test_gradients_match_float64(backend, case):
                 ((label, _, found),) = gradients.on_each_kernel(call, (), call.on_gpu)
             else:
                 label, found = "reference", call.on_cpu(quickly=True)
-        assert {x.dtype for name, x in found.items() if name != "states"} == {param_dtype}
+        assert {x.dtype for name, x in found.items() if name != "states"} <= {param_dtype}
         failures += complaints(f"{dtype}, {label}", found, expected, dtype)
+    support.fail_on(failures, "The model's gradients:")
+
+
+@pytest.mark.parametrize("name", ["padded with a head", "mpnet", "groups", "frozen layers"])
+def test_the_custom_calls_have_the_reference_s_gradients(name):
+    case = CASES[name]
+    expected, call = oracle(case), case.call(*SINGLE)
+    with stand_in.enabled() as calls:
+        found = call.on_cpu(quickly=True)
+    support.fail_on(complaints("stand-in", found, expected, F32), "The model's gradients:")
+    assert any("saved_states" in buffers for buffers in calls)
+
+
+def test_vmap_over_keys_gives_each_its_own_gradient(backend):
+    case = Case(SMALL, packed([17, 0, 70], 100), [HALF], {"num_hidden_layers": 1})
+    keys = np.stack([gradients.KEY, gradients.KEY + 1])
+
+    def mapped(call):
+        (index,) = (i for i, x in call.arrays.items() if x is gradients.KEY)
+        return Call(
+            jax.vmap(lambda arrays, key: call(arrays | {index: key}), (None, 0)), call.arrays, keys
+        )
+
+    with jax.enable_x64():
+        expected = mapped(case.call(np.dtype(np.float64), np.float64)).on_cpu(quickly=True)
+    assert np.abs(np.subtract(*expected["states"])).max() > 1
+    call, failures = mapped(case.call(*HALF)), []
+    with contextlib.nullcontext() if backend.is_gpu else stand_in.enabled():
+        found = call.on_gpu() if backend.is_gpu else call.on_cpu(quickly=True)
+    for index in range(len(keys)):
+        own = jax.tree.map(lambda x, index=index: x[index], (found, expected))
+        failures += complaints(f"key {index}", *own, F16)
     support.fail_on(failures, "The model's gradients:")
 
 

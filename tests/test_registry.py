@@ -1,7 +1,10 @@
+import contextlib
+import itertools
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import gradients
 import jax
 import numpy as np
 import pytest
@@ -9,9 +12,15 @@ import support
 from support import DTYPES, F16, FP8, INT8, KERNELS, Call, int32, normal
 
 import jax_fused_bert as fb
-from jax_fused_bert import _extension
+from jax_fused_bert import _extension, _primitive
 
 TABLES = ["attention", "embedding", "gemm", "layer_norm"]
+BACKWARD_TABLES = {
+    "attention_backward": "attention",
+    "embedding_backward": "embedding",
+    "layer_norm_backward": "layer_norm",
+    "weight_gradient": "gemm",
+}
 
 
 def attention(dtype=F16, head_size=64):
@@ -53,7 +62,9 @@ def names_in(table):
 @support.needs_extension
 def test_the_list_describes_every_table():
     kernels = fb.list_kernels()
-    assert sorted({kernel.op for kernel in kernels}) == [*TABLES, "unpack"]
+    assert sorted({kernel.op for kernel in kernels}) == sorted(
+        [*TABLES, *BACKWARD_TABLES, "unpack"]
+    )
     assert len({kernel.name for kernel in kernels}) == len(kernels)
     for kernel in kernels:
         assert isinstance(kernel, fb.Kernel)
@@ -71,6 +82,46 @@ def test_every_kernel_runs_a_standard_call(table):
     calls = [make(dtype, size) for dtype in DTYPES for size in sizes]
     calls = [call for call in calls if support.kernel_names(table, call.dtype)]
     KERNELS.assert_all_ran(table, set().union(*map(KERNELS.check_call, calls)))
+
+
+def training_calls(table):
+    make, sizes = STANDARD[table]
+    extras = {"activation": "gelu"} if table == "gemm" else gradients.DROPOUT
+    for call, options in itertools.product((make(F16, size) for size in sizes), ({}, extras)):
+        yield gradients.Backward(call.function, *call.args, **options)
+
+
+def training_rows(table, forward_table):
+    """The rows of a table that a standard call or its gradient can be forced to run."""
+    calls = list(training_calls(forward_table))
+    for name in names_in(table):
+        for call in calls:
+            with fb.force_kernel(name), contextlib.suppress(ValueError):
+                if any(name in plan for _, plan, _ in planned(call)):
+                    yield name
+                    break
+
+
+def planned(call):
+    """What `kernels_used` reports on a GPU."""
+    return list(_primitive.planned_kernels(jax.make_jaxpr(call)(call.arrays).jaxpr))
+
+
+@support.needs_extension
+@pytest.mark.parametrize("table", BACKWARD_TABLES)
+def test_every_backward_kernel_takes_a_standard_call(table):
+    runnable = support.kernel_names(table) if jax.default_backend() == "gpu" else names_in(table)
+    assert set(runnable) <= set(training_rows(table, BACKWARD_TABLES[table]))
+
+
+def test_kernels_used_lists_backward_calls():
+    call = next(training_calls("layer_norm"))
+    found = fb.kernels_used(call, call.arrays)
+    assert list(found) == ["layer_norm", "layer_norm_backward"]
+    on_gpu = jax.default_backend() == "gpu"
+    assert found["layer_norm_backward"][0] in (
+        names_in("layer_norm_backward") if on_gpu else ["reference"]
+    )
 
 
 @pytest.mark.gpu
@@ -153,6 +204,15 @@ def test_falling_back_warns_once_and_is_right(backend, call):
         assert used(call) == ["reference"]
     assert [warning.category for warning in caught].count(fb.FallbackWarning) == 1
     support.assert_close(result, call.oracle())
+
+
+def test_a_gradient_falls_back_with_its_forward_call(backend):
+    call = gradients.Backward(fb.packed_attention, *attention(head_size=136).args)
+    with pytest.warns(fb.FallbackWarning) as caught:
+        found = call.on_gpu() if backend.is_gpu else (call.lower_for_cuda(), call.on_cpu())[1]
+    said = [str(x.message).split()[0] for x in caught if x.category is fb.FallbackWarning]
+    assert said == ["packed_attention", "packed_attention_backward"]
+    support.fail_on(call.complaints("reference", found, call.targets()), call)
 
 
 def test_an_install_without_kernels_says_so(monkeypatch):

@@ -1,4 +1,4 @@
-"""The model with dropout, rematerialisation and mixed precision. Dropout runs on the CPU."""
+"""The model with dropout, rematerialisation and mixed precision, on the CPU."""
 
 import dataclasses
 import os
@@ -13,11 +13,13 @@ import models
 import numpy as np
 import optax
 import pytest
+import stand_in
 import support
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import relative_errors
 from numpy.testing import assert_array_equal
+from test_transformations import custom_calls, run_sharded
 
 import jax_fused_bert as fb
 
@@ -74,7 +76,7 @@ def test_each_rate_of_the_config_acts_alone(rate):
 def test_dropout_stands_where_transformers_has_it(model_type, sites):
     model = configured(model_type=model_type)
     program = str(jax.make_jaxpr(loss)(model, jax.random.key(0)))
-    assert program.count("dropout_rate=0.1") == 1 + sites  # The embedding, and a scanned layer.
+    assert program.count("_rate=0.1") == 1 + sites  # The embedding, and the encoder.
 
 
 def test_gradients_without_dropout_are_those_of_the_fused_layers():
@@ -146,6 +148,46 @@ def test_shards_do_not_repeat_masks_or_gather(axis_type, model_type):
     assert len(np.unique(logits[:, 0])) == 8
     assert_array_equal(found.head.logits_bias, 8)
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_sharded_custom_calls_have_the_reference_s_gradient_and_only_sum(axis_type, model_type):
+    def summed(model, ids, key):
+        return jnp.sin(model(ids, ids > 9, dropout_key=key).logits).sum()
+
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+    ids = jax.device_put(IDS, NamedSharding(mesh, P("data")))
+    arguments = jax.grad(summed), configured(model_type=model_type), ids, jax.random.key(0)
+    expected, _ = run_sharded(mesh, *arguments)
+    with stand_in.enabled() as calls:
+        actual, collectives = run_sharded(mesh, *arguments)
+    assert relative_errors(flat(actual), flat(expected)) < 1e-5
+    assert collectives == {"all-reduce"}
+    rows = [buffers["d_x"] for buffers in calls if "saved_states" in buffers]
+    assert rows == [(1, 1, IDS.size // 4, CONFIG.hidden_size)] * 4
+
+
+def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):
+    with jax.enable_x64():
+        model, step = models.random_model(CONFIG, np.float64), 1e-7
+        value, found = jax.device_get(jax.jit(jax.value_and_grad(loss))(model))
+        along = jax.jit(lambda model, to: jax.jvp(jax.value_and_grad(loss), (model,), (to,)))
+        (again, _), (slope, curvature) = along(model, found)
+        moved = [jax.tree.map(lambda x, d, h=h: x + h * d, model, found) for h in (step, -step)]
+        ahead, behind = (flat(gradient(model)) for model in moved)
+        np.testing.assert_allclose([again, slope], [value, np.sum(flat(found) ** 2)], rtol=1e-9)
+        assert relative_errors(flat(curvature), (ahead - behind) / (2 * step)) < 1e-6
+
+
+@support.needs_extension
+@pytest.mark.parametrize("key", [None, np.uint32([0, 1])], ids=["plain", "dropout"])
+def test_the_cuda_program_has_one_call_each_way_for_all_layers(key):
+    model = dataclasses.replace(MODEL, dtype=np.dtype(jnp.bfloat16))
+    handlers, _ = custom_calls(jax.grad(loss), model, key)
+    forward = ["embedding_layer_norm", "encoder", "unpack", "unpack", "linear"]
+    backward = [name + "_backward" * (name != "unpack") for name in reversed(forward)]
+    assert sorted(handlers) == sorted(forward + backward)
 
 
 def test_bad_dropout_keys():

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import stand_in
 import support
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -34,13 +33,6 @@ def compile_quickly():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture
-def calls():
-    """Runs the test on the CPU through the custom calls, and lists those that were executed."""
-    with support.on_cpu(), stand_in.enabled() as calls:
-        yield calls
 
 
 class Path(NamedTuple):
@@ -586,7 +578,11 @@ def test_cuda_lowering_is_our_custom_call(subject):
 
     first = next(name for name, x in operands.items() if x.dtype == np.float16)
     gradient = jax.grad(lambda x, rest: jnp.sin(subject(rest | {first: x})).sum())
-    assert subject.handler in custom_calls(gradient, operands[first], operands)[0]
+    handlers = custom_calls(gradient, operands[first], operands)[0]
+    assert subject.handler in handlers
+    if subject.handler not in ("gemm", "encoder_layer"):
+        backward = "unpack" if subject.handler == "unpack" else f"{subject.handler}_backward"
+        assert handlers == [subject.handler, backward]
 
 
 @every_op
