@@ -163,8 +163,10 @@ class Backward(Call):
             for name, plain in self._formula(F32, rounded=rounded, stored=stored).items():
                 plain = sum_to(types[name].shape, plain).astype(types[name].dtype)
                 error = np.abs(plain.astype(np.float64) - answers[name])
-                error = error.max(initial=0, where=np.isfinite(answers[name]))
-                assert np.isfinite(error), f"the plain formula overflows in {name}"
+                finite = np.isfinite(answers[name])
+                error = error.max(initial=0, where=finite)
+                magnitude = np.abs(answers[name]).max(initial=1, where=finite)
+                assert error < magnitude / 16, f"a yardstick of {error} judges nothing in {name}"
                 yardsticks[name] = max(yardsticks[name], error)
         targets = {}
         for name, answer in answers.items():

@@ -302,7 +302,7 @@ def test_padded_options(backend, dtype, shapes, options):
 )
 def test_rows_beyond_the_lengths_may_hold_nan(backend, dtype, head_size, options):
     query, key, value = qkv(dtype, head_size=head_size)
-    counts = lengths([T - 1, 0, 17], [1, 65, 130])
+    counts = lengths([T - 1, 0, 17], [15, 65, 130])
     queries, keys = (
         np.arange(n) >= x[:, None] for n, x in zip((T, S), counts.values(), strict=True)
     )

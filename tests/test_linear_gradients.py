@@ -43,6 +43,9 @@ def test_activations(backend, activation, dtype):
         (np.round(8 * normal(seed, shape, F32)) / scale).astype(dtype)
         for seed, (shape, scale) in enumerate([((130, 64), 8), ((64, 136), 32), (136, 8)])
     )
+    # A sum meets zero only where there is no bias, since the oracle's jitter would break a tie.
+    bias = bias.astype(F32) + 2**-9
+    x[0] = bias[::4] = 0
     check(backend, fb.linear, x, weight, bias, activation=activation, tables=())
 
 
