@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -148,17 +148,28 @@ def _info(_: argparse.Namespace) -> None:
         )
     for dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
         print(f"\nIn {np.dtype(dtype)}, on 32 sequences of 128 tokens at BERT-base's sizes:")
-        for op, kernels, cause in registry.choices(functools.partial(_every_op, dtype)):
-            print(f"  {op}: {', '.join(kernels) or f'the jax.numpy reference, since {cause}'}")
+        for op, kernels, cause in dict.fromkeys(
+            registry.choices(functools.partial(_every_op, dtype))
+        ):
+            names = ", ".join(dict.fromkeys(kernels))
+            print(f"  {op}: {names or f'the jax.numpy reference, since {cause}'}")
 
 
 def _every_op(dtype: DTypeLike) -> None:
     ids, x = jnp.zeros((32, 128), int), jnp.zeros((4096, 768), dtype)
     weight, vector, qkv = x[:768], x[0], jnp.zeros((32, 128, 3, 12, 64), dtype)
-    fb.layer_norm(x, vector, vector)
-    fb.linear(x, weight)
+
+    def differentiate(op: Any, *arrays: jax.Array) -> None:
+        out, pull = jax.vjp(op, *arrays)
+        pull(out)
+
+    packed = functools.partial(fb.packed_attention, cu_seqlens=np.arange(33) * 128)
+    differentiate(fb.layer_norm, x, vector, vector)
+    differentiate(fb.linear, x, weight)
+    differentiate(packed, qkv.reshape(4096, 3, 12, 64))
+    differentiate(fb.padded_attention, qkv)
     fb.gemm(x, weight)
-    fb.packed_attention(qkv.reshape(4096, 3, 12, 64), np.arange(33) * 128)
-    fb.padded_attention(qkv)
     fb.quantize(x, jnp.int8)
-    fb.Bert.init(fb.BertConfig(num_hidden_layers=1), jax.random.key(0), dtype)(ids, ids)
+    model = fb.Bert.init(fb.BertConfig(num_hidden_layers=1), jax.random.key(0), dtype)
+    model(ids, ids)
+    jax.grad(lambda model: model(ids).last_hidden_state.sum())(model)

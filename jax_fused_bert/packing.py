@@ -67,6 +67,11 @@ def is_real(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, (*ends.shape[:-1], tokens), ends.ndim - 1) < ends
 
 
+def has_holes(real: Any) -> Any:
+    """Whether padding lies between real tokens, for NumPy or JAX booleans of `[batch, length]`."""
+    return real[:, :1].sum(1) + (real[:, 1:] & ~real[:, :-1]).sum(1) > 1
+
+
 def positions(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     """Each row's place in its sequence, `[..., tokens]`. Spare rows count on from the last one."""
 

@@ -99,7 +99,9 @@ def _view(address, dtype, *shape):
     return np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(address))
 
 
-def _handle(formula, *, memory, inputs, buffers, forced_kernels, tf32=None, **options):
+def _handle(
+    formula, *, memory, inputs, buffers, forced_kernels, tf32=None, length_limit=0, **options
+):
     *arrays, scratch = (_view(*description) for description in memory)
     named = list(zip(buffers.split(","), arrays, strict=True))
     _calls.append({name: array.shape for name, array in named})

@@ -18,14 +18,12 @@ from jax.sharding import PartitionSpec as P
 import jax_fused_bert as fb
 
 GRADIENTS = ("f32", "all-reduce")
-# The loops of attention's reference agree on when to stop, through one boolean.
-LOOPS = ("pred", "all-reduce")
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_four_devices_equal_one(axis_type):
-    assert data_parallel.check(infer, axis_type) <= {LOOPS}
-    assert data_parallel.check(train, axis_type) - {LOOPS} == {GRADIENTS}
+    assert not data_parallel.check(infer, axis_type)
+    assert data_parallel.check(train, axis_type) == {GRADIENTS}
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -49,8 +47,8 @@ def test_two_processes_equal_one_device():
         for process in processes:
             said = process.communicate(timeout=300)[0]
             assert process.returncode == 0
-            assert f"infer {[LOOPS]}\n" in said
-            assert f"train {[GRADIENTS, LOOPS]}\n" in said
+            assert "infer []\n" in said
+            assert f"train {[GRADIENTS]}\n" in said
     finally:
         for process in processes:
             process.kill()

@@ -73,6 +73,22 @@ def test_a_classifier_reads_the_first_real_token(tmp_path):
     assert_matches(np.asarray(model(**whole | {"attention_mask": None}).logits), expected[:1])
 
 
+def test_roberta_counts_the_positions_of_hidden_tokens_but_not_of_padding_tokens(tmp_path):
+    model = fb.Bert.from_pretrained(checkpoint(tmp_path, "roberta"))
+    ids, mask = np.array([[5, 6, 1, 7, 8]]), np.array([[1, 0, 0, 1, 1]])
+    expected = model(ids, mask, position_ids=np.array([2, 3, 1, 4, 5])).last_hidden_state
+    assert_matches(np.asarray(model(ids, mask).last_hidden_state), np.asarray(expected))
+
+
+def test_mpnet_refuses_a_mask_with_holes(tmp_path):
+    model = fb.Bert.from_pretrained(checkpoint(tmp_path, "mpnet"))
+    ids, mask = np.full((2, 4), 5), np.array([[0, 1, 1, 0], [1, 0, 1, 0]])
+    with pytest.raises(ValueError, match="padding between real tokens, as in row 1"):
+        model(ids, mask)
+    states = np.asarray(jax.jit(fb.Bert.__call__)(model, ids, mask).last_hidden_state)
+    assert_array_equal(np.isnan(states).any(-1), mask * [[0], [1]])
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
 def test_an_empty_batch_has_logits(tmp_path, shape):
     model = fb.Bert.from_pretrained(checkpoint(tmp_path, "roberta", SEQUENCES))

@@ -149,12 +149,14 @@ def test_batches_hold_every_text_in_few_shapes(on_gpu, longest):
     tokens = Tokens(np.arange(lengths.sum(), dtype=np.int32), np.cumsum([0, *lengths]))
     capacities = batching.capacities(on_gpu, longest)
     batches = list(batching.batches(tokens, capacities))
-    assert len(capacities) <= 3
-    assert {(len(ids), len(offsets) - 1) for (ids, offsets, _), _ in batches} <= set(capacities)
+    assert len(capacities) <= (2 if on_gpu else 7)
+    shapes = {(len(ids), len(offsets) - 1) for (ids, offsets, _), _ in batches}
+    assert shapes <= {capacity[:2] for capacity in capacities}
     assert_array_equal(np.concatenate([ids[: cu[-1]] for (ids, cu, _), _ in batches]), tokens[0])
     assert_array_equal(np.concatenate([np.diff(cu)[:n] for (_, cu, _), n in batches]), lengths)
-    for ((_, offsets, _), count), ((_, following, _), _) in itertools.pairwise(batches):
-        assert count == capacities[-1].texts or offsets[-1] + following[1] > capacities[-1].tokens
+    for ((ids, offsets, _), count), ((_, following, _), _) in itertools.pairwise(batches):
+        tokens, texts = capacities[-1][:2] if on_gpu else (len(ids), len(offsets) - 1)
+        assert count == texts or offsets[-1] + following[1] > tokens
 
 
 def test_only_long_work_shows_a_progress_bar(load, capsys, monkeypatch):

@@ -41,7 +41,7 @@ def packed(
     # No layer reads a spare row, but its NaN would reach the gradient of the embeddings' norm.
     real = packing.is_real(cu_seqlens, tokens)
     ids = jax.tree.map(lambda x: jnp.where(real, x, 0), ids)
-    states = _encode(model, ids, cu_seqlens, key, max_seqlen, remat, zero_spare_rows=True)
+    states = _encode(model, ids, cu_seqlens, key, max_seqlen=max_seqlen, remat=remat)
     if model.config.head != "sequence_classification":
         return states, heads.per_token(model, states, real, head_key)
     begins = cu_seqlens[..., :-1]
@@ -56,9 +56,12 @@ def padded(
     """The states and the logits of `[batch, length]`."""
     key, head_key = _split(key)
     columns = jnp.arange(length := ids.input_ids.shape[1], dtype=jnp.int32)
-    if ids.position_ids is None and not model.config.family.counts_positions:
-        ids = ids._replace(position_ids=columns)
-    states = _encode_padded(model, ids, mask, key, remat)
+    if (positions := ids.position_ids) is None:
+        positions = _padded_positions(model, ids.input_ids, columns)
+    if mask is not None and model.config.family.relative_bias:
+        # Packing would shorten the distances across a hole. No table has a row -1.
+        positions = jnp.where(packing.has_holes(mask != 0)[:, None], -1, jnp.atleast_2d(positions))
+    states = _encode_padded(model, ids._replace(position_ids=positions), mask, key, remat)
     if model.head is None:
         return states, None
     real = jnp.ones(ids.input_ids.shape, bool) if mask is None else mask.astype(bool)
@@ -70,6 +73,13 @@ def padded(
 
 def _split(key: jax.Array | None) -> tuple[Any, ...]:
     return (None, None) if key is None else tuple(jax.random.split(key))
+
+
+def _padded_positions(model: Bert, words: jax.Array, columns: jax.Array) -> jax.Array:
+    if not model.config.family.counts_positions:
+        return columns
+    counted = words != (pad := model.config.pad_token_id)
+    return pad + jnp.where(counted, jnp.cumsum(counted, -1, dtype=jnp.int32), 0)
 
 
 def _packed_positions(model: Bert, words: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
@@ -89,6 +99,8 @@ def _encode_padded(
     pieces = _pieces(like)
     rows, width = batch // pieces, model.config.hidden_size
 
+    options = {"remat": remat, "zero_spare_rows": False, "length_limit": length * (pieces > 1)}
+
     def cut(x: jax.Array) -> jax.Array:
         x = packing.shard_like(jnp.broadcast_to(x, like.shape), like, axes=1)
         return x.reshape(pieces, rows, length)
@@ -101,11 +113,9 @@ def _encode_padded(
             plan = packing.Packing(mask.astype(bool), rows * length)
             # No hint: a length that fills the buffer would tell the kernels that the batch is full.
             ids, cu_seqlens, hint = jax.tree.map(plan.pack, ids), plan.cu_seqlens, None
-        if ids.position_ids is None:
-            ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
-        states = _encode(model, ids, cu_seqlens, own_key, hint, remat, zero_spare_rows=False)
+        states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=hint, **options)
         return states.reshape(rows, length, width) if mask is None else plan.unpack_states(states)
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
@@ -128,9 +138,7 @@ def _encode(
     ids: Ids,
     cu_seqlens: jax.Array,
     key: jax.Array | None,
-    max_seqlen: int | None,
-    remat: bool,
-    zero_spare_rows: bool,
+    **options: Any,
 ) -> jax.Array:
     """The encoder on packed ids that have positions, and are in range on spare rows too."""
     config, table = model.config, model.embeddings.relative_table
@@ -144,12 +152,10 @@ def _encode(
         relative_bias=None if table is None else table[_relative_buckets()].T,
         dropout_rates=(config.attention_probs_dropout_prob, after_attention, hidden),
         dropout_key=layers_key,
-        remat=remat,
-        zero_spare_rows=zero_spare_rows,
         heads=config.num_attention_heads,
         activation=config.activation,
         epsilon=config.layer_norm_eps,
-        max_seqlen=max_seqlen,
+        **options,
     )
 
 
@@ -161,13 +167,14 @@ def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array)
         tables.append(p.type_table)
         # Zeros that come from the positions share their fusion. A constant needs its own kernel.
         indices.append(jnp.minimum(positions, 0) if types is None else types)
+    first = model.layers[0] if isinstance(model.layers, list) else model.layers
     result = embed(
         tables,
         indices,
         p.gamma,
         p.beta,
         model.config.layer_norm_eps,
-        stream_form(model.layers.qkv_weight, model.dtype),
+        stream_form(first.qkv_weight, model.dtype),
         dropout_rate=0 if key is None else model.config.hidden_dropout_prob,
         dropout_key=key,
         token_count=token_count,

@@ -7,6 +7,7 @@ only of several calls.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ _ACTIVATIONS = {
     "attended": "width",
     "attention_projected": "width",
     "normed": "width",
-    "arguments": "inner",
+    "slopes": "inner",
     "activated": "inner",
     "output_projected": "width",
 }
@@ -81,6 +82,7 @@ def _in_one_call(
     activation: str,
     epsilon: float,
     max_seqlen: int | None,
+    length_limit: int = 0,
 ) -> jax.Array:
     depth, rows = len(layers.qkv_bias), "* tokens width"
     operands: inputs.Operands = {"x": (x, rows), "cu_seqlens": (cu_seqlens, "* offsets")}
@@ -109,15 +111,23 @@ def _in_one_call(
         activation=activation,
         epsilon=float(epsilon),
         max_seqlen=length_hint(_encoder.name, max_seqlen),
+        length_limit=length_limit,
         tf32=allows_tf32(),
         **options,
     )["out"]
 
 
+@jax.jit
+def unstack(layers: Layers) -> list[Layers]:
+    """Floating-point layers as stacks of one. The reference copies its part of a taller stack."""
+    ranges = (slice(i, i + 1) for i in range(len(layers.qkv_bias)))
+    return [jax.tree.map(operator.itemgetter(own), layers) for own in ranges]
+
+
 def encoder(
     stream: Stream,
     cu_seqlens: jax.Array,
-    layers: Layers,
+    layers: Layers | list[Layers],
     *,
     relative_bias: jax.Array | None = None,
     dropout_rates: tuple[float, ...] = LayerDropout().rates,
@@ -130,12 +140,19 @@ def encoder(
 
     Args:
       stream: As in `encoder_layer`, as are `cu_seqlens`, `relative_bias` and `zero_spare_rows`.
-      layers: Floating-point weights are rounded to the dtype of the stream.
+      layers: Floating-point weights are rounded to the dtype of the stream. For inference it
+        may be a list from `unstack`.
       dropout_rates: One for each of `DROPOUT_SITES`.
       dropout_key: Without it there is no dropout.
       remat: Whether a gradient keeps only each layer's input, and computes the rest again.
-      **options: `heads`, `activation`, `epsilon` and `max_seqlen`, as in `encoder_layer`.
+      **options: `heads`, `activation`, `epsilon`, `max_seqlen` and `length_limit`, as in
+        `encoder_layer`.
     """
+    if isinstance(layers, list):
+        for own in layers:
+            x = encoder(stream, cu_seqlens, own, relative_bias=relative_bias, **options)
+            stream = Stream(None, x)
+        return stream.x
     depth = len(layers.qkv_bias)
     train: Callable[..., jax.Array] = functools.partial(_in_one_call, remat=remat, **options)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import inputs
-from jax_fused_bert.ops.attention.packed import length_hint, packed_attention
+from jax_fused_bert.ops.attention.packed import attend_packed, length_hint
 from jax_fused_bert.ops.dropout import seed_key
 from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.layer_norm import layer_norm
@@ -125,6 +125,7 @@ def composed_layer(
     activation: str,
     epsilon: float,
     max_seqlen: int | None,
+    length_limit: int = 0,
     relative_bias: jax.Array | None = None,
     dropout: LayerDropout | None = None,
 ) -> Stream:
@@ -149,10 +150,11 @@ def composed_layer(
 
     s = stream
     qkv = linear(s.operand or s.x, p.qkv_weight, p.qkv_bias)
-    context = packed_attention(
+    context = attend_packed(
         qkv.reshape(*tokens, 3, heads, width // heads),
         cu_seqlens,
         max_seqlen=max_seqlen,
+        length_limit=length_limit,
         relative_bias=relative_bias,
         out_dtype=p.out_weight.dtype,
         **dropout.at("probabilities"),
@@ -212,6 +214,7 @@ def encoder_layer(
     activation: str,
     epsilon: float,
     max_seqlen: int | None = None,
+    length_limit: int = 0,
     relative_bias: jax.Array | None = None,
     zero_spare_rows: bool = True,
 ) -> Stream:
@@ -227,6 +230,7 @@ def encoder_layer(
       activation: As in `linear`.
       epsilon: Added to the norms' variances.
       max_seqlen: As in `packed_attention`, as is `relative_bias`.
+      length_limit: As in `attend_packed`.
       zero_spare_rows: If false, the result's spare rows are unspecified and cost nothing. Those of
         an 8-bit operand always are.
 
@@ -257,6 +261,7 @@ def encoder_layer(
         activation=activation,
         epsilon=float(epsilon),
         max_seqlen=length_hint(_encoder_layer.name, max_seqlen),
+        length_limit=length_limit,
         zero_spare_rows=zero_spare_rows,
         tf32=allows_tf32(),
     )

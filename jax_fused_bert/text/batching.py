@@ -9,33 +9,50 @@ from jax_fused_bert.text.tokenizer import Tokens
 
 
 class Capacity(NamedTuple):
-    """How much one compiled shape holds."""
+    """How much one compiled shape holds, and what it costs beside the others."""
 
     tokens: int
     texts: int
+    cost: int
 
 
 # The kernels stop at the last real token, so on a GPU spare rows cost only their pooling. The
-# reference computes them all, and needs finer steps.
-_GPU_CAPACITIES = Capacity(1024, 64), Capacity(16384, 1024)
-_REFERENCE_CAPACITIES = Capacity(128, 16), Capacity(512, 64), Capacity(2048, 256)
+# reference computes them all, and sizes its attention's tiles by the tokens for each text.
+_GPU_CAPACITIES = (1024, 64), (16384, 1024)
+_REFERENCE_CAPACITIES = (32, 2), (64, 4), (128, 8), (512, 32), (2048, 16), (2048, 64), (2048, 256)
+
+# What a batch costs the reference besides its rows, in tokens.
+_REFERENCE_OVERHEAD = 32
 
 
 def capacities(on_gpu: bool, max_length: int) -> tuple[Capacity, ...]:
     """The shapes to compile, from the smallest to one that holds any text."""
-    *smaller, largest = _GPU_CAPACITIES if on_gpu else _REFERENCE_CAPACITIES
-    return (*smaller, largest._replace(tokens=max(largest.tokens, max_length)))
+    shapes = _GPU_CAPACITIES if on_gpu else _REFERENCE_CAPACITIES
+    longest = shapes[-1][0]
+    return tuple(
+        Capacity(
+            max(tokens, max_length) if tokens == longest else tokens,
+            texts,
+            cost=1 if on_gpu else tokens + _REFERENCE_OVERHEAD,
+        )
+        for tokens, texts in shapes
+    )
 
 
 def batches(tokens: Tokens, capacities: Sequence[Capacity]) -> Iterator[tuple[Tokens, int]]:
     """The texts in order, as batches that are filled up with empty sequences, and their counts."""
-    offsets, largest = tokens.cu_seqlens, capacities[-1]
+    offsets = tokens.cu_seqlens
     first = 0
     while first < len(offsets) - 1:
-        reach = offsets[first : first + largest.texts + 1] - offsets[first]
-        texts = int(np.searchsorted(reach, largest.tokens, side="right")) - 1
+        reach = offsets[first : first + capacities[-1].texts + 1] - offsets[first]
+        fitting = {
+            c: min(int(np.searchsorted(reach, c.tokens, side="right")) - 1, c.texts)
+            for c in capacities
+        }
+        # The first of those that do most for their cost. An empty text counts for something too.
+        capacity = max(capacities, key=lambda c: (reach[fitting[c]] + fitting[c] / 1024) / c.cost)
+        texts = fitting[capacity]
         used = reach[texts]
-        capacity = next(c for c in capacities if used <= c.tokens and texts <= c.texts)
         rows = slice(offsets[first], offsets[first + texts])
         spare = np.zeros(capacity.tokens - used, np.int32)
         input_ids, types = np.append(tokens.input_ids[rows], spare), tokens.token_type_ids

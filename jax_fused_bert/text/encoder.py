@@ -18,6 +18,8 @@ from jax_fused_bert import registry
 from jax_fused_bert.bert import Bert, config_file
 from jax_fused_bert.bert.files import ModelFiles, import_extra
 from jax_fused_bert.ops import checks
+from jax_fused_bert.ops.encoder import unstack
+from jax_fused_bert.quantization import Quantized
 from jax_fused_bert.text import batching
 from jax_fused_bert.text.chunks import chunks
 from jax_fused_bert.text.pooling import Pooler
@@ -219,7 +221,11 @@ class TextEncoder:
     def _replica(self, device: jax.Device) -> tuple[Bert, Pooler]:
         """The arrays on a device, to which they are copied when it first gets work."""
         if device not in self._replicas or self._replicas[device][0] is not self.model:
-            self._replicas[device] = self.model, jax.device_put((self.model, self._pooler), device)
+            model, pooler = jax.device_put((self.model, self._pooler), device)
+            if device.platform != "gpu" and not isinstance(model.layers.qkv_weight, Quantized):
+                # Copying each layer's weights at every call would triple the time of a short text.
+                model = dataclasses.replace(model, layers=unstack(model.layers))
+            self._replicas[device] = self.model, (model, pooler)
         return self._replicas[device][1]
 
     def _run(

@@ -72,6 +72,43 @@ def packed_attention(
     Example:
       >>> out = fb.packed_attention(qkv, jnp.array([0, 5, 12]))  # lengths 5 and 7
     """
+    return attend_packed(
+        qkv,
+        cu_seqlens,
+        max_seqlen=max_seqlen,
+        scale=scale,
+        is_causal=is_causal,
+        layout=layout,
+        local_window_size=local_window_size,
+        relative_bias=relative_bias,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        out_dtype=out_dtype,
+        out_scale=out_scale,
+    )
+
+
+def attend_packed(
+    qkv: ArrayLike | Quantized | tuple[Any, Any, Any],
+    cu_seqlens: ArrayLike,
+    *,
+    max_seqlen: int | None,
+    relative_bias: ArrayLike | None,
+    out_dtype: DTypeLike | None,
+    length_limit: int = 0,
+    scale: float | None = None,
+    is_causal: bool = False,
+    layout: str = "T3NH",
+    local_window_size: int | tuple[int, int] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    out_scale: ArrayLike | None = None,
+) -> Any:
+    """`packed_attention`, for a caller that may be certain that no length exceeds `length_limit`.
+
+    The reference's loops then have a fixed length. Otherwise devices that each have some of the
+    leading axes must agree on when to stop them, which is an all-reduce.
+    """
     op = _attention.name
     options.check_layout(op, layout, "T3NH", qkv)
     if isinstance(qkv, list | tuple):
@@ -101,6 +138,7 @@ def packed_attention(
         output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
         saves=options.saves(output, "TNH"),
         max_seqlen=length_hint(op, max_seqlen),
+        length_limit=length_limit,
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
         **output.options,
         **dropout.options("*"),

@@ -47,10 +47,12 @@ class _Problem:
         window_right: int,
         tf32: bool,
         max_seqlen: int,
+        length_limit: int,
         dropout_rate: float = 0,
         **output: Any,
     ):
         del max_seqlen  # Only a hint to the kernels.
+        self.length_limit = length_limit
         self.output, self.scales = output, Scales.of(operands)
         qkv = split_qkv(operands, layout)
         self.query, self.key, self.value = qkv if self.scales is None else map(widen, qkv)
@@ -119,9 +121,11 @@ class _Problem:
             low = begin + jnp.maximum(start - begin - before, 0) // SQUARE * SQUARE
             high = jnp.where(start < end, jnp.minimum(end - start, self.size + after) + start, low)
             tile = self.tile(start, begin, end)
+            # Tiles past the end of the sequence have no real token, and add nothing.
+            reach = self.length_limit or high - low
             return jax.lax.fori_loop(
                 jnp.int32(0),
-                (high - low + self.size - 1) // self.size,
+                jnp.int32((reach + self.size - 1) // self.size),
                 lambda i, carry: meet(tile, self.tile(low + i * self.size, begin, end), carry),
                 initial,
             )
