@@ -84,6 +84,7 @@ nanobind_add_module(
   csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
   csrc/ffi/layer_norm.cc
+  csrc/ffi/linear.cc
   csrc/ffi/quantize.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
@@ -125,6 +126,6 @@ foreach(generation sm90 sm80 sm75)
 endforeach()
 add_kernels(sm90 ${sm90_files} gemm/sm90_training.cu)
 add_kernels(sm80 ${sm80_files})
-add_kernels(sm75 ${sm75_files} common/activation.cu common/clear.cu common/partial_sums.cu
+add_kernels(sm75 ${sm75_files} common/clear.cu common/elementwise.cu common/partial_sums.cu
             embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
             layer_norm/layer_norm.cu unpack/unpack.cu)

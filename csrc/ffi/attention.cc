@@ -4,6 +4,7 @@
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
 #include "kernels/attention_backward/attention_backward.h"
+#include "kernels/common/elementwise.h"
 
 namespace fb {
 namespace {
@@ -137,7 +138,7 @@ void ReadGradients(const Call& call, const Buffers& b, AttentionBackwardParams& 
   p.d_key = gradient(b.key, "key", 1);
   p.d_value = gradient(b.value, "value", 2);
   p.d_bias = forward.bias;
-  static_cast<Array&>(p.d_bias) = ReadPerScore(call, "d_bias", forward, {DType::kFloat32});
+  static_cast<Array&>(p.d_bias) = ReadPerScore(call, "d_bias", forward, kFloatDTypes);
   p.d_relative_bias = call.Gradient("relative_bias", {forward.heads, 2 * forward.reach + 1});
   p.d_traced_scale = call.Gradient("traced_scale", {});
 }

@@ -43,9 +43,9 @@ class Call {
     return Has(name) ? Get(name, shape, dtypes) : Array{};
   }
 
-  // The optional float32 gradient of a parameter.
+  // The optional gradient of a parameter.
   Array Gradient(const std::string& of, const Dimensions& shape) const {
-    return Optional("d_" + of, shape, {DType::kFloat32});
+    return Optional("d_" + of, shape);
   }
 
   DType DTypeOption(const std::string& name) const;

@@ -39,7 +39,7 @@ class Stack {
   // The result of any layer but the last.
   Array State(int index) const {
     if (states_[0]) return states_[index % 2];
-    return Part(prefix_ + "states", index, {first_.tokens, first_.width}, first_.x.dtype,
+    return Part(prefix_ + "states", index, {first_.tokens, first_.width}, {first_.x.dtype},
                 layers() - 1);
   }
 
@@ -52,14 +52,14 @@ class Stack {
       p.relative_bias = Part("relative_bias", index, {p.heads, 2 * p.reach + 1});
     }
     auto saved = [&](const char* name, int width) {
-      return Part(prefix_ + name, index, {p.tokens, width}, p.x.dtype);
+      return Part(prefix_ + name, index, {p.tokens, width}, {p.x.dtype});
     };
     if (HasActivations()) {
       p.saved = {saved("qkv", 3 * p.width),
                  saved("attended", p.width),
                  saved("attention_projected", p.width),
                  saved("normed", p.width),
-                 saved("arguments", p.inner),
+                 saved("slopes", p.inner),
                  saved("activated", p.inner),
                  saved("output_projected", p.width),
                  Part(prefix_ + "statistics", index, {p.tokens, p.heads, 2})};
@@ -68,7 +68,7 @@ class Stack {
     auto dropout = [&](int site, const char* rate, int rows) {
       Dropout dropout = Dropout::WithRate(call_.Double(rate));
       if (call_.Double(rate) == 0) return dropout;
-      dropout.seed = Part("dropout_seeds", index, {3, 2}, DType::kUInt32).Offset(2 * site);
+      dropout.seed = Part("dropout_seeds", index, {3, 2}, {DType::kUInt32}).Offset(2 * site);
       dropout.period = rows;
       return dropout;
     };
@@ -81,7 +81,7 @@ class Stack {
   // Those of a layer's parameters.
   LayerGradients Gradients(const TrainingLayer& p, int index) const {
     auto of = [&](const std::string& name, const Dimensions& shape) {
-      return call_.Has("d_" + name) ? Part("d_" + name, index, shape) : Array{};
+      return call_.Has("d_" + name) ? Part("d_" + name, index, shape, kFloatDTypes) : Array{};
     };
     auto projection = [&](const std::string& name, int in, int out, const std::string& norm = "") {
       return EncoderLayerParams::Projection{of(name + "_weight", {in, out}),
@@ -99,11 +99,11 @@ class Stack {
 
  private:
   // One of a stack's entries, of which there is by default one for each layer.
-  Array Part(const std::string& name, int index, Dimensions shape, DType dtype = DType::kFloat32,
-             int entries = 0) const {
+  Array Part(const std::string& name, int index, Dimensions shape,
+             DTypeSet dtypes = {DType::kFloat32}, int entries = 0) const {
     const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
     shape.insert(shape.begin(), entries ? entries : layers());
-    return call_.Get(name, shape, {dtype}).Offset(index * size);
+    return call_.Get(name, shape, dtypes).Offset(index * size);
   }
 
   const Call& call_;

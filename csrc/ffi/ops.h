@@ -57,6 +57,8 @@ void* Handler(size_t index);
 // Parts of calls that several ops have.
 RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
 RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm);
+GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
+                       bool transpose_a, bool transpose_b);
 Activation ReadActivation(const Call& call);
 // All but `out` and the 8-bit operands.
 EncoderLayerParams ReadEncoderLayer(const Call& call, int index);

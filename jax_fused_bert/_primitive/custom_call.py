@@ -1,5 +1,6 @@
 """What an op's handler, or that of its gradient, is given and gives back."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
@@ -67,7 +68,8 @@ class BackwardCall(CustomCall):
     """The backward handler's call, in which `d_x` is the cotangent of `x`.
 
     That of the first result is always given. Those of parameters, and of operands named in
-    `summed`, are float32 sums over the groups that share them. Others are given for each group.
+    `summed`, are sums over the groups that share them, and float32 if they are yet to be added to
+    others. The rest are given for each group.
     """
 
     def __init__(
@@ -92,8 +94,10 @@ class BackwardCall(CustomCall):
     def outputs(self, pieces: Pieces) -> Buffers:
         def gradient(name: str, unshared: bool) -> ShapedArray:
             dtype = self.operands[name].dtype
-            wide = dtype if unshared else jnp.promote_types(dtype, np.float32)
-            return ShapedArray(pieces.piece_shape(name, unshared), wide)
+            shape = pieces.piece_shape(name, unshared)
+            if not unshared and pieces.count * math.prod(shape) > self.operands[name].size:
+                dtype = jnp.promote_types(dtype, np.float32)
+            return ShapedArray(shape, dtype)
 
         return {f"d_{name}": gradient(name, each) for name, each in self.unshared.items()}
 

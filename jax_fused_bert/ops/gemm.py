@@ -170,7 +170,10 @@ def linear(
             **output.operands,
         },
         output.results("... out"),
-        saves={"arguments": (x.dtype if activation or norm else None, "... out")},
+        saves={
+            "slopes": (x.dtype if activation else None, "... out"),
+            "activated": (x.dtype if norm else None, "... out"),
+        },
         activation=activation or "none",
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),

@@ -70,7 +70,7 @@ struct AttentionParams {
 
   // Start from the last sequences, which are still in L2 if the previous kernel ended there.
   bool descending = false;
-  int* work_counter = nullptr;  // Two, since the gradient has two passes. Set by ReserveScratch.
+  int* work_counter = nullptr;  // The gradient has three. Set by ReserveScratch.
 
   DType dtype() const { return query.dtype; }
 
@@ -79,6 +79,9 @@ struct AttentionParams {
     const bool windowed = window_left < tokens || window_right < key_tokens;
     return key_mask || windowed ? Features::kMasks : Features::kPlain;
   }
+
+  // The length that a sequence has room for, on average.
+  int MeanLength() const { return cu_seqlens ? tokens / std::max(sequences, 1) : tokens; }
 
   // Whether all sequences fill their room, as far as the host can tell.
   bool IsDense() const {

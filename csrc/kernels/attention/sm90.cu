@@ -74,27 +74,22 @@ bool Accepts(const AttentionParams& p, const Gpu&) {
          p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
 }
 
-// The length that a sequence has room for, on average.
-int MeanLength(const AttentionParams& p) {
-  return p.cu_seqlens ? p.tokens / std::max(p.sequences, 1) : p.tokens;
-}
-
 // On an H100, 71 us against 79 at length 384, and 379 against 445 at 4,096.
 bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
-  const int length = MeanLength(p), padded = CeilDiv(length, 192) * 192;
+  const int length = p.MeanLength(), padded = CeilDiv(length, 192) * 192;
   return p.IsDense() && 256 < length && (padded <= 1.06 * length || length >= 1024) &&
          p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
 }
 
 bool PrefersLong(const AttentionParams& p, const Gpu&) {
-  return (p.cu_seqlens ? MeanLength(p) : p.key_tokens) > 512;
+  return (p.cu_seqlens ? p.MeanLength() : p.key_tokens) > 512;
 }
 
 bool PrefersTallInt8(const AttentionParams& p, const Gpu& gpu) {
   return PrefersTall(p, gpu) || PrefersLong(p, gpu);
 }
 
-bool PrefersMedium(const AttentionParams& p, const Gpu&) { return MeanLength(p) > 64; }
+bool PrefersMedium(const AttentionParams& p, const Gpu&) { return p.MeanLength() > 64; }
 
 template <class B>
 void LaunchBlocks(const AttentionParams& p, Context& context) {

@@ -20,13 +20,22 @@ struct alignas(16) WorkItem {
   int keys;     // The sequence's length in keys; 0 if there is no real query.
 };
 
+// Which packed sequences a kernel takes. Spare rows count as one of length 0.
+struct Lengths {
+  int least = 0, most = INT_MAX;
+};
+
 // All lanes of a warp call this together, and get the same answers.
 template <int kTileRows>
 class WorkFinder {
  public:
-  FB_DEVICE WorkFinder(const AttentionParams& p, int max_items) : p_(p), max_items_(max_items) {
+  FB_DEVICE WorkFinder(const AttentionParams& p, int max_items, Lengths lengths = {})
+      : p_(p), max_items_(max_items), lengths_(lengths) {
     Fetch(0);
   }
+
+  // Whether it has passed over a sequence for its length.
+  FB_DEVICE bool HasSkipped() const { return __any_sync(kAllLanes, skipped_); }
 
   // `index` must not be less than in the last call.
   FB_DEVICE WorkItem Find(int index) {
@@ -92,6 +101,8 @@ class WorkFinder {
       const int length = min(max(fetched_.y, origin_), p_.tokens) - origin_;
       queries_ = keys_ = 0 < i && i <= p_.sequences ? length : 0;
       rows_ = p_.zero_spare_rows ? length : queries_;
+      if ((lengths_.least > 0 && keys_ < lengths_.least) || keys_ > lengths_.most)
+        rows_ = 0, skipped_ |= group >= 0;
     } else {
       rows_ = p_.tokens;
       queries_ = min(max(fetched_.x, 0), p_.tokens);
@@ -115,6 +126,8 @@ class WorkFinder {
 
   const AttentionParams& p_;
   const int max_items_;
+  const Lengths lengths_;
+  bool skipped_ = false;
   int window_ = -32;
   int2 fetched_ = {};
   int group_ = 0, origin_ = 0, rows_ = 0, queries_ = 0, keys_ = 0;

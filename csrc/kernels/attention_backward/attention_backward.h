@@ -20,7 +20,8 @@ struct AttentionBackwardParams {
   Heads d_out;
   // The results are optional. These have the input's dtype, and an entry for each group.
   Heads d_query, d_key, d_value;
-  // These are float32, with the strides of their operands, and sum over what shares an entry.
+  // These have any floating-point dtype and their operands' strides, and sum over what shares an
+  // entry.
   PerScore d_bias;
   Array d_relative_bias, d_traced_scale;
 

@@ -60,7 +60,9 @@ struct Pass {
   // Leaves a tile of hidden keys nothing to meet. All lanes of a warp call this together.
   FB_DEVICE void SkipIfHidden(WorkItem& item) const {
     if (!own_mask) return;
-    if (!__any_sync(kAllLanes, Counts(item, Lane()) || Counts(item, 32 + Lane()))) item.keys = 0;
+    bool counts = false;
+    for (int row = Lane(); row < item.queries; row += 32) counts |= Counts(item, row);
+    if (!__any_sync(kAllLanes, counts)) item.keys = 0;
   }
 
   // Calls `f(meeting, streamed head)`, where `meeting` is the item with the queries' head.
@@ -75,16 +77,19 @@ struct Pass {
   }
 };
 
-// Turns a strip's `d_weights`, d_out @ value^T, into dS, and drops its `weights` without scaling.
-template <bool kMayDrop = true, int N, class Delta>
-FB_DEVICE void ScoreGradients(float (&weights)[N], float (&d_weights)[N], Delta delta,
-                              const AttentionParams& p, const ScoreDropout& dropout, int row,
-                              int column, bool rows_are_keys) {
-  if (!kMayDrop || !p.dropout) {
+// Turns a strip's `d_weights`, d_out @ value^T, into dS.
+template <int N, class Delta>
+FB_DEVICE void ScoreGradients(const float (&weights)[N], float (&d_weights)[N], Delta delta) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) d_weights[i] = weights[i] * (d_weights[i] - delta(i));
-    return;
-  }
+  for (int i = 0; i < N; ++i) d_weights[i] = weights[i] * (d_weights[i] - delta(i));
+}
+
+// The same, with dropout if it `drops`. That also drops the `weights`, without scaling them.
+template <int N, class Delta>
+FB_DEVICE void ScoreGradients(float (&weights)[N], float (&d_weights)[N], Delta delta,
+                              const AttentionParams& p, bool drops, const ScoreDropout& dropout,
+                              int row, int column, bool rows_are_keys) {
+  if (!drops) return ScoreGradients(weights, d_weights, delta);
   auto drop = [&](int i, bool kept) {
     d_weights[i] = weights[i] * fmaf(kept ? d_weights[i] : 0, p.dropout.scale, -delta(i));
     weights[i] = kept ? weights[i] : 0;

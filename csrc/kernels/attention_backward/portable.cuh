@@ -170,8 +170,8 @@ struct Block {
         weights[i] = Exp2(fmaf(weights[i] - query(i).top, kLog2E, -query(i).log2_total));
       }
       ScoreGradients(
-          weights, d_weights, [&](int i) { return query(i).delta; }, p, dropout, item.first + row,
-          column, args.owns_keys);
+          weights, d_weights, [&](int i) { return query(i).delta; }, p, bool(p.dropout), dropout,
+          item.first + row, column, args.owns_keys);
 
       if (biases.per_score) biases.AddScores(d_weights, item, args.assignment.Copy(), row, column);
       if (biases.relative) {

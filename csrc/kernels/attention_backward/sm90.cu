@@ -1,64 +1,132 @@
 // The launch and the registry rows of attention's gradients on Hopper.
 #include "kernels/attention_backward/hopper.cuh"
+#include "kernels/attention_backward/hopper_short.cuh"
 #include "kernels/common/clear.h"
 
 namespace fb::attention_backward {
 namespace {
 
-template <int kColumns, Features kFeatures>
-bool Accepts(const AttentionBackwardParams& b, const Gpu&) {
+using Params = AttentionBackwardParams;
+
+template <int kColumnCount, Features kFeatureSet, int kConsumerCount = 1>
+struct Shape {
+  static constexpr int kColumns = kColumnCount, kConsumers = kConsumerCount;
+  static constexpr Features kFeatures = kFeatureSet;
+};
+
+using Narrow = Shape<32, Features::kPlain>;
+using Plain = Shape<64, Features::kPlain>;
+using Tall = Shape<64, Features::kPlain, 3>;
+using Masked = Shape<64, Features::kMasks>;
+using Wide = Shape<128, Features::kMasks, 2>;
+
+template <class Shape>
+bool Accepts(const Params& b, const Gpu&) {
   const AttentionParams& p = b.forward;
   auto maps = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
-  return p.head_size % 8 == 0 && p.head_size <= kColumns && p.features() <= kFeatures &&
-         maps(p.query, p.key, p.value, p.out, b.d_out) && b.d_query.IsAligned() &&
-         b.d_key.IsAligned() && b.d_value.IsAligned();
+  return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns &&
+         p.features() <= Shape::kFeatures && maps(p.query, p.key, p.value, p.out, b.d_out) &&
+         b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();
 }
 
+// Packed sequences that are too long go to the passes.
+template <class Shape>
+bool AcceptsShort(const Params& b, const Gpu& gpu) {
+  const AttentionParams& p = b.forward;
+  return Accepts<Shape>(b, gpu) && p.tokens == p.key_tokens && p.heads == p.key_heads &&
+         (p.cu_seqlens || p.tokens <= kShortLength);
+}
+
+bool PrefersShort(const Params& b, const Gpu&) { return b.forward.MeanLength() <= kShortLength; }
+
+bool PrefersTall(const Params& b, const Gpu& gpu) {
+  const AttentionParams& p = b.forward;
+  const int length = std::min(p.MeanLength(), p.key_tokens), padded = CeilDiv(length, 192) * 192;
+  return ((p.IsDense() && padded <= 1.06 * length) || length >= 1024) &&
+         p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
+}
+
+template <class S>
+RaggedMap<false> Map(const AttentionParams& p, const Heads& x, int tokens, int heads) {
+  return RaggedMap<false>::Make<typename S::Tile>(x, p.groups, tokens, heads, p.head_size);
+}
+
+// `p` is the Params in `args` whose items the teams take.
 template <class Team>
-void LaunchPass(const Pass& pass, RowValues offsets, RowValues deltas, Context& context) {
-  const AttentionParams& p = pass.p;
-  HopperArguments args{.pass = pass,
-                       .offsets = offsets,
-                       .deltas = deltas,
-                       .max_items = int(p.MaxWorkItems(kTileRows))};
-  auto map = [&](const Heads& x, int tokens, int heads) {
-    return RaggedMap<false>::Make<typename Team::Tile>(x, p.groups, tokens, heads, p.head_size);
-  };
-  for (int i = 0; i < Team::kOwnTiles; ++i) {
-    args.own[i] = map(i < 2 ? pass.own[i] : p.out, p.tokens, p.heads);
-  }
-  for (int i = 0; i < 2; ++i) args.streamed[i] = map(pass.streamed[i], p.key_tokens, p.key_heads);
+void LaunchTeams(typename Team::Arguments& args, AttentionParams& p, bool is_ragged,
+                 Context& context) {
+  args.max_items = p.MaxWorkItems(Team::kRows);
   const int blocks = std::min(args.max_items, context.gpu().multiprocessors);
-  if (kTeams * blocks < args.max_items && (p.NeedsBalancing() || pass.own_mask)) {
+  if (Team::kTeams * blocks < args.max_items && (is_ragged || p.NeedsBalancing())) {
     ClearScratch(context);
   } else {
-    args.pass.p.work_counter = nullptr;
+    p.work_counter = nullptr;
   }
   Launch(context, HopperKernel<Team>,
-         {blocks, kHopperThreads, kTeams * sizeof(typename Team::Storage)}, args);
+         {blocks, kHopperThreads<Team>, Team::kTeams * sizeof(typename Team::Storage)}, args);
 }
 
-template <int kColumns, Features kFeatures>
-void LaunchPasses(const AttentionBackwardParams& b, Context& context) {
-  const auto offsets = RowValues::Reserve(b.forward, context);
-  const auto deltas = RowValues::Reserve(b.forward, context);
+// `args` has what both passes share.
+template <class S, int kConsumers, bool kOwnsKeys>
+void LaunchPass(const Pass& pass, PassArguments args, Context& context) {
+  const AttentionParams& p = pass.p;
+  args.pass = pass;
+  for (int i = 0; i < 2; ++i) {
+    args.maps[i] = Map<S>(p, pass.streamed[i], p.key_tokens, p.key_heads);
+    args.maps[2 + i] = Map<S>(p, pass.own[i], p.tokens, p.heads);
+  }
+  args.maps[4] = kOwnsKeys ? args.maps[3] : Map<S>(p, p.out, p.tokens, p.heads);
+  LaunchTeams<PassTeam<S, kConsumers, kOwnsKeys>>(args, args.pass.p, bool(pass.own_mask), context);
+}
+
+template <class S>
+void LaunchShort(const Params& b, int* any_left, Context& context) {
+  ShortArguments args{.queries = Pass::OfQueries(b), .keys = Pass::OfKeys(b), .any_left = any_left};
+  const AttentionParams& p = b.forward;
+  for (int i = 0; i < 2; ++i) {
+    args.maps[i] = Map<S>(p, args.queries.own[i], p.tokens, p.heads);
+    args.maps[2 + i] = Map<S>(p, args.keys.own[i], p.tokens, p.heads);
+  }
+  args.queries.p.work_counter += 2;
+  LaunchTeams<ShortTeam<S>>(args, args.queries.p, false, context);
+}
+
+template <class Shape, bool kShortFirst>
+void LaunchShape(const Params& b, Context& context) {
+  const AttentionParams& p = b.forward;
+  const bool may_be_long = !kShortFirst || p.tokens > kShortLength;
+  PassArguments args{};
+  int* any_left = nullptr;
+  if (may_be_long) {
+    args.offsets = RowValues::Reserve(p, context), args.deltas = RowValues::Reserve(p, context);
+    if (kShortFirst) {
+      args.any_left = any_left = static_cast<int*>(context.Scratch(sizeof(int)));
+      args.lengths.least = kShortLength + 1;
+    }
+  }
   if (context.planning()) return;
   auto launch = [&]<class T, bool kDrops>(T, std::bool_constant<kDrops>) {
-    LaunchPass<Team<T, kColumns, kFeatures, kDrops, false>>(Pass::OfQueries(b), offsets, deltas,
-                                                            context);
+    using S = Steps<T, Shape::kColumns, Shape::kFeatures, kDrops>;
+    if constexpr (kShortFirst) LaunchShort<S>(b, any_left, context);
+    if (!may_be_long) return;
+    LaunchPass<S, Shape::kConsumers, false>(Pass::OfQueries(b), args, context);
     if (const Pass keys = Pass::OfKeys(b); keys.IsWanted()) {
-      LaunchPass<Team<T, kColumns, kFeatures, kDrops, true>>(keys, offsets, deltas, context);
+      LaunchPass<S, Shape::kConsumers, true>(keys, args, context);
     }
   };
   VisitHalf(b.dtype(), [&](auto t) {
-    b.forward.dropout ? launch(t, std::true_type{}) : launch(t, std::false_type{});
+    p.dropout ? launch(t, std::true_type{}) : launch(t, std::false_type{});
   });
 }
 
-template <int kColumns, Features kFeatures>
-Kernel<AttentionBackwardParams> Row(const char* name) {
-  return {
-      {name, kHalfDTypes, 90, 90}, LaunchPasses<kColumns, kFeatures>, Accepts<kColumns, kFeatures>};
+template <class Shape>
+Kernel<Params> Row(const char* name, bool (*prefers)(const Params&, const Gpu&) = nullptr) {
+  return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape, false>, Accepts<Shape>, prefers};
+}
+
+template <class Shape>
+Kernel<Params> ShortRow(const char* name) {
+  return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape, true>, AcceptsShort<Shape>, PrefersShort};
 }
 
 }  // namespace
@@ -67,8 +135,13 @@ Kernel<AttentionBackwardParams> Row(const char* name) {
 fb::Table<fb::AttentionBackwardParams> fb::AttentionBackwardKernelsSm90() {
   using namespace attention_backward;
   return {
-      Row<32, Features::kPlain>("attention_backward_sm90_narrow"),
-      Row<64, Features::kPlain>("attention_backward_sm90"),
-      Row<64, Features::kMasks>("attention_backward_sm90_masked"),
+      ShortRow<Narrow>("attention_backward_sm90_short_narrow"),
+      ShortRow<Plain>("attention_backward_sm90_short"),
+      ShortRow<Masked>("attention_backward_sm90_short_masked"),
+      Row<Narrow>("attention_backward_sm90_narrow"),
+      Row<Tall>("attention_backward_sm90_tall", PrefersTall),
+      Row<Plain>("attention_backward_sm90"),
+      Row<Masked>("attention_backward_sm90_masked"),
+      Row<Wide>("attention_backward_sm90_wide"),
   };
 }

@@ -51,23 +51,23 @@ struct Activations {
                                       : x;
   }
 
-  // The derivative with respect to the unscaled argument. The hardware's tanh is too coarse for
-  // 1 - tanh^2, so that comes from a sigmoid.
+  // The derivative with respect to the unscaled argument. Beside Apply it needs no second tanh.
   template <Activation kActivation>
   FB_DEVICE static float Slope(float x) {
     using enum Activation;
-    if constexpr (kActivation == kGelu) {
-      const float below = kFast ? fmaf(0.5f, Erf(x), 0.5f) : 0.5f * erfcf(-1.41421356f * x);
-      return fmaf(0.79788456f * x, Power(-2 * kLog2E * (x * x)), below);
+    if constexpr (kActivation == kGelu && !kFast) {
+      return 0.5f * erfcf(-1.41421356f * x) + 0.79788456f * x * expf(-2 * x * x);
+    } else if constexpr (kActivation == kGelu) {
+      const float s = FitSquare(x);
+      return GeluSlope(x, Erf(x), kFit0 / 2 + s * (1.5f * kFit1 + 2.5f * kFit2 * s));
     } else if constexpr (kActivation == kGeluTanh) {
-      const float s = Sigmoid(2 * x * fmaf(kCubic, x * x, kLinear));
-      return fmaf(s * (1 - s) * x, fmaf(6 * kCubic, x * x, 2 * kLinear), s);
+      const float t = Tanh(x * fmaf(kCubic, x * x, kLinear));
+      return GeluSlope(x, t, fmaf(1.5f * kCubic, x * x, kLinear / 2));
     } else if constexpr (kActivation == kSilu) {
-      const float s = Sigmoid(x);
+      const float s = kFast ? __fdividef(1, 1 + __expf(-x)) : 1 / (1 + expf(-x));
       return fmaf(s * (1 - s), x, s);
     } else if constexpr (kActivation == kTanh) {
-      const float s = Sigmoid(-2 * fabsf(x));
-      return 4 * s * (1 - s);
+      return fmaf(-Tanh(x), Tanh(x), 1);
     } else {
       return kActivation == kNone || x > 0;
     }
@@ -75,17 +75,19 @@ struct Activations {
 
  private:
   static constexpr float kLinear = 1.5957691f, kCubic = 0.2854193f;
+  static constexpr float kFit0 = 1.5950158f, kFit1 = 0.2960448f, kFit2 = -0.01124864f;
+
+  FB_DEVICE static float FitSquare(float h) { return fminf(h * h, 12.25f); }
 
   // A fit of erf(sqrt(2) h) that costs one hardware tanh, and keeps the GELU within 3e-5.
   FB_DEVICE static float Erf(float h) {
-    const float s = fminf(h * h, 12.25f);
-    return Tanh(h * (1.5950158f + s * (0.2960448f - 0.01124864f * s)));
+    const float s = FitSquare(h);
+    return Tanh(h * (kFit0 + s * (kFit1 + kFit2 * s)));
   }
 
-  FB_DEVICE static float Power(float x) { return kFast ? Exp2(x) : exp2f(x); }
-
-  FB_DEVICE static float Sigmoid(float x) {
-    return kFast ? Reciprocal(1 + Exp2(-kLog2E * x)) : 1 / (1 + expf(-x));
+  // That of h + h t for t = tanh(u), given half of du / dh.
+  FB_DEVICE static float GeluSlope(float h, float t, float half_du) {
+    return fmaf(h * fmaf(-t, t, 1), half_du, fmaf(0.5f, t, 0.5f));
   }
 };
 

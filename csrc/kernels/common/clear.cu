@@ -19,7 +19,6 @@ __global__ void ClearRows(Unit* data, int rows, int64_t row_units, Array count, 
   const int group = blockIdx.x / group_blocks;
   const int64_t first = count ? RowCount(count, group, rows) * row_units : 0,
                 size = rows * row_units;
-  ReleaseNextKernel();
   WaitForPreviousKernel();
   for (int64_t i = first + blockIdx.x % group_blocks * kThreads + threadIdx.x; i < size;
        i += group_blocks * kThreads) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
 #include "kernels/common/partial_sums.h"
 
 namespace fb {
@@ -16,7 +17,7 @@ struct Job {
 };
 
 struct Jobs {
-  Job jobs[3];
+  Job jobs[4];
 };
 
 template <int kSize>
@@ -30,8 +31,9 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
     }
   };
   __shared__ Floats by_thread[kThreads];
-  const Job& job =
-      all.jobs[(blockIdx.x >= all.jobs[1].first_block) + (blockIdx.x >= all.jobs[2].first_block)];
+  int index = 0;
+  while (index < 3 && blockIdx.x >= all.jobs[index + 1].first_block) ++index;
+  const Job& job = all.jobs[index];
   const PartialSums& p = job.sums;
   const unsigned block = blockIdx.x - job.first_block, group = block / job.group_blocks;
   const int lanes = kThreads / job.slices, slice = threadIdx.x / lanes;
@@ -53,7 +55,10 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
     if (slice < half) sum.Add(by_thread[threadIdx.x + half * lanes]);
   }
   if (slice == 0 && column < p.size) {
-    *reinterpret_cast<Floats*>(p.out.Group<float>(group) + column) = sum;
+    VisitFloat(p.out.dtype, [&]<class T>(T) {
+      using Out = Vector<T, kSize>;
+      *reinterpret_cast<Out*>(p.out.Group<T>(group) + column) = Out::From(sum.x);
+    });
   }
 }
 
@@ -62,7 +67,8 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
 void AddUp(std::initializer_list<PartialSums> sums, Context& context) {
   bool vectorizes = true;
   for (const PartialSums& p : sums) {
-    vectorizes &= !p.out || (p.out.IsAligned(p.size) && Array{(void*)p.parts}.IsAligned());
+    vectorizes &=
+        !p.out || (p.out.IsAligned(p.size, 4 * SizeOf(p.out.dtype)) && Array{p.parts}.IsAligned());
   }
   Jobs all;
   for (Job& job : all.jobs) job.first_block = UINT32_MAX;

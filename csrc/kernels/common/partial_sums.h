@@ -9,13 +9,13 @@ namespace fb {
 
 // out[group][i] = the sum over rows of parts[group][row][i], and over groups if they share out.
 struct PartialSums {
-  const float* parts;  // Dense [groups, rows, size].
+  float* parts;  // Dense [groups, rows, size].
   int groups;
   int64_t rows, size;
-  Array out;  // float32 [size]. If it is absent, nothing is done.
+  Array out;  // [size], in any floating-point dtype. If it is absent, nothing is done.
 };
 
-// At most three, in one launch.
+// At most four, in one launch.
 void AddUp(std::initializer_list<PartialSums> sums, Context& context);
 
 }  // namespace fb

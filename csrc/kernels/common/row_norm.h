@@ -40,7 +40,7 @@ struct RowNormParams {
 struct RowNormGradients {
   Array out, sum;           // Given: dense [rows, width], in any floating-point dtype.
   Array z, dropped;         // Results like those: for z, and for its term that passes the dropout.
-  Array gamma, beta, bias;  // Results, float32 [width]. That of the bias passes the dropout.
+  Array gamma, beta, bias;  // Results like that, of [width]. That of the bias passes the dropout.
 };
 
 // The Params of an op's gradient. The norm's results are not used.

@@ -4,6 +4,8 @@
 // saved and z is never rounded. Threads sum the parameters' gradients over their rows in registers,
 // and each block leaves one row of partial sums. Rows that are too wide for the registers are read
 // three times, and their partial sums stay in global memory.
+//
+// A Source also has `Prefetch(row, width)`, which all of a row's threads call.
 #pragma once
 
 #include "kernels/common/partial_sums.h"
@@ -27,7 +29,6 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   const int group = p.groups == 1 ? 0 : blockIdx.x / group_blocks;
   const int warp = threadIdx.x / 32, rows = RowCount(p.row_count, group, p.rows);
   int row = (blockIdx.x - group * group_blocks) * kRowsAtOnce + warp / Shape::kWarps;
-  ReleaseNextKernel();
   WaitForPreviousKernel();
 
   Source source(params.forward, group);
@@ -78,7 +79,15 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
 
   const float share = 1.f / p.width;
   auto d_normed = [&](int i) { return d_out[i] * shared.Get(Storage::kGamma, i); };
-  for (; row < rows; row += group_blocks * kRowsAtOnce) {
+  for (const int step = group_blocks * kRowsAtOnce; row < rows; row += step) {
+    // There are no registers to load the next row into.
+    if (const int next = row + step; kResident && Shape::kSize > 1 && next < rows) {
+      source.Prefetch(next, p.width);
+      const int size = SizeOf(d.out.dtype);
+      const int64_t start = group * d.out.group_stride + int64_t{next} * p.width;
+      if (Shape::Thread() == 0)
+        PrefetchRow(static_cast<char*>(d.out.data) + start * size, p.width * size);
+    }
     if constexpr (kResident) assemble();
     float sum = 0, squares = 0, d_sum = 0, along = 0;
     for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
@@ -117,6 +126,8 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       if constexpr (!kResident) store_sums();
     });
   }
+
+  ReleaseNextKernel();
 
   // Each warp hands its sums to the one before, in place of the parameters.
   for (int from = kRowsAtOnce - 1; from > 0; --from) {

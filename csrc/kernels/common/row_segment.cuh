@@ -39,6 +39,13 @@ FB_DEVICE void Add(Segment<float, Shape>& z, const Segment<T, Shape>& term, floa
   ForEachValue<Shape>([&](int i) { z.Set(i, z[i] + scale * term[i]); });
 }
 
+// Asks L2 for a row that is aligned to 16 bytes.
+FB_DEVICE void PrefetchRow(const void* row, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+#endif
+}
+
 // The columns of a segment that starts at `first`, in rows of `width`.
 template <class Shape>
 struct Columns {

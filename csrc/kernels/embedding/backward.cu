@@ -1,9 +1,11 @@
 // The embedding's gradients: the norm's kernel gives those of the combined rows, in float32, and a
 // second one adds them to the tables'.
 //
-// There, a thread keeps a few columns of the tokens in one run. It adds up what goes to the same
-// row before it sends that, so that a row which many tokens hit gets few atomics.
+// There, a thread keeps a few columns of a run of tokens. It adds up what goes to the same row
+// before it sends that, so that a row which many tokens hit gets few atomics. A run's tokens are
+// evenly spread, and so have the same position in a full batch.
 #include "kernels/common/clear.h"
+#include "kernels/common/elementwise.h"
 #include "kernels/common/row_norm_backward.cuh"
 #include "kernels/embedding/table_rows.cuh"
 
@@ -53,13 +55,12 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
   const EmbeddingParams& p = args.p;
   const int width = p.norm.width, run = blockIdx.x / args.column_blocks;
   const int column = (blockIdx.x % args.column_blocks * kThreads + threadIdx.x) * kSize;
-  const int group = run / args.runs, first = run % args.runs * kRun;
-  const int count = RowCount(p.norm.row_count, group, p.norm.rows) - first;
-  ReleaseNextKernel();
+  const int group = run / args.runs, first = run % args.runs;
+  const int rows = RowCount(p.norm.row_count, group, p.norm.rows), step = CeilDiv(rows, kRun);
   WaitForPreviousKernel();
-  if (column >= width || count <= 0) return;
+  if (column >= width || first >= step) return;
 
-  auto row = [&](int i) { return first + min(i, count - 1); };
+  auto row = [&](int i) { return min(first + i * step, rows - 1); };
   Floats d_z[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
     unsigned ids[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      ids[i] = i < count ? lookup.ids.Group<const int>(group)[first + i] : ~0u;
+      ids[i] = first + i * step < rows ? lookup.ids.Group<const int>(group)[row(i)] : ~0u;
     }
     auto term = [&](int i, int j) {
       if constexpr (std::is_same_v<F, AddValues>) return d_z[i][j];
@@ -112,25 +113,35 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
                        Context& context) {
   const EmbeddingParams& p = params.forward;
   const int groups = p.norm.groups, width = p.norm.width;
+  auto copies = [&](int i) { return d_tables[i].group_stride ? groups : 1; };
+  auto size = [&](int i) { return int64_t{p.lookups[i].height} * width; };
   bool vectorizes = width % 4 == 0;
+  TableGradients sums = d_tables;
   for (int i = 0; i < p.tables; ++i) {
-    if (!d_tables[i]) continue;
+    if (!sums[i]) continue;
     if (!params.d.z) {
       params.d.z = context.ScratchArray(groups, int64_t{p.norm.rows} * width, DType::kFloat32);
     }
-    vectorizes &= d_tables[i].IsAligned();
-    const int64_t copies = d_tables[i].group_stride ? groups : 1;
-    ClearArray(d_tables[i], copies * p.lookups[i].height * width, context);
+    if (sums[i].dtype != DType::kFloat32) {
+      sums[i].data = context.ScratchArray(copies(i), size(i), DType::kFloat32).data;
+      sums[i].dtype = DType::kFloat32;
+    }
+    vectorizes &= sums[i].IsAligned();
+    ClearArray(sums[i], copies(i) * size(i), context);
   }
   RunWithScratch(EmbeddingBackwardKernels(), params, context);
   if (!params.d.z) return;
 
-  const Arguments args{p, d_tables, params.d.z, CeilDiv(p.norm.rows, kRun),
+  const Arguments args{p, sums, params.d.z, CeilDiv(p.norm.rows, kRun),
                        CeilDiv(width, kThreads * (vectorizes ? 4 : 1))};
   VisitCombine(p.combine, [&]<class F>(F) {
     Launch(context, vectorizes ? Scatter<F, 4> : Scatter<F, 1>,
            {int64_t{groups} * args.runs * args.column_blocks, kThreads}, args);
   });
+  for (int i = 0; i < p.tables; ++i) {
+    if (sums[i].dtype == d_tables[i].dtype) continue;
+    Elementwise({.groups = copies(i), .size = size(i), .x = sums[i], .out = d_tables[i]}, context);
+  }
 }
 
 }  // namespace fb

@@ -41,7 +41,7 @@ inline void Embedding(const EmbeddingParams& params, Context& context) {
   Run(Select(EmbeddingKernels(), params, context), params, context);
 }
 
-// Optional, dense float32 [height, width]. They are summed by atomics, in no fixed order.
+// Optional, dense [height, width]. They are summed in float32 by atomics, in no fixed order.
 using TableGradients = std::array<Array, EmbeddingParams::kMaxTables>;
 
 using EmbeddingBackwardParams = RowNormBackward<EmbeddingParams>;

@@ -23,6 +23,13 @@ class TableRows {
     if (ids_) id_ = ids_[row];
   }
 
+  // Short tables are in L2 anyway.
+  FB_DEVICE void Prefetch(int row, int width) const {
+    if (Shape::Thread() >= tables_ || height_ <= 1024) return;
+    const unsigned id = ids_[row];
+    if (id < height_) PrefetchRow(table_ + int64_t{id} * width, width * sizeof(T));
+  }
+
   // The embedding has no bias, so z starts from nothing.
   template <bool kGeneral, class Drop>
   FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>& columns, Drop) const {

@@ -19,7 +19,7 @@ struct Parts {
   const LayerActivations& saved = p.saved;
   const Matrix x{p.x, p.width}, qkv{saved.qkv, 3 * p.width}, attended{saved.attended, p.width};
   const Matrix normed{saved.normed, p.width};
-  const Matrix arguments{saved.arguments, p.inner}, activated{saved.activated, p.inner};
+  const Matrix slopes{saved.slopes, p.inner}, activated{saved.activated, p.inner};
 
   // Products that follow a norm or attention start from the last rows, which are still in L2.
   GemmParams Product(const Matrix& from, const Projection& by, const Matrix& to, bool descending,
@@ -93,7 +93,7 @@ void LayerForward(const TrainingLayer& p, Context& context) {
   const AttentionParams attention = parts.Attention(context);
   GemmParams up = parts.Product(parts.normed, p.up, parts.activated, true);
   up.activation = p.activation;
-  up.arguments = parts.arguments;
+  up.slopes = parts.slopes;
 
   Gemm(parts.Product(parts.x, p.qkv, parts.qkv, true), context);
   Attention(attention, context);
@@ -128,29 +128,24 @@ void LayerBackward(const TrainingLayer& p, const LayerGradients& d, Context& con
                       context);
     return drops ? d_dropped : d_sum;
   };
-  auto to_weight = [&](const Matrix& x, const Matrix& d_y, const Array& d_weight,
-                       const Array& d_bias) {
-    WeightGradient({p.groups, p.tokens, int(x.stride), int(d_y.stride), x, d_y, p.TokenCount(),
-                    d_weight, d_bias, p.tf32},
-                   context);
+  auto to_weights = [&](const DenseLayer& first, const DenseLayer& second) {
+    WeightGradient({p.groups, p.tokens, {first, second}, p.TokenCount(), p.tf32}, context);
   };
   auto to_input = [&](const Matrix& d_y, const Projection& by, const Matrix& d_x, const Matrix& c,
-                      Activation slope = Activation::kNone) {
+                      bool multiplies = false) {
     GemmParams gemm = parts.Product(d_y, by, d_x, true, true);
     gemm.c = c;
-    gemm.slope = slope;
+    gemm.multiplies = multiplies;
     Gemm(gemm, context);
   };
 
   const Matrix d_output = through_norm(parts.OutputNorm(), d.out, d.down);
-  to_weight(parts.activated, d_output, d.down.weight, {});
-  const bool activates = p.activation != Activation::kNone;
-  to_input(d_output, p.down, d_arguments, activates ? parts.arguments : Matrix{}, p.activation);
-  to_weight(parts.normed, d_arguments, d.up.weight, d.up.bias);
+  to_input(d_output, p.down, d_arguments, parts.slopes, true);
+  to_weights({parts.activated, d_output, d.down.weight},
+             {parts.normed, d_arguments, d.up.weight, d.up.bias});
   to_input(d_arguments, p.up, d_normed, d_sum);
 
   const Matrix d_projected = through_norm(parts.AttentionNorm(), d_normed, d.attention_out);
-  to_weight(parts.attended, d_projected, d.attention_out.weight, {});
   to_input(d_projected, p.attention_out, d_attended, {});
   AttentionBackward({.forward = attention,
                      .d_out = p.HeadsOf(d_attended),
@@ -159,7 +154,8 @@ void LayerBackward(const TrainingLayer& p, const LayerGradients& d, Context& con
                      .d_value = p.HeadsOf(d_qkv, 2 * p.width),
                      .d_relative_bias = d.relative_bias},
                     context);
-  to_weight(parts.x, d_qkv, d.qkv.weight, d.qkv.bias);
+  to_weights({parts.attended, d_projected, d.attention_out.weight},
+             {parts.x, d_qkv, d.qkv.weight, d.qkv.bias});
   if (d.x) to_input(d_qkv, p.qkv, {d.x, p.width}, d_sum);
 }
 

@@ -11,8 +11,8 @@ namespace fb {
 // What the backward reads besides the layer's input. All are dense, with a row for each token.
 struct LayerActivations {
   Array qkv, attended, attention_projected, normed;
-  Array arguments, activated, output_projected;  // The activation's arguments, and its results.
-  Array statistics;                              // Attention's.
+  Array slopes, activated, output_projected;  // The activation's derivatives, and its results.
+  Array statistics;                           // Attention's.
 };
 
 // Rows after the last sequence are never read, and unspecified in all results.
@@ -21,7 +21,7 @@ struct TrainingLayer : EncoderLayerParams {
   Dropout probabilities_dropout, attention_dropout, output_dropout;
 };
 
-// All but `out` are optional results. Those of parameters are float32.
+// All but `out` are optional results. Those of parameters have any floating-point dtype.
 struct LayerGradients {
   Array out, x;  // They may be the same memory.
   EncoderLayerParams::Projection qkv, attention_out, up, down;

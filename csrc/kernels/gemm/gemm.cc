@@ -10,7 +10,7 @@ void FoldGroupsIntoRows(GemmParams& p) {
   auto follows = [&](const auto& x) { return !x || x.group_stride == int64_t{p.m} * x.stride; };
   auto shared = [](const auto&... arrays) { return (... && (arrays.group_stride == 0)); };
   if (!p.transpose_a && follows(p.a) && follows(p.a_scales) && follows(p.c) && follows(p.out) &&
-      follows(p.arguments) &&
+      follows(p.slopes) &&
       shared(p.b, p.b_scales, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta,
              p.quantized.scale) &&
       int64_t{p.groups} * p.m <= kMaxExtent) {

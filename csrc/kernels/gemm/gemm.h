@@ -32,12 +32,10 @@ struct GemmParams {
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
   Array bias;         // Optional [n], in any floating-point dtype.
   Activation activation = Activation::kNone;
-  // Optional [m, n] in the dtype of a: receives the activation's arguments, for its gradient. Then
-  // no operand is transposed.
-  Matrix arguments;
-  // If set, c holds such arguments. It is not added: this activation's slope there is a factor.
-  // Then b alone is transposed.
-  Activation slope = Activation::kNone;
+  // Optional [m, n] in the dtype of a: receives the activation's derivatives. Then there is no c,
+  // norm or transposed operand.
+  Matrix slopes;
+  bool multiplies = false;  // Whether c is a factor, and not added. Then b alone is transposed.
 
   // Optional [n], in any floating-point dtype. With a norm, out is dense.
   Array norm_gamma, norm_beta;

@@ -28,7 +28,7 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
                  strips(p.c),
                  strips(p.out),
                  strips.template operator()<typename B::Finisher::ByteStrip>({p.quantized, p.n}),
-                 strips(p.arguments),
+                 strips(p.slopes),
                  p,
                  plan.division,
                  early_steps,

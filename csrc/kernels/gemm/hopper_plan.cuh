@@ -101,7 +101,7 @@ constexpr bool kTrains = kTransposesA<Shape> || std::is_same_v<Shape, Large>;
 
 // Whether only those can take a call.
 inline bool IsTraining(const GemmParams& p) {
-  return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.arguments);
+  return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.slopes);
 }
 
 // The largest tile would spill in 8 bits, and measured no faster.
@@ -124,7 +124,6 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
   if (p.quantized.rotated && !is_int8_by_row) return false;
-  if (std::is_same_v<Shape, Large> && p.arguments && (p.c || p.norm_gamma)) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
@@ -132,7 +131,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
          p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
-         p.quantized.IsAligned() && p.arguments.IsAligned() &&
+         p.quantized.IsAligned() && p.slopes.IsAligned() &&
          (kTransposesA<Shape> || !p.transpose_a) && (kTrains<Shape> || !IsTraining(p));
 }
 

@@ -43,7 +43,7 @@ struct Division {
 };
 
 struct Arguments {
-  CUtensorMap a, b, c, out, quantized, arguments;
+  CUtensorMap a, b, c, out, quantized, slopes;
   GemmParams p;
   Division division;
   int early_steps;  // How many slices of b to load while the previous kernel finishes.

@@ -132,14 +132,21 @@ struct Block {
     if (Byte<T>) acc.ScaleRows([&](int half) { return p.a_scales.At(group, read_row(half)); });
     acc.Scale([&](int i) { return Byte<T> ? alpha * p.b_scales.At(group, read_column(i)) : alpha; },
               [&](int i) { return ArgumentScale(p.activation) * biases[i / 4 * 2 + i % 2]; });
-    auto store = [&]<class Out>(Out* out, int64_t stride) {
-      acc.ForEach([&](float& x, int, int i) {
+    auto store = [&]<class Out>(Strip& values, Out* out, int64_t stride) {
+      values.ForEach([&](float& x, int, int i) {
         const int row = strip_row + StripRow(RowHalf(i)), column = ColumnOf(i);
         if (i % 2 == 0 && row < rows) StorePair(out + row * stride + column, &x, p.n - column);
       });
     };
     if constexpr (!Byte<T>) {
-      if (p.arguments) store(p.arguments.Group<T>(group), p.arguments.stride);
+      if (p.slopes) {
+        Strip slopes = acc;
+        VisitActivation(p.activation, [&]<Activation kActivation>() {
+          using F = Activations<sizeof(T) == 2>;
+          slopes.ForEach([](float& x, int, int) { x = F::template Slope<kActivation>(x); });
+        });
+        store(slopes, p.slopes.Group<T>(group), p.slopes.stride);
+      }
     }
     if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
       acc.template Activate<true>(p.activation);
@@ -147,31 +154,23 @@ struct Block {
       acc.template Activate<false>(p.activation);
     }
     if (const float beta = Beta(p, group); beta != 0) {
-      Strip c;
       VisitFloat(p.c.dtype, [&]<class C>(C) {
-        c.ForEach([&](float& x, int, int i) {
-          x = p.c.Group<const C>(group)[read_row(RowHalf(i)) * p.c.stride + read_column(i)];
+        const C* c = p.c.Group<const C>(group);
+        acc.ForEach([&](float& x, int, int i) {
+          const float own = c[read_row(RowHalf(i)) * p.c.stride + read_column(i)];
+          x = !Byte<T> && p.multiplies ? x * own : x + beta * own;
         });
       });
-      if (Byte<T> || p.slope == Activation::kNone) {
-        acc.ForEach([&](float& x, int, int i) { x += beta * c.values[0][i]; });
-      } else {
-        VisitActivation(p.slope, [&]<Activation kActivation>() {
-          acc.ForEach([&](float& x, int, int i) {
-            x *= Activations<sizeof(T) == 2>::template Slope<kActivation>(c.values[0][i]);
-          });
-        });
-      }
     }
 
     if (const QuantizedOut& out = p.quantized; Byte<T> && out) {
       const float factor = Factor(out, out.scale.At(group));
       acc.ForEach([&](float& x, int, int) { x *= factor; });
       VisitByte<PortableFloat8>(out.dtype,
-                                [&]<class Out>(Out) { store(out.Group<Out>(group), p.n); });
+                                [&]<class Out>(Out) { store(acc, out.Group<Out>(group), p.n); });
     } else {
       VisitFloat(p.out.dtype,
-                 [&]<class Out>(Out) { store(p.out.Group<Out>(group), p.out.stride); });
+                 [&]<class Out>(Out) { store(acc, p.out.Group<Out>(group), p.out.stride); });
     }
   }
 };

@@ -3,23 +3,20 @@
 
 namespace fb::hopper_gemm {
 
-// Only a call that saves can have a norm. The largest tile has no registers for both.
-constexpr Steps kTransposed{.fixed = true, .adds = true, .stores_floats = true};
-constexpr Steps kDifferentiating{
-    .fixed = true, .adds = true, .stores_floats = true, .training = Training::kDifferentiates};
-template <class Shape>
-constexpr Steps kSaving{
-    .fixed = std::is_same_v<Shape, Large>, .stores_floats = true, .training = Training::kSaves};
+constexpr Steps kSaving{.fixed = true, .stores_floats = true, .training = Training::kSavesSlopes};
+constexpr Steps kAdding{.fixed = true, .adds = true, .stores_floats = true};
+constexpr Steps kMultiplying{
+    .fixed = true, .adds = true, .stores_floats = true, .training = Training::kMultiplies};
 
 template <class Shape>
 void LaunchTraining(const GemmParams& p, Context& context) {
   VisitHalf(p.dtype(), [&]<class T>(T) {
-    if (p.arguments) {
-      LaunchBlocks<Block<T, 2, Shape, false, false, kSaving<Shape>>>(p, context);
-    } else if (p.slope == Activation::kNone) {
-      LaunchBlocks<Block<T, 2, Shape, false, true, kTransposed>>(p, context);
+    if (p.slopes) {
+      LaunchBlocks<Block<T, 2, Shape, false, false, kSaving>>(p, context);
+    } else if (!p.multiplies) {
+      LaunchBlocks<Block<T, 2, Shape, false, true, kAdding>>(p, context);
     } else {
-      LaunchBlocks<Block<T, 2, Shape, false, true, kDifferentiating>>(p, context);
+      LaunchBlocks<Block<T, 2, Shape, false, true, kMultiplying>>(p, context);
     }
   });
 }

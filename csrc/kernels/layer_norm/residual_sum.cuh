@@ -25,6 +25,12 @@ class ResidualSum {
     }
   }
 
+  FB_DEVICE void Prefetch(int row, int width) const {
+    if (Shape::Thread() > 0) return;
+    PrefetchRow(x_ + int64_t{row} * width, width * sizeof(T));
+    if (residual_) PrefetchRow(residual_ + int64_t{row} * width, width * sizeof(T));
+  }
+
   template <bool kGeneral, class Drop>
   FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>&, Drop drop) const {
     auto add = [&]<class Item>(Item) {

@@ -23,35 +23,43 @@ struct Tiling {
 };
 
 struct Division {
-  int sums;  // The groups if any result has one for each, else 1.
-  int row_tiles, column_tiles, splits;
-  int64_t cycles;
-  Array weight;  // [splits, m, n] for each sum.
-  float* bias;   // [sums, splits, row_tiles, bias_parts, n]
+  struct Layer {
+    int row_tiles = 0, column_tiles = 0;
+    Array weight;           // [splits, m, n] for each sum.
+    float* bias = nullptr;  // [sums, splits, row_tiles, bias_parts, n]
 
-  int64_t Tiles() const { return int64_t{sums} * row_tiles * column_tiles; }
+    FB_HOST_DEVICE int64_t Tiles() const { return int64_t{row_tiles} * column_tiles; }
+  };
+
+  int sums = 1;  // The groups if any result has one for each, else 1.
+  int splits = 1, most_splits = 1;
+  int64_t cycles = INT64_MAX;
+  Layer layers[2];
+
+  FB_HOST_DEVICE int64_t Tiles() const { return layers[0].Tiles() + layers[1].Tiles(); }
 };
 
-inline int64_t Steps(const WeightGradientParams& p, const Division& d) {
-  return int64_t{p.groups / d.sums} * CeilDiv(p.rows, kStep);
-}
-
-inline int MostSplits(const WeightGradientParams& p, const Division& d) {
-  return std::max<int64_t>(std::min(Steps(p, d) / 4, 3 * kMostMultiprocessors / d.Tiles()), 1);
-}
-
 inline Division Divide(const WeightGradientParams& p, const Tiling& tiling, const Gpu& gpu) {
-  const bool separate = p.d_weight.group_stride || p.d_bias.group_stride;
-  Division d{separate ? p.groups : 1, p.d_weight ? CeilDiv(p.m, tiling.rows) : 1,
-             CeilDiv(p.n, tiling.columns), 1, INT64_MAX};
+  Division d;
+  int64_t size = 0;
+  for (int i = 0; i < 2; ++i) {
+    const DenseLayer& layer = p.layers[i];
+    if (!layer.IsWanted()) continue;
+    if (layer.d_weight.group_stride || layer.d_bias.group_stride) d.sums = p.groups;
+    d.layers[i] = {layer.d_weight ? CeilDiv(layer.m(), tiling.rows) : 1,
+                   CeilDiv(layer.n(), tiling.columns)};
+    size += int64_t{layer.m()} * layer.n();
+  }
+  const int64_t steps = int64_t{p.groups / d.sums} * CeilDiv(p.rows, kStep),
+                tiles = d.sums * d.Tiles();
+  d.most_splits = std::max<int64_t>(std::min(steps / 4, 3 * kMostMultiprocessors / tiles), 1);
   // Estimates for an H100: a block's start and end, and the launch and traffic of adding up.
   constexpr int kBlockCycles = 9000, kAddingCycles = 4000, kFloatsPerCycle = 500;
-  for (int splits = 1; splits <= MostSplits(p, d); ++splits) {
-    const int64_t waves = CeilDiv(d.Tiles() * splits, gpu.multiprocessors * tiling.blocks_per_sm);
-    const int64_t floats = int64_t{d.sums} * (splits + 1) * p.m * p.n;
+  for (int splits = 1; splits <= d.most_splits; ++splits) {
+    const int64_t waves = CeilDiv(tiles * splits, gpu.multiprocessors * tiling.blocks_per_sm);
     const int64_t cycles =
-        waves * (CeilDiv(Steps(p, d), splits) * tiling.step_cycles + kBlockCycles) +
-        (splits > 1) * (kAddingCycles + floats / kFloatsPerCycle);
+        waves * (CeilDiv(steps, splits) * tiling.step_cycles + kBlockCycles) +
+        (splits > 1) * (kAddingCycles + d.sums * (splits + 1) * size / kFloatsPerCycle);
     if (cycles < d.cycles) d.splits = splits, d.cycles = cycles;
   }
   return d;
@@ -62,31 +70,43 @@ template <class F>
 void LaunchAndAddUp(const WeightGradientParams& p, const Tiling& tiling, Context& context,
                     F launch) {
   Division d = Divide(p, tiling, context.gpu());
-  if (d.Tiles() > kMaxExtent) throw NoKernel("the weight has over 2^30 tiles");
-  const int64_t size = int64_t{p.m} * p.n, bias_rows = d.row_tiles * tiling.bias_parts;
-  auto reserve = [&](bool wanted, int64_t per_split) {
-    const int64_t floats = wanted * per_split * MostSplits(p, d);
-    return static_cast<float*>(context.ScratchArray(d.sums, floats, DType::kFloat32).data);
+  if (d.sums * d.Tiles() > kMaxExtent) throw NoKernel("the weight has over 2^30 tiles");
+  auto reserve = [&](int64_t rows, int64_t size, const Array& out) {
+    const Array parts = context.ScratchArray(d.sums, d.most_splits * rows * size, DType::kFloat32);
+    return PartialSums{static_cast<float*>(parts.data), d.sums, d.splits * rows, size, out};
   };
-  const bool adds_groups = d.sums > 1 && !p.d_weight.group_stride;
-  float* const parts = reserve(p.d_weight && (adds_groups || MostSplits(p, d) > 1), size);
-  const bool adds = p.d_weight && (adds_groups || d.splits > 1);
-  d.weight = adds ? Array{parts, DType::kFloat32, d.splits * size} : p.d_weight;
-  d.bias = p.d_bias ? reserve(true, bias_rows * p.n) : nullptr;
-  if (!context.planning()) launch(d, d.Tiles() * d.splits);
-  AddUp({{parts, d.sums, d.splits, size, adds ? p.d_weight : Array{}},
-         {d.bias, d.sums, d.splits * bias_rows, p.n, p.d_bias}},
-        context);
+  PartialSums weights[2] = {}, biases[2] = {};
+  for (int i = 0; i < 2; ++i) {
+    const DenseLayer& layer = p.layers[i];
+    Division::Layer& own = d.layers[i];
+    const int64_t size = int64_t{layer.m()} * layer.n();
+    const bool adds_groups = d.sums > 1 && !layer.d_weight.group_stride;
+    own.weight = layer.d_weight;
+    if (layer.d_weight && (adds_groups || d.most_splits > 1)) {
+      const PartialSums parts = reserve(1, size, layer.d_weight);
+      if (adds_groups || d.splits > 1) {
+        weights[i] = parts, own.weight = {parts.parts, DType::kFloat32, d.splits * size};
+      }
+    }
+    if (layer.d_bias)
+      biases[i] = reserve(own.row_tiles * tiling.bias_parts, layer.n(), layer.d_bias);
+    own.bias = biases[i].parts;
+  }
+  if (!context.planning()) launch(d, d.sums * d.Tiles() * d.splits);
+  AddUp({weights[0], weights[1], biases[0], biases[1]}, context);
 }
 
 // This block's part.
 struct Part {
   const WeightGradientParams& p;
   const Division& d;
-  const int column_tile = blockIdx.x % d.column_tiles;
-  const int row_tile = blockIdx.x / d.column_tiles % d.row_tiles;
-  const int split = blockIdx.x / (d.column_tiles * d.row_tiles) % d.splits;
-  const int sum = blockIdx.x / (d.column_tiles * d.row_tiles) / d.splits;
+  const int tiles = d.Tiles(), split = blockIdx.x / tiles % d.splits,
+            sum = blockIdx.x / tiles / d.splits;
+  const int which = int(blockIdx.x % tiles) >= d.layers[0].Tiles();
+  const DenseLayer& layer = p.layers[which];
+  const Division::Layer& results = d.layers[which];
+  const int tile = blockIdx.x % tiles - which * d.layers[0].Tiles();
+  const int row_tile = tile / results.column_tiles, column_tile = tile % results.column_tiles;
 
   // Calls `f(group, first row, end)`. Splits take turns at the remainders of the groups.
   template <class F>
@@ -101,12 +121,18 @@ struct Part {
     }
   }
 
-  FB_DEVICE float* Weight() const {
-    return d.weight.Group<float>(sum) + int64_t{split} * p.m * p.n;
+  // Calls `f(pointer to the weight's sums)`, if they are wanted.
+  template <class F>
+  FB_DEVICE void VisitWeight(F f) const {
+    if (!results.weight) return;
+    VisitFloat(results.weight.dtype, [&]<class T>(T) {
+      f(results.weight.Group<T>(sum) + int64_t{split} * layer.m() * layer.n());
+    });
   }
 
   FB_DEVICE float* Bias(int part = 0, int parts = 1) const {
-    return d.bias + (int64_t{blockIdx.x / d.column_tiles} * parts + part) * p.n;
+    const int64_t row = int64_t{blockIdx.x / tiles} * results.row_tiles + row_tile;
+    return results.bias + (row * parts + part) * layer.n();
   }
 };
 

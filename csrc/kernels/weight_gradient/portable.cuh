@@ -14,38 +14,40 @@ __global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
                    const __grid_constant__ Division division) {
   using T = typename B::T;
   const Part part{p, division};
-  GemmParams product{.n = p.n};
-  const B block{product, 0, part.row_tile * kTile, part.column_tile * kTile, p.m};
-  ReleaseNextKernel();
+  const DenseLayer& layer = part.layer;
+  const int m = layer.m(), n = layer.n();
+  GemmParams product{.n = n};
+  const B block{product, 0, part.row_tile * kTile, part.column_tile * kTile, m};
   WaitForPreviousKernel();
 
-  if (const int column = block.first_column + threadIdx.x % kTile; division.bias) {
-    const int own = threadIdx.x / kTile, step = division.row_tiles * kBiasParts;
+  if (const int column = block.first_column + threadIdx.x % kTile; part.results.bias) {
+    const int own = threadIdx.x / kTile, step = part.results.row_tiles * kBiasParts;
     float sum = 0;
     part.ForEachRange([&](int group, int first, int end) {
-      const T* const d_y = p.d_y.Group<const T>(group) + min(column, p.n - 1);
+      const T* const d_y = layer.d_y.Group<const T>(group) + min(column, n - 1);
 #pragma unroll 8
       for (int row = first + part.row_tile * kBiasParts + own; row < end; row += step) {
-        sum += float(d_y[int64_t{row} * p.n]);
+        sum += float(d_y[int64_t{row} * n]);
       }
     });
-    if (column < p.n) part.Bias(own, kBiasParts)[column] = sum;
+    if (column < n) part.Bias(own, kBiasParts)[column] = sum;
   }
-  if (!division.weight) return;
+  if (!part.results.weight) return;
 
   typename B::Sums sums = {};
   part.ForEachRange([&](int group, int first, int end) {
-    product.a = {{p.x.Group<T>(group) + int64_t{first} * p.m}, p.m};
-    product.b = {{p.d_y.Group<T>(group) + int64_t{first} * p.n}, p.n};
+    product.a = {{layer.x.Group<T>(group) + int64_t{first} * m}, m};
+    product.b = {{layer.d_y.Group<T>(group) + int64_t{first} * n}, n};
     product.k = max(end - first, 0);
     block.template Multiply<true, false>(sums);
   });
-  sums.ForEach([&](float& x, int strip, int i) {
-    const int row = block.first_row + B::WarpRow() + 16 * strip + StripRow(RowHalf(i));
-    const int column = block.ColumnOf(i);
-    if (i % 2 == 0 && row < p.m) {
-      StorePair(part.Weight() + int64_t{row} * p.n + column, &x, p.n - column);
-    }
+  ReleaseNextKernel();
+  part.VisitWeight([&](auto* to) {
+    sums.ForEach([&](float& x, int strip, int i) {
+      const int row = block.first_row + B::WarpRow() + 16 * strip + StripRow(RowHalf(i));
+      const int column = block.ColumnOf(i);
+      if (i % 2 == 0 && row < m) StorePair(to + int64_t{row} * n + column, &x, n - column);
+    });
   });
 }
 

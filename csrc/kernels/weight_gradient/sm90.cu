@@ -34,7 +34,7 @@ using Square = Shape<3, 192>;
 using Wide = Shape<2, 256>;
 
 struct Arguments {
-  RaggedMap<false> x, d_y;
+  RaggedMap<false> x[2], d_y[2];
   WeightGradientParams p;
   Division division;
 };
@@ -74,18 +74,16 @@ struct ColumnSums {
 
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__ Arguments args) {
-  const WeightGradientParams& p = args.p;
   auto& shared = SharedStorage<typename S::Storage>();
-  const Part part{p, args.division};
+  const Part part{args.p, args.division};
   const int warp = Warp();
   const int first_row = part.row_tile * S::kRows, first_column = part.column_tile * S::kColumns;
   if (threadIdx.x == 0) {
     shared.ring.Init(1, S::kWarps);
     cutlass::arch::fence_barrier_init();
-    cute::prefetch_tma_descriptor(&args.x.map);
-    cute::prefetch_tma_descriptor(&args.d_y.map);
+    cute::prefetch_tma_descriptor(&args.x[part.which].map);
+    cute::prefetch_tma_descriptor(&args.d_y[part.which].map);
   }
-  ReleaseNextKernel();
   __syncthreads();
   WaitForPreviousKernel();
 
@@ -103,8 +101,8 @@ __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__
       shared.ring.AwaitEmpty(at);
       if (!Elect()) return;
       uint64_t* full = shared.ring.Expect(at, sizeof(shared.x[0]) + sizeof(shared.d_y[0]));
-      args.x.Load(shared.x[at.stage], full, group, row, rows, 0, first_row);
-      args.d_y.Load(shared.d_y[at.stage], full, group, row, rows, 0, first_column);
+      args.x[part.which].Load(shared.x[at.stage], full, group, row, rows, 0, first_row);
+      args.d_y[part.which].Load(shared.d_y[at.stage], full, group, row, rows, 0, first_column);
     });
   }
 
@@ -126,43 +124,56 @@ __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__
     cute::warpgroup_wait<1>();
     if (previous.stage >= 0) shared.ring.Release(previous);
     previous = at;
-    if (args.division.bias && turn == part.row_tile) bias.Add(shared.d_y[at.stage]);
-    if (++turn == args.division.row_tiles) turn = 0;
+    if (part.results.bias && turn == part.row_tile) bias.Add(shared.d_y[at.stage]);
+    if (++turn == part.results.row_tiles) turn = 0;
   });
   cute::warpgroup_wait<0>();
   Pin(sums);
 
-  if (args.division.bias) bias.Store(part.Bias() + first_column, p.n - first_column);
+  ReleaseNextKernel();
+
+  const int n = part.layer.n();
+  if (part.results.bias) bias.Store(part.Bias() + first_column, n - first_column);
+  part.VisitWeight([&]<class Out>(Out* weight) {
+    using Pair = Vector<Out, 2>;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + 16 * warp + StripRow(half);
-    if (!args.division.weight || row >= p.m) break;
-    float* const to = part.Weight() + int64_t{row} * p.n + first_column;
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 16 * warp + StripRow(half);
+      if (row >= part.layer.m()) break;
+      Out* const to = weight + int64_t{row} * n + first_column;
 #pragma unroll
-    for (int i = 2 * half; i < S::kColumns / 2; i += 4) {
-      if (first_column + i / 4 * 8 < p.n) {
-        *reinterpret_cast<float2*>(to + StripColumn(i)) = {sums[i], sums[i + 1]};
+      for (int i = 2 * half; i < S::kColumns / 2; i += 4) {
+        if (first_column + i / 4 * 8 < n) {
+          *reinterpret_cast<Pair*>(to + StripColumn(i)) = Pair::From(sums + i);
+        }
       }
     }
-  }
+  });
 }
 
-// A matrix as one head, whose rows are its tokens.
-Heads AsHead(const Array& matrix, int width) { return {matrix, width, width}; }
+// Each group's matrix as one head, whose rows are its tokens.
+Heads AsHead(const Matrix& x) { return {x, x.stride, x.group_stride ? x.group_stride : x.stride}; }
 
 bool Accepts(const WeightGradientParams& p, const Gpu&) {
-  return HasRaggedMap(AsHead(p.x, p.m), p.groups) && HasRaggedMap(AsHead(p.d_y, p.n), p.groups) &&
-         p.d_weight.IsAligned();
+  return std::ranges::all_of(p.layers, [&](const DenseLayer& layer) {
+    return !layer.IsWanted() ||
+           (HasRaggedMap(AsHead(layer.x), p.groups) && HasRaggedMap(AsHead(layer.d_y), p.groups) &&
+            layer.d_weight.IsAligned());
+  });
 }
 
 template <class S>
 void LaunchShape(const WeightGradientParams& p, Context& context) {
   LaunchAndAddUp(p, S::kTiling, context, [&](const Division& division, int64_t blocks) {
-    using Map = RaggedMap<false>;
-    const Arguments args{
-        Map::Make<typename S::Inputs>(AsHead(p.x, p.m), p.groups, p.rows, 1, p.m),
-        Map::Make<typename S::Cotangents>(AsHead(p.d_y, p.n), p.groups, p.rows, 1, p.n), p,
-        division};
+    Arguments args{.p = p, .division = division};
+    auto map = [&]<class Tile>(const Matrix& x) {
+      return RaggedMap<false>::Make<Tile>(AsHead(x), p.groups, p.rows, 1, x.stride);
+    };
+    for (int i = 0; i < 2; ++i) {
+      if (!p.layers[i].IsWanted()) continue;
+      args.x[i] = map.template operator()<typename S::Inputs>(p.layers[i].x);
+      args.d_y[i] = map.template operator()<typename S::Cotangents>(p.layers[i].d_y);
+    }
     VisitHalf(p.dtype(), [&]<class T>(T) {
       Launch(context, Kernel<T, S>, {blocks, S::kThreads, sizeof(typename S::Storage)}, args);
     });

@@ -16,7 +16,8 @@ const Table<WeightGradientParams>& WeightGradientKernels() {
 }
 
 void WeightGradient(const WeightGradientParams& p, Context& context) {
-  if (p.d_weight || p.d_bias) RunWithScratch(WeightGradientKernels(), p, context);
+  if (p.layers[0].IsWanted() || p.layers[1].IsWanted())
+    RunWithScratch(WeightGradientKernels(), p, context);
 }
 
 }  // namespace fb

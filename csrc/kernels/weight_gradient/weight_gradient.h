@@ -1,23 +1,34 @@
-// d_weight = x^T @ d_y, and d_bias = the sum of d_y's rows: the gradients of a dense layer.
+// d_weight = x^T @ d_y, and d_bias = the sum of d_y's rows: the gradients of dense layers.
 //
 // The sums are deep and the results small, so blocks split the rows. Their partial sums are float32
 // and are added in a fixed order.
 #pragma once
 
-#include "kernels/common/registry.h"
+#include "kernels/gemm/gemm.h"
 
 namespace fb {
 
+struct DenseLayer {
+  Matrix x, d_y;  // Dense [rows, m] and [rows, n].
+  // Optional, dense [m, n] and [n], in any floating-point dtype. One that the groups share gets the
+  // sum over them.
+  Array d_weight, d_bias;
+
+  FB_HOST_DEVICE int m() const { return x.stride; }
+  FB_HOST_DEVICE int n() const { return d_y.stride; }
+  bool IsWanted() const { return d_weight || d_bias; }
+};
+
 struct WeightGradientParams {
-  int groups = 1, rows = 0, m = 0, n = 0;
-  Array x, d_y;  // Dense [rows, m] and [rows, n], in one dtype.
+  int groups = 1, rows = 0;
+  // One or two, in one dtype. Two fill the GPU with fewer splits: BERT's feed-forward ones with
+  // none.
+  DenseLayer layers[2];
   // Optional int32 scalar, which no kernel of this call writes. Later rows are not read.
   Array row_count;
-  // Optional, dense float32 [m, n] and [n]. One that the groups share gets the sum over them.
-  Array d_weight, d_bias;
   bool tf32 = false;
 
-  DType dtype() const { return x.dtype; }
+  DType dtype() const { return layers[0].x.dtype; }
 };
 
 Table<WeightGradientParams> WeightGradientKernelsSm90();
