@@ -323,6 +323,26 @@ def test_keys_that_a_key_mask_hides_may_hold_nan(backend, dtype, dropout):
     check(backend, fb.dot_product_attention, query, key, value, **options)
 
 
+@support.cases(
+    ("dtype", "length", "options"),
+    {
+        "one tile": (BF16, 50, {"local_window_size": (20, 3)}),
+        "two tiles": (F16, 100, {}),
+        "two tiles, causal, dropout": (BF16, 128, {"is_causal": True, **DROPOUT}),
+        "lengths": (F16, 100, lengths([100, 17, 65, 0, 64], [40, 100, 100, 70, 9])),
+    },
+)
+def test_short_self_attention_with_a_key_mask(backend, dtype, length, options):
+    query, key, value = qkv(dtype, (5,), length, length, heads=2)
+    mask = key_masks(length)
+    key[~mask] = value[~mask] = np.nan
+    check(backend, fb.dot_product_attention, query, key, value, mask=mask[:, None, None], **options)
+
+
+def test_one_long_sequence_after_many_short_ones(backend):
+    check_packed(backend, *batch([5] * 99 + [200], F16))
+
+
 def test_keys_shared_by_the_batch(backend):
     query, key, value = qkv(F16)
     check(backend, fb.dot_product_attention, query, key[0], value[:1])

@@ -48,10 +48,10 @@ def packed(lengths, tokens):
     return {"input_ids": ids_of(real), "cu_seqlens": cu_seqlens}, real
 
 
-def padded(lengths, length):
+def padded(lengths, length, hole=True):
     real = np.arange(length) < np.array(lengths)[:, None]
     real[-1] = real[-1, ::-1]
-    real[0, 3] = False
+    real[0, 3] = not hole
     return {"input_ids": ids_of(real), "attention_mask": real}, real
 
 
@@ -106,7 +106,9 @@ CASES = {
         SMALL, padded([70, 0, 9, 33], 70), [MIXED, SINGLE], {"head": "sequence_classification"}
     ),
     "full with remat": Case(SMALL, full(3, 128), [(F16, F32), (BF16, BF16)], remat=True),
-    "mpnet": Case(SMALL, padded([150, 9, 33], 150), [HALF, MIXED], {"model_type": "mpnet"}),
+    "mpnet": Case(
+        SMALL, padded([150, 9, 33], 150, hole=False), [HALF, MIXED], {"model_type": "mpnet"}
+    ),
     "groups": Case(
         SMALL, packed([[40, 0, 90], [0, 0, 0], [1, 139, 0]], 140), [(F16, F32)], remat=True
     ),

@@ -16,7 +16,7 @@ const Table<AttentionParams>& AttentionKernels() {
 }
 
 void ReserveScratch(AttentionParams& p, Context& context) {
-  p.work_counter = static_cast<int*>(context.ZeroedScratch(3 * sizeof(int)));
+  p.work_counter = static_cast<int*>(context.ZeroedScratch(kWorkCounters * sizeof(int)));
 }
 
 void CheckLimits(const AttentionParams& p, int tile_rows) {

@@ -33,6 +33,9 @@ enum class Features {
   kAll,    // Biases, a mask for each score, and any scale.
 };
 
+// The launches of a call that each claim their items from a counter.
+enum WorkCounter { kQueriesCounter, kKeysCounter, kShortCounter, kWorkCounters };
+
 struct AttentionParams {
   int groups = 1, tokens = 0, key_tokens = 0, heads = 0, key_heads = 0, head_size = 0;
   Heads query, key, value;
@@ -70,7 +73,7 @@ struct AttentionParams {
 
   // Start from the last sequences, which are still in L2 if the previous kernel ended there.
   bool descending = false;
-  int* work_counter = nullptr;  // The gradient has three. Set by ReserveScratch.
+  int* work_counter = nullptr;  // The first of kWorkCounters, zeroed; set by ReserveScratch.
 
   DType dtype() const { return query.dtype; }
 

@@ -20,7 +20,7 @@ struct alignas(16) WorkItem {
   int keys;     // The sequence's length in keys; 0 if there is no real query.
 };
 
-// Which packed sequences a kernel takes. Spare rows count as one of length 0.
+// Which packed sequences a kernel takes. The one whose `least` is 0 also zeroes the spare rows.
 struct Lengths {
   int least = 0, most = INT_MAX;
 };
@@ -34,8 +34,11 @@ class WorkFinder {
     Fetch(0);
   }
 
-  // Whether it has passed over a sequence for its length.
-  FB_DEVICE bool HasSkipped() const { return __any_sync(kAllLanes, skipped_); }
+  // Walks to the end, and tells whether any sequence is not among its lengths.
+  FB_DEVICE bool SkipsAny() {
+    while ((window_ += 32) < Segments()) Read();
+    return __any_sync(kAllLanes, skipped_);
+  }
 
   // `index` must not be less than in the last call.
   FB_DEVICE WorkItem Find(int index) {

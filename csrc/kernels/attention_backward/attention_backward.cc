@@ -11,7 +11,7 @@ AttentionParams Transposed(AttentionParams p) {
   p.key_mask = {};
   p.relative_step = -p.relative_step;
   p.descending = !p.descending;
-  ++p.work_counter;
+  p.work_counter += kKeysCounter;
   return p;
 }
 

@@ -8,6 +8,7 @@
 //
 // A tile of a result belongs to one warpgroup, so no sum needs atomics and all are deterministic.
 // The keys' pass is the queries' on transposed Params: its "queries" are the keys that it owns.
+// For short sequences, one kernel does both.
 // Rows that are past a length, outside every sequence, or hidden by the key mask get zeros.
 #pragma once
 

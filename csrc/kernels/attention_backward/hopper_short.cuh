@@ -91,9 +91,8 @@ struct ShortTeam {
         cutlass::arch::cpasync_barrier_arrive_noinc(Address(shared.slots.full[at.stage]));
       }
     });
-    if (const bool skipped = finder.HasSkipped(); args.any_left && worker == 0 && Lane() == 0) {
-      *args.any_left = skipped;
-    }
+    if (!args.any_left || worker > 0) return;
+    if (const bool any_left = finder.SkipsAny(); Lane() == 0) *args.any_left = any_left;
   }
 
   FB_DEVICE int Slot(int first) const { return (at.stage + first / kTileRows) % kSlots; }
@@ -170,7 +169,8 @@ struct ShortTeam {
     for (int half = 0; half < 2; ++half) deltas[half] = LaneSum<4>(deltas[half]);
     __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2 && Lane() % 4 == 0; ++half) {
+    for (int half = 0; half < 2; ++half) {
+      if (Lane() % 4) break;
       values.values[0][row + StripRow(half)] = offsets[half];
       values.values[1][row + StripRow(half)] = deltas[half];
     }

@@ -87,7 +87,7 @@ void LaunchShort(const Params& b, int* any_left, Context& context) {
     args.maps[i] = Map<S>(p, args.queries.own[i], p.tokens, p.heads);
     args.maps[2 + i] = Map<S>(p, args.keys.own[i], p.tokens, p.heads);
   }
-  args.queries.p.work_counter += 2;
+  args.queries.p.work_counter += kShortCounter;
   LaunchTeams<ShortTeam<S>>(args, args.queries.p, false, context);
 }
 

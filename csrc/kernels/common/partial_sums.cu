@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
 
 }  // namespace
 
-void AddUp(std::initializer_list<PartialSums> sums, Context& context) {
+void AddUp(const PartialSums (&sums)[4], Context& context) {
   bool vectorizes = true;
   for (const PartialSums& p : sums) {
     vectorizes &=

@@ -1,8 +1,6 @@
 // Adds up the float32 partial sums that blocks leave, in a fixed order.
 #pragma once
 
-#include <initializer_list>
-
 #include "kernels/common/context.h"
 
 namespace fb {
@@ -15,7 +13,7 @@ struct PartialSums {
   Array out;  // [size], in any floating-point dtype. If it is absent, nothing is done.
 };
 
-// At most four, in one launch.
-void AddUp(std::initializer_list<PartialSums> sums, Context& context);
+// In one launch.
+void AddUp(const PartialSums (&sums)[4], Context& context);
 
 }  // namespace fb

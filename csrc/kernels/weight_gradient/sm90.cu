@@ -180,8 +180,10 @@ void LaunchShape(const WeightGradientParams& p, Context& context) {
   });
 }
 
-bool PrefersSquare(const WeightGradientParams& p, const Gpu& gpu) {
-  return Divide(p, Square::kTiling, gpu).cycles <= Divide(p, Wide::kTiling, gpu).cycles;
+// The shapes differ in their scratch, so the choice must not depend on where an export runs.
+bool PrefersSquare(const WeightGradientParams& p, const Gpu&) {
+  constexpr Gpu kH100{90, 132};
+  return Divide(p, Square::kTiling, kH100).cycles <= Divide(p, Wide::kTiling, kH100).cycles;
 }
 
 }  // namespace
