@@ -154,7 +154,8 @@ def test_shards_do_not_repeat_masks_or_gather(axis_type, model_type):
 @pytest.mark.parametrize("model_type", ["bert", "mpnet"])
 def test_sharded_custom_calls_have_the_reference_s_gradient_and_only_sum(axis_type, model_type):
     def summed(model, ids, key):
-        return jnp.sin(model(ids, ids > 9, dropout_key=key).logits).sum()
+        before_the_first_low_id = jnp.cumsum(ids <= 9, -1) == 0
+        return jnp.sin(model(ids, before_the_first_low_id, dropout_key=key).logits).sum()
 
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     ids = jax.device_put(IDS, NamedSharding(mesh, P("data")))
