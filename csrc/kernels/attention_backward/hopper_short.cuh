@@ -67,15 +67,6 @@ struct ShortTeam {
     ForEachItem(finder, worker, workers, p.work_counter, kShortLength, [&](WorkItem item) {
       if (item.keys == 0) item.queries = 0;
       const int end = Slots(item) * kTileRows;
-      // An item that needs both slots cannot load while the last one is worked on.
-      if (end > kTileRows && Elect()) {
-#pragma unroll 1
-        for (int first = 0; first < end; first += kTileRows) {
-          ForEachMap(item, first, [&](const auto& map, int, int rows) {
-            map.Prefetch(item.group, item.origin + first, rows, item.head);
-          });
-        }
-      }
 #pragma unroll 1
       for (int first = 0; first < end; first += kTileRows, at.Advance()) {
         shared.slots.AwaitEmpty(at);

@@ -202,10 +202,8 @@ __global__ void __launch_bounds__(kHopperThreads<Team>, 1)
       Team{args, storage[team]}.Produce(team * gridDim.x + blockIdx.x, Team::kTeams * gridDim.x);
       cute::cp_async_wait<0>();
     }
-    ReleaseNextKernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumers == 3 ? 160 : 232>();
-    ReleaseNextKernel();
     constexpr int kTeamWarps = 4 * Team::kConsumers;
     Team{args, storage[warp / kTeamWarps]}.Consume(warp % kTeamWarps, warp / 4);
   }

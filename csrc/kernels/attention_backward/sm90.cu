@@ -14,9 +14,9 @@ struct Shape {
   static constexpr Features kFeatures = kFeatureSet;
 };
 
+// On an H100, three consumers that share their stream were no faster, even at length 384.
 using Narrow = Shape<32, Features::kPlain>;
 using Plain = Shape<64, Features::kPlain>;
-using Tall = Shape<64, Features::kPlain, 3>;
 using Masked = Shape<64, Features::kMasks>;
 using Wide = Shape<128, Features::kMasks, 2>;
 
@@ -38,13 +38,6 @@ bool AcceptsShort(const Params& b, const Gpu& gpu) {
 }
 
 bool PrefersShort(const Params& b, const Gpu&) { return b.forward.MeanLength() <= kShortLength; }
-
-bool PrefersTall(const Params& b, const Gpu& gpu) {
-  const AttentionParams& p = b.forward;
-  const int length = std::min(p.MeanLength(), p.key_tokens), padded = CeilDiv(length, 192) * 192;
-  return ((p.IsDense() && padded <= 1.06 * length) || length >= 1024) &&
-         p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
-}
 
 template <class S>
 RaggedMap<false> Map(const AttentionParams& p, const Heads& x, int tokens, int heads) {
@@ -120,8 +113,8 @@ void LaunchShape(const Params& b, Context& context) {
 }
 
 template <class Shape>
-Kernel<Params> Row(const char* name, bool (*prefers)(const Params&, const Gpu&) = nullptr) {
-  return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape, false>, Accepts<Shape>, prefers};
+Kernel<Params> Row(const char* name) {
+  return {{name, kHalfDTypes, 90, 90}, LaunchShape<Shape, false>, Accepts<Shape>};
 }
 
 template <class Shape>
@@ -139,7 +132,6 @@ fb::Table<fb::AttentionBackwardParams> fb::AttentionBackwardKernelsSm90() {
       ShortRow<Plain>("attention_backward_sm90_short"),
       ShortRow<Masked>("attention_backward_sm90_short_masked"),
       Row<Narrow>("attention_backward_sm90_narrow"),
-      Row<Tall>("attention_backward_sm90_tall", PrefersTall),
       Row<Plain>("attention_backward_sm90"),
       Row<Masked>("attention_backward_sm90_masked"),
       Row<Wide>("attention_backward_sm90_wide"),

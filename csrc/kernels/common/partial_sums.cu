@@ -38,7 +38,6 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
   const unsigned block = blockIdx.x - job.first_block, group = block / job.group_blocks;
   const int lanes = kThreads / job.slices, slice = threadIdx.x / lanes;
   const int64_t column = (int64_t{block % job.group_blocks} * lanes + threadIdx.x % lanes) * kSize;
-  ReleaseNextKernel();
   WaitForPreviousKernel();
 
   Floats sum = {};

@@ -57,12 +57,6 @@ struct RaggedMap {
     });
   }
 
-  // Asks L2 for a tile that is one chunk wide.
-  FB_DEVICE void Prefetch(int group, int token, int rows, int head) const {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, 0, kFar - rows, token + rows, int{kFar},
-                                           group * per_group + head);
-  }
-
   template <class Tile>
   FB_DEVICE void Store(Tile& tile, int group, int token, int rows, int head) const {
     ForEachBox(tile, group, head, [&](void* box, int column, int outer) {

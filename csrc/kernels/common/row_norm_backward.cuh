@@ -127,8 +127,6 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     });
   }
 
-  ReleaseNextKernel();
-
   // Each warp hands its sums to the one before, in place of the parameters.
   for (int from = kRowsAtOnce - 1; from > 0; --from) {
     auto for_each_slot = [&](auto f) {
@@ -171,7 +169,8 @@ class RowNormBackwardTable {
   static void LaunchWarps(const Params& p, Context& context) {
     const int width = p.forward.norm.width;
     if (width <= 512) return LaunchShape<RowShape<32, 1, 8, 2>, true, 3>(p, context);
-    if (width <= 768) return LaunchShape<RowShape<32, 1, 8, 3>, true, 3>(p, context);
+    // A third block would spill. On an H100 that is 18 us slower at 16,384 rows.
+    if (width <= 768) return LaunchShape<RowShape<32, 1, 8, 3>, true, 2>(p, context);
     LaunchShape<RowShape<32, 1, 8, 4>, true, 2>(p, context);
   }
 

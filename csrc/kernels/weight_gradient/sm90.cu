@@ -130,8 +130,6 @@ __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__
   cute::warpgroup_wait<0>();
   Pin(sums);
 
-  ReleaseNextKernel();
-
   const int n = part.layer.n();
   if (part.results.bias) bias.Store(part.Bias() + first_column, n - first_column);
   part.VisitWeight([&]<class Out>(Out* weight) {
