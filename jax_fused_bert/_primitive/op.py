@@ -38,6 +38,11 @@ OPS: dict[Primitive, "Op"] = {}
 Results = Mapping[str, tuple[DTypeLike | None, str]]
 
 
+def numbering(shape: tuple[int, ...]) -> jax.Array:
+    """uint32 entries that count themselves, as those of the operand `NUMBER` do."""
+    return jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+
+
 def refuse_derivative(op: str) -> NoReturn:
     raise TypeError(
         f"{op} has no gradient in 8 bits, which are for inference. Train in 16 or 32 bits and "
@@ -148,7 +153,7 @@ class Op:
         signature.check_shapes(caller or self.name, arrays)
         if numbered:
             shape = signature.full_shape(axes := Axes.parse(numbered), arrays)
-            arrays[NUMBER] = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+            arrays[NUMBER] = numbering(shape)
             signature = signature._replace(operand_items=(*signature.operand_items, (NUMBER, axes)))
         return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
 

@@ -4,14 +4,13 @@ One Philox4x32-7 draw decides 8 elements, by 16 bits each. Its counter is their 
 backward pass, a shard or a tile can draw its own part of the mask again.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert._primitive import NUMBER, Arrays
+from jax_fused_bert._primitive import NUMBER, Arrays, numbering
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.quantization import Quantized
@@ -135,8 +134,7 @@ def _seed(key: jax.Array) -> jax.Array:
 
 def split_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """`[*shape, 2]` of independent seeds, each of which `seed_key` turns into a key."""
-    numbers = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-    return jnp.stack(philox((numbers, 0, 0, 0), tuple(_seed(key)))[:2], -1)
+    return jnp.stack(philox((numbering(shape), 0, 0, 0), tuple(_seed(key)))[:2], -1)
 
 
 def seed_key(seed: jax.Array) -> jax.Array:
@@ -193,8 +191,7 @@ class Dropout(NamedTuple):
         """The mask that an op on rows applies to `[..., width]`."""
         if self.seed is None:
             return jnp.broadcast_to(True if self.mask is None else self.mask, shape)
-        rows = jax.lax.iota(jnp.uint32, math.prod(shape[:-1])).reshape(shape[:-1])
-        return draw_rows(self.seed, self.rate, rows, shape[-1])
+        return draw_rows(self.seed, self.rate, numbering(shape[:-1]), shape[-1])
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
