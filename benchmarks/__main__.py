@@ -98,7 +98,6 @@ def main() -> int:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.65" if torch else "0.9")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("JAX_FUSED_BERT_PROVISIONAL", "1")
     from benchmarks import session
 
     return 0 if session.run(cases, torch, options) else 1

@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 import jax
 
-from jax_fused_bert import _provisional
-
 Option = bool | int | float | str
 Buffer = tuple[str, str, tuple[int, ...]]  # name, dtype, shape
 
@@ -95,8 +93,6 @@ def plan(
     """
     if native is None:
         raise NoKernelError("jax_fused_bert was installed without nvcc, so it has no kernels")
-    if _provisional.is_withheld(op, {name: dtype for name, dtype, _ in buffers}, options):
-        raise NoKernelError(f"its kernels are provisional, and need {_provisional.SWITCH}=1")
     if not all(isinstance(size, int) for _, _, shape in buffers for size in shape):
         raise NoKernelError("kernels need shapes that are not symbolic")
     try:

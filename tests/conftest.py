@@ -8,7 +8,6 @@ import pytest
 
 # The workers of pytest-xdist inherit these, and share one GPU and the machine's cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-os.environ["JAX_FUSED_BERT_PROVISIONAL"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 4)
 
