@@ -6,7 +6,7 @@ Nothing here imports a framework, so JAX and PyTorch get the same values from th
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -140,36 +140,35 @@ class Encoder:
     batch: Batch
     size: Size
 
-    float32_parameters: ClassVar[bool] = False
+    param_dtype: np.dtype = data.BFLOAT16
 
     def input_ids(self) -> np.ndarray:
         """Packed, `[tokens]`."""
         return data.ids(self.batch.tokens, VOCABULARY)
 
     def embedding(self) -> dict[str, np.ndarray]:
-        width, float32 = self.size.width, self.float32_parameters
+        width, dtype = self.size.width, self.param_dtype
         heights = {"word_table": VOCABULARY, "position_table": POSITIONS, "type_table": TOKEN_TYPES}
         tables = {
-            name: data.normal(name, height, width, float32=float32)
-            for name, height in heights.items()
+            name: data.normal(name, height, width, dtype=dtype) for name, height in heights.items()
         }
-        return tables | dict(zip(("gamma", "beta"), _norm(width, float32), strict=True))
+        return tables | dict(zip(("gamma", "beta"), _norm(width, dtype), strict=True))
 
     def layers(self) -> dict[str, np.ndarray]:
         """The parameters of all layers, stacked. Weights are `[layers, in, out]`."""
         width, _, inner, layers = self.size
-        float32, arrays = self.float32_parameters, {}
+        dtype, arrays = self.param_dtype, {}
         for name, (k, n) in {
             "qkv": (width, 3 * width),
             "out": (width, width),
             "up": (width, inner),
             "down": (inner, width),
         }.items():
-            arrays[f"{name}_weight"] = data.weight(name, layers, k, n, float32=float32)
-            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n, float32=float32)
+            arrays[f"{name}_weight"] = data.weight(name, layers, k, n, dtype=dtype)
+            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n, dtype=dtype)
         for name in ("attention", "output"):
-            arrays[f"{name}_gamma"] = data.gain(name, layers, width, float32=float32)
-            arrays[f"{name}_beta"] = data.weight(name, layers, width, float32=float32)
+            arrays[f"{name}_gamma"] = data.gain(name, layers, width, dtype=dtype)
+            arrays[f"{name}_beta"] = data.weight(name, layers, width, dtype=dtype)
         return arrays
 
 
@@ -244,8 +243,8 @@ Case = (
 )
 
 
-def _norm(width: int, float32: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    return data.gain("gamma", width, float32=float32), data.weight("beta", width, float32=float32)
+def _norm(width: int, dtype: np.dtype = data.BFLOAT16) -> tuple[np.ndarray, np.ndarray]:
+    return data.gain("gamma", width, dtype=dtype), data.weight("beta", width, dtype=dtype)
 
 
 BATCHES = {

@@ -7,6 +7,9 @@ from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 # A prime, so that no two rows of an array are alike.
 _PERIOD = 1_048_573
@@ -18,17 +21,12 @@ INT8_SCALE = 1 / 32
 @functools.cache
 def _noise(mean: float, deviation: float) -> np.ndarray:
     draws = np.random.default_rng(0).standard_normal(_PERIOD, np.float32)
-    return (mean + deviation * draws).astype(ml_dtypes.bfloat16)
+    return (mean + deviation * draws).astype(BFLOAT16)
 
 
 @functools.cache
-def _pool(mean: float, deviation: float, periods: int) -> np.ndarray:
-    return np.tile(_noise(mean, deviation), periods)
-
-
-@functools.cache
-def _float32_pool(mean: float, deviation: float, periods: int) -> np.ndarray:
-    return np.tile(_noise(mean, deviation).astype(np.float32), periods)
+def _pool(mean: float, deviation: float, dtype: np.dtype, periods: int) -> np.ndarray:
+    return np.tile(_noise(mean, deviation).astype(dtype), periods)
 
 
 @functools.cache
@@ -44,14 +42,13 @@ def _view(pool: Callable[[int], np.ndarray], name: str, shape: tuple[int, ...]) 
 
 
 def normal(
-    name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0, float32: bool = False
+    name: str, *shape: int, mean: float = 0.0, deviation: float = 1.0, dtype: DTypeLike = BFLOAT16
 ) -> np.ndarray:
-    """bfloat16 noise: a view of a shared pool, from an offset that `name` chooses.
+    """A view of a shared pool of noise, from an offset that `name` chooses.
 
-    With `float32`, the same values are stored in that.
+    It has the precision of bfloat16 in every dtype.
     """
-    pool = _float32_pool if float32 else _pool
-    return _view(functools.partial(pool, mean, deviation), name, shape)
+    return _view(functools.partial(_pool, mean, deviation, np.dtype(dtype)), name, shape)
 
 
 def int8(name: str, *shape: int) -> np.ndarray:
@@ -59,14 +56,14 @@ def int8(name: str, *shape: int) -> np.ndarray:
     return _view(_int8_pool, name, shape)
 
 
-def weight(name: str, *shape: int, float32: bool = False) -> np.ndarray:
+def weight(name: str, *shape: int, dtype: DTypeLike = BFLOAT16) -> np.ndarray:
     """A weight or bias that keeps activations near unit size."""
-    return normal(name, *shape, deviation=0.03, float32=float32)
+    return normal(name, *shape, deviation=0.03, dtype=dtype)
 
 
-def gain(name: str, *shape: int, float32: bool = False) -> np.ndarray:
+def gain(name: str, *shape: int, dtype: DTypeLike = BFLOAT16) -> np.ndarray:
     """A layer norm's gamma."""
-    return normal(name, *shape, mean=1.0, deviation=0.1, float32=float32)
+    return normal(name, *shape, mean=1.0, deviation=0.1, dtype=dtype)
 
 
 def ids(count: int, limit: int) -> np.ndarray:

@@ -12,8 +12,10 @@ from benchmarks import cases, data
 from benchmarks.jax_runner import Program
 
 
-def implementation() -> Literal["cudnn", "xla"]:
-    return "cudnn" if jax.default_backend() == "gpu" else "xla"
+def implementation(query: Any = None) -> Literal["cudnn", "xla"]:
+    """cuDNN, unless it cannot take the query."""
+    suits = query is None or (query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0)
+    return "cudnn" if suits and jax.default_backend() == "gpu" else "xla"
 
 
 def lengths_if_ragged(batch: cases.Batch) -> np.ndarray | None:
@@ -31,7 +33,7 @@ def attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) -> 
         mask=mask,
         query_seq_lengths=lengths,
         key_value_seq_lengths=lengths,
-        implementation=implementation(),
+        implementation=implementation(query),
     )
 
 

@@ -16,7 +16,7 @@ from benchmarks.cases import Batch, Case, Encoder
 from benchmarks.method import Result, Sample
 
 # XLA's search over GEMM kernels takes seconds for each shape. Without it, cuBLAS chooses.
-_NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
@@ -79,7 +79,7 @@ def _untimed(function: Callable[[Any], Any], source: Any, pool: Executor) -> _Un
 @functools.cache
 def _compile_once(function: Any, structure: Any, leaves: Any, pool: Executor) -> _Untimed:
     lowered = jax.jit(function).lower(structure.unflatten(leaves))
-    compiled = pool.submit(lowered.compile, _NO_AUTOTUNING | _NO_CUDA_GRAPHS)
+    compiled = pool.submit(lowered.compile, NO_AUTOTUNING | _NO_CUDA_GRAPHS)
     return _Untimed(compiled, _types(lowered.out_info))
 
 
@@ -94,7 +94,7 @@ class Job:
     def __init__(self, case: Case, program: Program, pool: Executor, wall: bool, autotune: bool):
         self.case, self.program, self.wall = case, program, wall
         self.sets = method.input_sets(case)
-        options = ({} if autotune else _NO_AUTOTUNING) | ({} if wall else _NO_CUDA_GRAPHS)
+        options = ({} if autotune else NO_AUTOTUNING) | ({} if wall else _NO_CUDA_GRAPHS)
         self.conversions = [
             _untimed(*x, pool) if isinstance(x, Converted) else None for x in program.args
         ]

@@ -74,8 +74,13 @@ def input_sets(case: Case) -> int:
     return 1 if isinstance(case, Encoder) else 8
 
 
-def wall_microseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The sustained time of `call`, which may return before `wait` finds its work done."""
+def wall_microseconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any], patience: float = 1
+) -> float:
+    """The sustained time of `call`, which may return before `wait` finds its work done.
+
+    `patience` scales the length of a sample, and its square that of the rest before.
+    """
 
     def seconds_each(calls: int) -> float:
         start = time.perf_counter()
@@ -84,7 +89,7 @@ def wall_microseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> fl
         wait(call())
         return (time.perf_counter() - start) / calls
 
-    time.sleep(_REST_SECONDS)
+    time.sleep(patience**2 * _REST_SECONDS)
     seconds_each(2)
-    calls = min(max(round(_SAMPLE_SECONDS / seconds_each(2)), 3), 100)
+    calls = min(max(round(patience * _SAMPLE_SECONDS / seconds_each(2)), 3), 100)
     return 1e6 * statistics.median(seconds_each(calls) for _ in range(_SAMPLES))

@@ -13,6 +13,7 @@ from benchmarks import cases, data
 from benchmarks.cases import BATCHES, MODEL_BATCHES, ROWS, Batch, Case, Size
 
 RATE = 0.1
+_FLOAT32 = np.dtype(np.float32)
 # A raw PRNG key, which is an argument like any other.
 KEY = np.array([0, 1], np.uint32)
 QKV = "query", "key", "value"
@@ -62,7 +63,7 @@ class EmbeddingGrad(cases.Embedding):
 
     def operands(self) -> Arrays:
         tables, _, gamma, beta = self.inputs()
-        wide = (data.normal(f"table{len(x)}", *x.shape, float32=True) for x in tables)
+        wide = (data.normal(f"table{len(x)}", *x.shape, dtype=np.float32) for x in tables)
         return dict(zip(TABLES, wide, strict=True)) | {"gamma": gamma, "beta": beta}
 
     def ids(self) -> list[np.ndarray]:
@@ -85,9 +86,8 @@ class LinearGrad(cases.Linear):
 class Train(cases.Encoder):
     """The gradients of float32 parameters, computed in bfloat16 with hidden dropout only."""
 
+    param_dtype: np.dtype = _FLOAT32
     dropout_rate: float = RATE
-
-    float32_parameters = True
 
     def cotangent(self) -> np.ndarray:
         """Packed, `[tokens, width]`."""

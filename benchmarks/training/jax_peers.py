@@ -19,12 +19,12 @@ def _attend(p: Any, lengths: Any, mask: Any = None) -> jax.Array:
     return forward.attend(*(p[name] for name in QKV), lengths, mask)
 
 
-def _dropout(x: jax.Array, key: jax.Array, rate: float) -> jax.Array:
+def dropout(x: jax.Array, key: jax.Array, rate: float) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
 def _drop_and_normalize(p: Any, key: jax.Array) -> jax.Array:
-    terms = [_dropout(p["x"] + p["bias"], key, RATE), p["residual"]]
+    terms = [dropout(p["x"] + p["bias"], key, RATE), p["residual"]]
     return forward.sum_and_normalize(terms, p["gamma"], p["beta"])
 
 
@@ -80,7 +80,7 @@ def _linear(case: cases.LinearGrad) -> Iterator[Program]:
 
 @programs.register
 def _train(case: cases.Train) -> Iterator[Program]:
-    batch, drop = case.batch, functools.partial(_dropout, rate=case.dropout_rate)
+    batch, drop = case.batch, functools.partial(dropout, rate=case.dropout_rate)
 
     @jax.jit
     def layer(x: jax.Array, p: dict[str, Any], lengths: Any, key: jax.Array) -> jax.Array:
