@@ -1,6 +1,5 @@
 """Embeddings and logits of texts, as sentence-transformers computes them."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -20,7 +19,7 @@ from jax_fused_bert.bert.files import ModelFiles, import_extra
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.encoder import unstack
 from jax_fused_bert.quantization import Quantized
-from jax_fused_bert.text import batching
+from jax_fused_bert.text import batching, pipeline
 from jax_fused_bert.text.chunks import chunks
 from jax_fused_bert.text.pooling import Pooler
 from jax_fused_bert.text.settings import read_pooler, read_settings
@@ -28,6 +27,9 @@ from jax_fused_bert.text.tokenizer import Text, Tokenizer, Tokens
 
 # Batches that each device may still be working on while the next chunk is tokenised.
 _BATCHES_IN_FLIGHT = 8
+# The tokenizer uses all cores and frees the GIL, but reading its results does neither. With several
+# chunks under way, the two overlap.
+_CHUNKS_AHEAD = 3
 _SECONDS_BEFORE_PROGRESS_BAR = 3
 _CLASSIFIER = "sequence_classification"
 
@@ -215,8 +217,9 @@ class TextEncoder:
         return tokens
 
     def _batches(self, texts: Any, prompt: str, pairs: bool) -> Iterator[tuple[Tokens, int]]:
-        for chunk in chunks(texts, prompt, pairs):
-            yield from batching.batches(self._tokenize(chunk, pairs), self._capacities)
+        tokenize = functools.partial(self._tokenize, pairs=pairs)
+        for tokens in pipeline.map_ahead(tokenize, chunks(texts, prompt, pairs), _CHUNKS_AHEAD):
+            yield from batching.batches(tokens, self._capacities)
 
     def _replica(self, device: jax.Device) -> tuple[Bert, Pooler]:
         """The arrays on a device, to which they are copied when it first gets work."""
@@ -245,13 +248,14 @@ class TextEncoder:
                 result.copy_to_host_async()
                 yield result, count
 
+        lead = _BATCHES_IN_FLIGHT * len(self._devices)
         with import_extra("tqdm").tqdm(
             total=operator.length_hint(texts) or None,
             unit="text",
             delay=_SECONDS_BEFORE_PROGRESS_BAR,
             disable=not show_progress_bar or isinstance(texts, str),
         ) as progress:
-            for result, count in _run_ahead(launch(), _BATCHES_IN_FLIGHT * len(self._devices)):
+            for result, count in pipeline.run_ahead(launch(), lead):
                 # The copy lets go of the batch's unused rows.
                 rows = np.asarray(result)[:count].astype(np.float32)
                 progress.update(count)
@@ -277,14 +281,3 @@ def _classify(model: Bert, _: Pooler, batch: Tokens, max_length: int) -> jax.Arr
 def _gather(parts: Iterator[np.ndarray], texts: Any, width: int) -> np.ndarray:
     rows = np.concatenate([np.empty((0, width), np.float32), *parts])
     return rows[0] if isinstance(texts, str) else rows
-
-
-def _run_ahead(
-    results: Iterator[tuple[jax.Array, int]], lead: int
-) -> Iterator[tuple[jax.Array, int]]:
-    """The same results, each handed on only once `lead` more have been started."""
-    waiting = collections.deque(itertools.islice(results, lead))
-    for result in results:
-        waiting.append(result)
-        yield waiting.popleft()
-    yield from waiting
