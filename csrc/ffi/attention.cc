@@ -108,8 +108,10 @@ PerScore ReadPerScore(const Call& call, const char* name, const AttentionParams&
   const Dimensions own = call.Shape(name, 3);
   const Dimensions shape{own[0] == 1 ? 1 : p.heads, own[1] == 1 ? 1 : p.tokens,
                          own[2] == 1 ? 1 : p.key_tokens};
-  return {call.Get(name, shape, dtypes), shape[0] == 1 ? 0 : shape[1] * shape[2],
-          shape[1] == 1 ? 0 : shape[2], shape[2] == 1 ? 0 : 1};
+  const Array array = call.Get(name, shape, dtypes);
+  const int size = SizeOf(array.dtype);
+  return {array, shape[0] == 1 ? 0 : shape[1] * shape[2], shape[1] == 1 ? 0 : shape[2],
+          shape[2] == 1 ? 0 : 1, size <= 2 && array.IsAligned(shape[2], 2 * size)};
 }
 
 // Adds the buffers of a backward call, whose cotangent has stood for `out` so far.

@@ -24,6 +24,8 @@ inline constexpr int kUnlimited = 1 << 30;
 // [heads, tokens, key_tokens], with a stride of 0 where it is broadcast.
 struct PerScore : Array {
   int64_t head_stride = 0, query_stride = 0, key_stride = 0;
+  // Whether entries have at most 16 bits, and each row is made of aligned pairs of them.
+  bool paired = false;
 };
 
 // What a kernel is compiled for. Each includes the one before.

@@ -240,6 +240,7 @@ struct Block {
     auto& scores = Pick<kInteger>(converted, products);
     uint32_t weights[kKeys / kDepth][4];
     const ScoreDropout dropout(p, item);
+    EntryPairs<kKeys / 2, false> entries;
     auto start_scores = [&] {
       shared.keys.AwaitFull(key_at);
       cute::warpgroup_arrive();
@@ -268,7 +269,10 @@ struct Block {
     auto weigh = [&](int key, bool is_first) {
       Pin(products);
       shared.keys.Release(key_at);
-      masking.Apply(products, item.first + 16 * warp, key);
+      masking.Apply(products, item.first + 16 * warp, key, entries);
+      if (Shape::kFeatures == Features::kAll && key + kKeys < masking.End()) {
+        masking.Fetch(entries, item.first + 16 * warp, masking.Next(key));
+      }
       if (kInteger && is_first) softmax.Survey(products), softmax.template Settle<Sum<T>>();
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
@@ -301,6 +305,7 @@ struct Block {
       softmax.Survey(products);
     });
     int key = masking.First();
+    masking.Fetch(entries, item.first + 16 * warp, key);
     start_scores();
     cute::warpgroup_wait<0>();
     weigh(key, true);

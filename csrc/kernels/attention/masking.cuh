@@ -4,7 +4,7 @@
 // softmax, which applies it for free.
 #pragma once
 
-#include "kernels/attention/work.cuh"
+#include "kernels/attention/per_score.cuh"
 
 namespace fb {
 
@@ -53,10 +53,20 @@ class Masking {
   // What turns the scores that Apply leaves into exponents of 2.
   FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E * input_scale_; }
 
+  // Starts to load what Apply needs of the bias, or else of the mask.
+  template <class Pairs>
+  FB_DEVICE void Fetch(Pairs& fetched, int query, int key) const {
+    if (kAll && (p_.bias.paired || p_.mask.paired)) {
+      fetched.Load(p_.bias.paired ? p_.bias : p_.mask, p_, item_, query, key);
+    }
+  }
+
   // Finishes a warp's strip of products, for the queries from position `query` and the keys from
-  // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further.
-  template <class Score>
-  FB_DEVICE void Apply(Score (&scores)[kTileKeys / 2], int query, int key) const {
+  // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further. It may
+  // be given the EntryPairs that were fetched for the strip.
+  template <class Score, class Pairs = std::nullptr_t>
+  FB_DEVICE void Apply(Score (&scores)[kTileKeys / 2], int query, int key,
+                       Pairs fetched = {}) const {
     Score hidden = 1u << 31;  // The least integer.
     if constexpr (std::is_same_v<Score, float>) hidden = -INFINITY;
     auto hide_unless = [&](auto visible) {
@@ -66,11 +76,7 @@ class Masking {
     if constexpr (kAll) {
       const float scale = input_scale_ * Scale();
       ForEach([&](int i) { scores[i] *= scale; });
-      if (p_.bias) {
-        VisitFloat(p_.bias.dtype, [&]<class T>(T) {
-          Gather<T>(p_.bias, query, key, [&](int i, T bias) { scores[i] += float(bias); });
-        });
-      }
+      if (p_.bias) AddBias(scores, query, key, fetched);
       if (p_.relative_bias) {
         VisitFloat(p_.relative_bias.dtype, [&]<class T>(T) {
           const int reach = p_.reach;
@@ -81,11 +87,7 @@ class Masking {
           });
         });
       }
-      if (p_.mask) {
-        Gather<uint8_t>(p_.mask, query, key, [&](int i, uint8_t visible) {
-          scores[i] = visible ? scores[i] : -INFINITY;
-        });
-      }
+      if (p_.mask) HideMasked(scores, query, key, fetched);
     }
     if constexpr (!kPlain) {
       if (key - (query + 15) < -p_.window_left || key + kTileKeys - 1 - query > p_.window_right) {
@@ -120,14 +122,26 @@ class Masking {
     return key;
   }
 
-  // Calls `f(i, entry)` for each score. Those outside the array get an entry from its edge.
-  template <class T, class F>
-  FB_DEVICE void Gather(const PerScore& array, int query, int key, F f) const {
-    const T* head = array.Group<const T>(item_.group) + item_.head * array.head_stride;
-    const T* rows[2] = {head + min(query + StripRow(0), p_.tokens - 1) * array.query_stride,
-                        head + min(query + StripRow(1), p_.tokens - 1) * array.query_stride};
-    ForEach([&](int i) {
-      f(i, rows[RowHalf(i)][min(key + StripColumn(i), p_.key_tokens - 1) * array.key_stride]);
+  template <int N, class Pairs>
+  FB_DEVICE void AddBias(float (&scores)[N], int query, int key, const Pairs& fetched) const {
+    if constexpr (std::is_class_v<Pairs>) {
+      if (p_.bias.paired) return fetched.AddTo(scores, p_.bias.dtype);
+    }
+    VisitFloat(p_.bias.dtype, [&]<class T>(T) {
+      Gather<T, N>(p_.bias, p_, item_, query, key, [&](int i, T x) { scores[i] += float(x); });
+    });
+  }
+
+  template <int N, class Pairs>
+  FB_DEVICE void HideMasked(float (&scores)[N], int query, int key, Pairs& fetched) const {
+    if constexpr (std::is_class_v<Pairs>) {
+      if (p_.mask.paired) {
+        if (p_.bias.paired) fetched.Load(p_.mask, p_, item_, query, key);
+        return fetched.Hide(scores);
+      }
+    }
+    Gather<uint8_t, N>(p_.mask, p_, item_, query, key, [&](int i, uint8_t visible) {
+      scores[i] = visible ? scores[i] : -INFINITY;
     });
   }
 

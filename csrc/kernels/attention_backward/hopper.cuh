@@ -1,7 +1,7 @@
 // A pass of attention's gradient on Hopper.
 //
-// Needs heads of 16 bits, whose rows are whole units of 16 bytes, and no bias or mask for each
-// score.
+// Needs heads of 16 bits, whose rows are whole units of 16 bytes. It gives no gradient of a bias
+// or of the scale.
 //
 // A team's producer warp claims items and streams their tiles with TMA, running ahead into the next
 // item. Each of its consumer warpgroups owns 64 of an item's rows.
@@ -17,7 +17,7 @@ namespace fb::attention_backward {
 struct PassArguments {
   RaggedMap<false> maps[5];  // Of the two streamed arrays, the two owned ones, and out.
   Pass pass;
-  RowValues offsets, deltas;
+  RowValues offsets, deltas, tops;
   int max_items;
   // After the kernel for short sequences: those that it leaves, and whether there are any.
   Lengths lengths;
@@ -41,10 +41,12 @@ struct PassTeam {
   // it.
   static constexpr bool kInRegisters = !kOwnsKeys && kColumns <= 64;
   static constexpr int kOwnStages = kOwnsKeys && kColumns <= 64 ? 2 : 1;
-  static constexpr int kStages = std::min<int>((kSm90SharedBytes / kTeams - 3072) / sizeof(Tile) -
-                                                   kConsumers * (kOwnStages * kOwnTiles + 1),
-                                               10) /
-                                 2;
+  static constexpr int kOtherBytes = 1024 + 4 * sizeof(typename S::Queries);
+  static constexpr int kStages =
+      std::min<int>((kSm90SharedBytes / kTeams - kOtherBytes) / sizeof(Tile) -
+                        kConsumers * (kOwnStages * kOwnTiles + 1),
+                    10) /
+      2;
 
   struct Storage {
     Tile own[kOwnStages][kConsumers][kOwnTiles], streamed[kStages][2];
@@ -125,8 +127,11 @@ struct PassTeam {
       }
     }
     if constexpr (kOwnsKeys) {
-      shared.queries[at.stage].Load(rows, 1, [&](int which) {
-        return (which ? args.deltas : args.offsets).At(item.group, token, head);
+      shared.queries[at.stage].template Load<2 + S::kKeepsTops>(rows, 1, [&](int which) {
+        return (which == 0   ? args.offsets
+                : which == 1 ? args.deltas
+                             : args.tops)
+            .At(item.group, token, head);
       });
       cutlass::arch::cpasync_barrier_arrive_noinc(Address(shared.stream.full[at.stage]));
     }
@@ -154,7 +159,7 @@ struct PassTeam {
     using T = typename S::T;
     Tile(&tiles)[kOwnTiles] = shared.own[0][warp / 4];
     uint32_t kept[2][kColumns / 16][4];
-    float offsets[2], deltas[2] = {};
+    float offsets[2], tops[2], deltas[2] = {};
 #pragma unroll
     for (int k = 0; k < kColumns; k += 16) {
       auto load = [&](int i) { return tiles[i].template LoadResults<T>(k, warp % 4 * 16); };
@@ -169,11 +174,13 @@ struct PassTeam {
     for (int half = 0; half < 2; ++half) {
       const int row = 16 * warp + StripRow(half), token = item.origin + item.first + row;
       offsets[half] = shared.queries[warp / 4].OffsetFromStatistics(row % kTileRows);
+      if (S::kKeepsTops) tops[half] = shared.queries[warp / 4].values[0][row % kTileRows];
       deltas[half] = LaneSum<4>(deltas[half]);
       if (offsets[half] == INFINITY) deltas[half] = 0;
       if (Lane() % 4 == 0 && row < item.queries) {
         *args.offsets.At(item.group, token, item.head) = offsets[half];
         *args.deltas.At(item.group, token, item.head) = deltas[half];
+        if (S::kKeepsTops) *args.tops.At(item.group, token, item.head) = tops[half];
       }
     }
     if (kInRegisters) shared.owned.ReleaseByLane(own_at);
@@ -194,8 +201,9 @@ struct PassTeam {
         Tile(&keys)[2] = shared.streamed[at.stage];
         S::ZeroHidden(keys, p, masking, key, barrier);
         typename S::Scores weights, d_weights;
-        S::Weigh(weights, d_weights, own, keys, masking, query, key,
-                 [&](int i) { return offsets[RowHalf(i)]; });
+        S::template Weigh<false>(
+            weights, d_weights, own, keys, masking, query, key,
+            [&](int i) { return offsets[RowHalf(i)]; }, [&](int i) { return tops[RowHalf(i)]; });
         ScoreGradients(
             weights, d_weights, [&](int i) { return deltas[RowHalf(i)]; }, p, S::kDrops, dropout,
             query, key, false);

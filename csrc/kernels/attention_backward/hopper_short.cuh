@@ -147,8 +147,8 @@ struct ShortTeam {
     float deltas[2] = {};
 #pragma unroll
     for (int tile = 0, key = 0; tile < kKeyTiles; ++tile, key += kTileRows) {
-      S::Weigh(weights[tile], d_weights[tile], own, shared.keys[Slot(key)], masking, first + row,
-               key, [&](int i) { return offsets[RowHalf(i)]; });
+      S::template Weigh<false>(weights[tile], d_weights[tile], own, shared.keys[Slot(key)], masking,
+                               first + row, key, [&](int i) { return offsets[RowHalf(i)]; });
       if (S::kDrops) ScoreDropout(p, item).Apply(d_weights[tile], first + row, key);
 #pragma unroll
       for (int i = 0; i < S::kValues; ++i) {

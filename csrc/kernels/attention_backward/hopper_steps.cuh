@@ -20,6 +20,8 @@ struct Steps {
   static constexpr int kColumns = kColumnCount, kValues = kTileRows / 2;
   static constexpr Features kFeatures = kFeatureSet;
   static constexpr bool kMasks = kFeatures != Features::kPlain, kDrops = kDropout;
+  // A bias may be so large that an offset which included the top score would lose the sum.
+  static constexpr bool kKeepsTops = kFeatures == Features::kAll;
   using Tile = SwizzledTile<2, kTileRows, kColumns>;
   using Strip = SwizzledTile<2, 16, kColumns>;
   using Mask = Masking<kTileRows, kFeatures>;
@@ -27,16 +29,17 @@ struct Steps {
   using Rounded = uint32_t[kTileRows / 16][4];
   using Sums = float[kColumns / 2];
 
-  // Two values for each query of a tile. They land as its statistics. The keys need its offset,
-  // with which a probability is 2^(scale * log2(e) * product - offset), and its delta.
+  // Values for each query of a tile. The first two land as its statistics. The keys need its
+  // offset, its delta and its top, with which a probability is 2^(factor * (score - top) - offset).
+  // Without kKeepsTops, the top is part of the offset.
   struct Queries {
-    alignas(8) float values[2][kTileRows];
+    alignas(8) float values[2 + kKeepsTops][kTileRows];
 
     // Starts to copy `source(which)[stride * row]`, as one of a warp's lanes.
-    template <class Source>
+    template <int kCount, class Source>
     FB_DEVICE void Load(int rows, int64_t stride, Source source) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 2 * kCount; ++i) {
         const int row = i % 2 * 32 + Lane();
         cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(
             source(i / 2)[row < rows ? stride * row : 0], values[i / 2][row], row < rows);
@@ -47,11 +50,11 @@ struct Steps {
       const int64_t token = item.origin + item.first + (first < item.queries ? first : 0);
       const float* const start =
           p.statistics.Group<float>(item.group) + 2 * (token * p.heads + item.head);
-      Load(item.queries - first, 2 * p.heads, [&](int which) { return start + which; });
+      Load<2>(item.queries - first, 2 * p.heads, [&](int which) { return start + which; });
     }
 
     FB_DEVICE float OffsetFromStatistics(int row) const {
-      return fmaf(values[0][row], kLog2E, values[1][row]);
+      return kKeepsTops ? values[1][row] : fmaf(values[0][row], kLog2E, values[1][row]);
     }
 
     // The function from a strip's i-th score to the value of its column.
@@ -74,17 +77,21 @@ struct Steps {
   }
 
   // Gives the probabilities and their cotangents. `own(which, k)` is an operand A.
-  template <class Own, class Offset>
+  template <bool kOwnsKeys, class Own, class Offset, class Top = std::nullptr_t>
   FB_DEVICE static void Weigh(Scores& weights, Scores& d_weights, Own own, const Tile (&other)[2],
-                              const Mask& masking, int row, int column, Offset offset) {
+                              const Mask& masking, int row, int column, Offset offset,
+                              Top top = {}) {
+    EntryPairs<kValues, kOwnsKeys> entries;
+    masking.Fetch(entries, row, column);
     cute::warpgroup_arrive();
     StartProducts(weights, [&](int k) { return own(0, k); }, other[0]);
     StartProducts(d_weights, [&](int k) { return own(1, k); }, other[1]);
     cute::warpgroup_wait<1>();
     Pin(weights);
-    masking.Apply(weights, row, column);
+    masking.Apply(weights, row, column, entries);
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
+      if constexpr (kKeepsTops) weights[i] -= top(i);
       weights[i] = Exp2(fmaf(weights[i], masking.Log2Scale(), -offset(i)));
     }
     Pin(weights);
@@ -121,9 +128,9 @@ struct Steps {
                                     const AttentionParams& p, const Mask& masking,
                                     const ScoreDropout& dropout, int key, int query) {
     Scores weights, d_weights;
-    Weigh(
+    Weigh<true>(
         weights, d_weights, [&](int which, int k) { return own[which].Descriptor(0, k); }, other,
-        masking, key, query, queries.ByColumn(0));
+        masking, key, query, queries.ByColumn(0), queries.ByColumn(2));
     ScoreGradients(weights, d_weights, queries.ByColumn(1), p, kDrops, dropout, key, query, true);
     Rounded probabilities, d_scores;
     Round(weights, probabilities), Round(d_weights, d_scores), Pin(d_key), Pin(d_value);
@@ -149,8 +156,9 @@ struct Steps {
     const Heads& to = pass.results[which];
     if (!to || first >= item.rows) return;
     if (which == 0 || kDrops) {
+      const float factor = which == 0 ? Mask(pass.p, item).Scale() : pass.p.dropout.scale;
 #pragma unroll
-      for (float& x : sums) x *= which == 0 ? pass.p.scale : pass.p.dropout.scale;
+      for (float& x : sums) x *= factor;
     }
     __syncwarp();
 #pragma unroll

@@ -18,12 +18,15 @@ struct Shape {
 using Narrow = Shape<32, Features::kPlain>;
 using Plain = Shape<64, Features::kPlain>;
 using Masked = Shape<64, Features::kMasks>;
+using General = Shape<64, Features::kAll, 2>;
 using Wide = Shape<128, Features::kMasks, 2>;
+using WideGeneral = Shape<128, Features::kAll, 2>;
 
 template <class Shape>
 bool Accepts(const Params& b, const Gpu&) {
   const AttentionParams& p = b.forward;
   auto maps = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
+  if (b.d_bias || b.d_relative_bias || b.d_traced_scale) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns &&
          p.features() <= Shape::kFeatures && maps(p.query, p.key, p.value, p.out, b.d_out) &&
          b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();
@@ -92,6 +95,7 @@ void LaunchShape(const Params& b, Context& context) {
   int* any_left = nullptr;
   if (may_be_long) {
     args.offsets = RowValues::Reserve(p, context), args.deltas = RowValues::Reserve(p, context);
+    if (Shape::kFeatures == Features::kAll) args.tops = RowValues::Reserve(p, context);
     if (kShortFirst) {
       args.any_left = any_left = static_cast<int*>(context.Scratch(sizeof(int)));
       args.lengths.least = kShortLength + 1;
@@ -134,6 +138,8 @@ fb::Table<fb::AttentionBackwardParams> fb::AttentionBackwardKernelsSm90() {
       Row<Narrow>("attention_backward_sm90_narrow"),
       Row<Plain>("attention_backward_sm90"),
       Row<Masked>("attention_backward_sm90_masked"),
+      Row<General>("attention_backward_sm90_general"),
       Row<Wide>("attention_backward_sm90_wide"),
+      Row<WideGeneral>("attention_backward_sm90_wide_general"),
   };
 }
