@@ -52,8 +52,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     VisitFloat(array.dtype,
                [&]<class T>(T) { Add(to, columns.Load(array.Group<const T>(group), row)); });
   };
-  auto assemble = [&] {
+  auto assemble = [&](auto while_fetching) {
     source.Fetch(row, columns);
+    while_fetching();
     d_out = {};
     add(d_out, d.out);
     dropout.Draw(row, columns);
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       f();
     } else {
       for (columns.first = 0; columns.first < p.width; columns.first += Shape::kColumns) {
-        keep_parameters(), assemble(), f();
+        keep_parameters(), assemble([] {}), f();
       }
     }
   };
@@ -80,15 +81,17 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   const float share = 1.f / p.width;
   auto d_normed = [&](int i) { return d_out[i] * shared.Get(Storage::kGamma, i); };
   for (const int step = group_blocks * kRowsAtOnce; row < rows; row += step) {
-    // There are no registers to load the next row into.
-    if (const int next = row + step; kResident && Shape::kSize > 1 && next < rows) {
-      source.Prefetch(next, p.width);
-      const int size = SizeOf(d.out.dtype);
-      const int64_t start = group * d.out.group_stride + int64_t{next} * p.width;
-      if (Shape::Thread() == 0)
-        PrefetchRow(static_cast<char*>(d.out.data) + start * size, p.width * size);
+    if constexpr (kResident) {
+      assemble([&] {
+        // There are no registers to load the next row into.
+        if (Shape::kSize == 1 || row + step >= rows) return;
+        source.Prefetch(row + step, p.width);
+        const int size = SizeOf(d.out.dtype);
+        const int64_t start = group * d.out.group_stride + int64_t{row + step} * p.width;
+        if (Shape::Thread() == 0)
+          PrefetchRow(static_cast<char*>(d.out.data) + start * size, p.width * size);
+      });
     }
-    if constexpr (kResident) assemble();
     float sum = 0, squares = 0, d_sum = 0, along = 0;
     for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
     const float mean = shared.OverRow(sum, 0, std::plus()) / p.width;

@@ -42,8 +42,8 @@ class TableRows {
   FB_DEVICE void Join(Segment<float, Shape>& z, const Columns<Shape>& columns) const {
     ForEachValue<Shape>([&](int i) { z.Set(i, F::kNeutral); });
     const auto own = reinterpret_cast<uintptr_t>(table_ + int64_t{id_} * columns.width);
-    // BERT's three tables load together.
-    constexpr int kAtOnce = sizeof(T) == 2 ? 3 : 1;
+    // BERT's three tables load together, where the registers allow it.
+    constexpr int kAtOnce = sizeof(Segment<T, Shape>) <= 96 ? 3 : 1;
     for (int first = 0; first < tables_; first += kAtOnce) {
       Segment<T, Shape> rows[kAtOnce];
 #pragma unroll
