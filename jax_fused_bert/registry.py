@@ -58,7 +58,8 @@ def force_kernel(*names: str) -> Iterator[None]:
 def kernels_used(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, list[str]]:
     """The kernels that each op in `function(*args, **kwargs)` runs on the default backend.
 
-    The function is only traced. An op that runs its jax.numpy reference lists "reference".
+    The function is only traced. An op that runs its jax.numpy reference lists "reference", or
+    "xla" if it does so because XLA's product is the faster one.
 
     Example:
       >>> fb.kernels_used(fb.layer_norm, x, gamma, beta)

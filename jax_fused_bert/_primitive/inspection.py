@@ -12,12 +12,15 @@ def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...], s
     """Each op in the program, with the kernels that it launches on one GPU, or else why none."""
     for equation in jaxpr.eqns:
         if op := OPS.get(equation.primitive):
-            call = op.custom_call([x.aval for x in equation.invars], **equation.params)
+            avals = [x.aval for x in equation.invars]
             name = op.name + "_backward" * (equation.primitive is op.vjp_p)
             try:
-                if call is None:
+                if op.is_left_to_xla(avals, **equation.params):
+                    yield name, ("xla",), ""
+                elif call := op.custom_call(avals, **equation.params):
+                    yield name, call.plan(call.pieces()).kernels, ""
+                else:
                     raise NoKernelError("the call asks for it, is empty or is a higher derivative")
-                yield name, call.plan(call.pieces()).kernels, ""
             except NoKernelError as error:
                 yield name, (), str(error)
         for inner in core.jaxprs_in_params(equation.params):

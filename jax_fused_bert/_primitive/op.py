@@ -13,7 +13,7 @@ The plain gradient, a vjp with no direction, may have a handler of its own on CU
 import functools
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -24,7 +24,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
 from jax_fused_bert._extension import FallbackWarning, NoKernelError
-from jax_fused_bert._primitive import lowering, reference, typing_rules
+from jax_fused_bert._primitive import lowering, padding, reference, typing_rules
 from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
 from jax_fused_bert._primitive.reference import Arrays
 from jax_fused_bert._primitive.signature import NUMBER, SAVED, Axes, Signature
@@ -88,6 +88,8 @@ class Op:
       backward: `backward(operands, cotangents, **options)`, for a reference with no reverse mode.
       backward_handler: Whether the extension has the handler `<name>_backward`.
       summed: The operands, besides parameters, whose gradients that handler sums over groups.
+      leaves_to_xla: `leaves_to_xla(operands, out, **options)` says, from the types of the operands
+        and the first result, whether the reference is faster on CUDA too.
     """
 
     def __init__(
@@ -98,7 +100,9 @@ class Op:
         *,
         backward_handler: bool = False,
         summed: Collection[str] = (),
+        leaves_to_xla: Callable[..., bool] | None = None,
     ):
+        self._leaves_to_xla = leaves_to_xla
         self.name, self.reference, self.backward, self.summed = name, reference, backward, summed
         self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
         for primitive in [self.forward_p, self.vjp_p][: 1 + backward_handler]:
@@ -114,6 +118,7 @@ class Op:
         caller: str | None = None,
         use_kernels: bool = True,
         numbered: str = "",
+        units: Mapping[str, int] | None = None,
         **options: Any,
     ) -> dict[str, jax.Array]:
         """Checks shapes and binds the primitive.
@@ -127,6 +132,7 @@ class Op:
           use_kernels: If false, the reference runs on CUDA too.
           numbered: The axes of the operand `NUMBER`, if there is to be one. It counts its entries
             in uint32, and so stays the same however the call is later mapped or sharded.
+          units: Axes to pad with zeros up to a multiple, which the results lose again.
           **options: Static bools, ints, floats and strings, for both the reference and the handler.
         """
 
@@ -155,7 +161,11 @@ class Op:
             shape = signature.full_shape(axes := Axes.parse(numbered), arrays)
             arrays[NUMBER] = numbering(shape)
             signature = signature._replace(operand_items=(*signature.operand_items, (NUMBER, axes)))
-        return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
+
+        def run(arrays: Arrays) -> Arrays:
+            return self._bind(signature, Arguments(typing_rules.vary_together(arrays), (), {}))
+
+        return padding.in_whole_units(run, signature, arrays, units) if units else run(arrays)
 
     def _define(self, suffix: str) -> Primitive:
         primitive = Primitive(f"fused_{self.name}{suffix}")
@@ -207,11 +217,11 @@ class Op:
             name: args.operands[name].ndim - len(axes.named) - (dims.operands[name] is not None)
             for name, axes in signature.operands.items()
         }
-        padding = {name: range(1, 1 + max(ranks.values()) - ranks[name]) for name in ranks}
+        added = {name: range(1, 1 + max(ranks.values()) - ranks[name]) for name in ranks}
 
         def align(arrays: Arrays, dims: Arrays) -> Arrays:
             return arrays | {
-                name: jax.lax.expand_dims(front(array, dims[name]), padding[name])
+                name: jax.lax.expand_dims(front(array, dims[name]), added[name])
                 for name, array in arrays.items()
                 if name in mapped
             }
@@ -222,7 +232,7 @@ class Op:
             {name: front(x, dims.cotangents[name]) for name, x in args.cotangents.items()},
         )
         outputs = self._bind(signature, aligned, of.wrt)
-        outputs |= {name: jax.lax.squeeze(outputs[name], padding[name]) for name in of.wrt}
+        outputs |= {name: jax.lax.squeeze(outputs[name], added[name]) for name in of.wrt}
         return list(outputs.values()), [0] * len(outputs)
 
     def _jvp(
@@ -305,6 +315,17 @@ class Op:
 
         return lowering.lower_function(evaluate, ctx, *values)
 
+    def is_left_to_xla(self, avals: Sequence[Any], signature: Signature, of: Derivative) -> bool:
+        """Whether a call that a handler could run is faster without."""
+        if self._leaves_to_xla is None or signature.forced_kernels or of.directions:
+            return False
+        operands = Arguments.unflatten(avals, signature, of).operands
+        (_, axes, dtype), *_ = signature.result_items
+        if of.wrt and not signature.saved_items:
+            dtype = avals[0].dtype  # Such a gradient does not depend on how the result was made.
+        out = jax.ShapeDtypeStruct(signature.full_shape(axes, operands), dtype)
+        return self._leaves_to_xla(operands, out, **signature.options)
+
     def custom_call(
         self, avals: Sequence[Any], signature: Signature, of: Derivative
     ) -> CustomCall | None:
@@ -314,6 +335,8 @@ class Op:
         if of.wrt:
             shapes += [operands[name].shape for name in signature.without_saved().operands]
         if of.directions or not signature.use_kernels or any(0 in shape for shape in shapes):
+            return None
+        if self.is_left_to_xla(avals, signature, of):
             return None
         if of.wrt:
             return BackwardCall(self.name, signature, operands, of.cotangents, of.wrt, self.summed)

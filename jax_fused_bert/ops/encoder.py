@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import inputs
+from jax_fused_bert.ops import inputs, products
 from jax_fused_bert.ops.attention.packed import length_hint
 from jax_fused_bert.ops.dropout import split_seeds
 from jax_fused_bert.ops.encoder_layer import (
@@ -47,7 +47,9 @@ def _rounded(layers: Layers, dtype: Any) -> Layers:
     return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
 
 
-def _reference(operands: Arrays, *, remat: bool, tf32: bool, **options: Any) -> Arrays:
+def _reference(
+    operands: Arrays, *, remat: bool, tf32: bool, unroll: bool = False, **options: Any
+) -> Arrays:
     x, cu_seqlens = operands["x"], operands["cu_seqlens"]
     real = (jnp.arange(x.shape[0]) < cu_seqlens[-1])[:, None]
     rates = tuple(options.pop(f"{site}_rate") for site in DROPOUT_SITES)
@@ -61,15 +63,15 @@ def _reference(operands: Arrays, *, remat: bool, tf32: bool, **options: Any) -> 
     layers = Layers._make(operands[name] for name in Layers._fields)
     stacks = layers, operands.get("relative_bias"), operands.get("dropout_seeds")
     with jax.default_matmul_precision("default" if tf32 else "highest"):
-        body = jax.checkpoint(step, prevent_cse=False) if remat else step
-        x, _ = jax.lax.scan(body, jnp.where(real, x, 0), stacks)
+        body = jax.checkpoint(step, prevent_cse=unroll) if remat else step
+        x, _ = jax.lax.scan(body, jnp.where(real, x, 0), stacks, unroll=unroll)
     return {"out": jnp.where(real, x, 0)}
 
 
 _encoder = Op("encoder", _reference, backward_handler=True)
 
 
-def _in_one_call(
+def _for_training(
     x: jax.Array,
     cu_seqlens: jax.Array,
     layers: Layers,
@@ -102,19 +104,25 @@ def _in_one_call(
         saves |= {name: (x.dtype, f"* layers tokens {size}") for name, size in _ACTIVATIONS.items()}
         saves["statistics"] = jnp.float32, f"* layers tokens {heads} 2"
     options: dict[str, Any] = {f"{x}_rate": r for x, r in zip(DROPOUT_SITES, rates, strict=True)}
-    return _encoder(
-        operands,
-        {"out": (x.dtype, rows)},
-        saves=saves,
-        remat=remat,
-        heads=heads,
-        activation=activation,
-        epsilon=float(epsilon),
-        max_seqlen=length_hint(_encoder.name, max_seqlen),
-        length_limit=length_limit,
-        tf32=allows_tf32(),
-        **options,
-    )["out"]
+    options |= {"heads": heads, "activation": activation, "epsilon": float(epsilon)}
+    options |= {"max_seqlen": length_hint(_encoder.name, max_seqlen), "length_limit": length_limit}
+    options |= {"remat": remat, "tf32": allows_tf32()}
+    if products.is_composed(x):
+        return _op_by_op({name: x for name, (x, _) in operands.items()}, options)
+    return _encoder(operands, {"out": (x.dtype, rows)}, saves=saves, **options)["out"]
+
+
+def _op_by_op(operands: Arrays, options: dict[str, Any]) -> jax.Array:
+    """The reference, traced in place. Behind the op, its gradient would run the layers again."""
+    axes = {"x": "(t,w)", "cu_seqlens": "(n)", "dropout_seeds": "(l,s,k)"}
+    names = [name for name in axes if operands[name] is not None]
+
+    def one_group(*arrays: jax.Array) -> jax.Array:
+        own = operands | dict(zip(names, arrays, strict=True))
+        return _reference(own, unroll=True, **options)["out"]
+
+    signature = ",".join(axes[name] for name in names) + "->(t,w)"
+    return jnp.vectorize(one_group, signature=signature)(*map(operands.get, names))
 
 
 @jax.jit
@@ -154,7 +162,7 @@ def encoder(
             stream = Stream(None, x)
         return stream.x
     depth = len(layers.qkv_bias)
-    train: Callable[..., jax.Array] = functools.partial(_in_one_call, remat=remat, **options)
+    train: Callable[..., jax.Array] = functools.partial(_for_training, remat=remat, **options)
 
     def by_layer(s: Stream, cu_seqlens: jax.Array, layers: Layers, bias: Any) -> jax.Array:
         for index in range(depth):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import inputs
+from jax_fused_bert.ops import inputs, products
 from jax_fused_bert.ops.attention.packed import attend_packed, length_hint
 from jax_fused_bert.ops.dropout import seed_key
 from jax_fused_bert.ops.gemm import linear
@@ -201,7 +201,11 @@ def _reference(
     return results
 
 
-_encoder_layer = Op("encoder_layer", _reference)
+def _suits_xla(operands: Arrays, out: Any, **_: Any) -> bool:
+    return "operand" not in operands and products.is_composed(out)
+
+
+_encoder_layer = Op("encoder_layer", _reference, leaves_to_xla=_suits_xla)
 
 
 def encoder_layer(

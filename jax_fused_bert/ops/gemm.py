@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert import quantization
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import checks, inputs
-from jax_fused_bert.ops.layer_norm import normalize, per_row
+from jax_fused_bert.ops import checks, inputs, products
+from jax_fused_bert.ops.layer_norm import layer_norm, normalize, per_row
 from jax_fused_bert.ops.numerics import allows_tf32, contract, wide_dtype, widen
 from jax_fused_bert.ops.output import Output, finish
 from jax_fused_bert.quantization import Quantized
@@ -85,8 +85,17 @@ def _gemm_backward(operands: Arrays, cotangents: Arrays, *, tf32: bool, **transp
     return found
 
 
-_linear = Op("linear", _linear_reference, backward_handler=True)
-_gemm = Op("gemm", _gemm_reference, _gemm_backward)
+def _linear_suits_xla(operands: Arrays, out: Any, **_: Any) -> bool:
+    return products.leaves_to_xla(operands["x"], operands["x"].shape[-1], out)
+
+
+def _gemm_suits_xla(operands: Arrays, out: Any, *, transpose_a: bool, **_: Any) -> bool:
+    a = operands["a"]
+    return products.leaves_to_xla(a, a.shape[-2 if transpose_a else -1], out, transpose_a)
+
+
+_linear = Op("linear", _linear_reference, backward_handler=True, leaves_to_xla=_linear_suits_xla)
+_gemm = Op("gemm", _gemm_reference, _gemm_backward, leaves_to_xla=_gemm_suits_xla)
 
 
 def _summed_axis_last(
@@ -159,6 +168,11 @@ def linear(
         if not isinstance(norm, list | tuple) or len(norm) != 2:
             raise TypeError(f"{op}: norm must be a pair (gamma, beta), got {norm!r}.")
         gamma, beta = checks.floating(op, "gamma", norm[0]), checks.floating(op, "beta", norm[1])
+    units = products.units(x, weight, output, x.shape[-1] if x.ndim else 0, ("in", "out"))
+    if norm is not None and units and weight.shape[-1] % units.get("out", 1):
+        # The norm would count the padding. Its input stays in float32, as in a fused kernel.
+        y = linear(x, weight, bias, activation=activation, residual=residual, out_dtype=jnp.float32)
+        return layer_norm(y, *norm, epsilon=epsilon, out_dtype=output.float_dtype)
     results = _linear(
         {
             **inputs.by_row("x", x, "... in"),
@@ -174,6 +188,7 @@ def linear(
             "slopes": (x.dtype if activation else None, "... out"),
             "activated": (x.dtype if norm else None, "... out"),
         },
+        units=units,
         activation=activation or "none",
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),
@@ -241,6 +256,7 @@ def gemm(
     # With one b for all, the rows of a make a single tall matrix and can be sharded.
     tall = not transpose_a and b.ndim == 2 and (c is None or c.shape[:-2] == a.shape[:-2])
     rows = "..." if tall else "* m"
+    depth, contiguous = (a.shape[-2], ("m", "k", "n")) if transpose_a else (a.shape[-1], ("k", "n"))
     results = _gemm(
         {
             **inputs.by_row("a", a, "* k m" if transpose_a else f"{rows} k"),
@@ -251,6 +267,7 @@ def gemm(
             **output.operands,
         },
         output.results(f"{rows} n"),
+        units=products.units(a, b, output, depth, contiguous),
         transpose_a=bool(transpose_a),
         transpose_b=bool(transpose_b),
         tf32=allows_tf32(),
