@@ -1,5 +1,10 @@
-"""Sets JAX and Hypothesis up, and runs each test that takes `backend` on every back end."""
+"""Sets JAX and Hypothesis up, and decides where each test runs.
 
+A test runs on the CPU unless it is marked `gpu`. One that takes `backend` is run both ways, and one
+marked `any_device` gains the mark `gpu` where there is one. So `-m gpu` selects all that use it.
+"""
+
+import gc
 import os
 
 import hypothesis
@@ -9,7 +14,17 @@ import pytest
 # The workers of pytest-xdist inherit these, and share one GPU and the machine's cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("PJRT_NPROC", "4")
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Most programs run once, so compiling is most of the time. These change only how XLA makes its own
+# kernels. Flags that are already set come last, and so win.
+_QUICK_TO_COMPILE = (
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+if _QUICK_TO_COMPILE not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = f"{_QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -22,9 +37,13 @@ hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped where there is none")
-    config.addinivalue_line("markers", "sanitize: tiny launches for compute-sanitizer to watch")
-    config.addinivalue_line("markers", "parity: needs PyTorch and 5 GB of models; see make parity")
+    for marker in (
+        "gpu: runs on a CUDA GPU, and is skipped where there is none",
+        "any_device: runs on the GPU if there is one, and else on the CPU",
+        "sanitize: tiny launches for compute-sanitizer to watch",
+        "parity: needs PyTorch and 5 GB of models; see make parity",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 def pytest_generate_tests(metafunc):
@@ -35,18 +54,34 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", [support.REFERENCE, kernels], ids=["reference", "kernels"])
 
 
+@pytest.fixture(autouse=True)
+def _on_its_device(request):
+    """Holds for the threads that a test starts too. XLA cannot skip optimising for a GPU."""
+    on_gpu = jax.default_backend() == "gpu" and any(
+        map(request.node.get_closest_marker, ("gpu", "parity"))
+    )
+    jax.config.update("jax_default_device", None if on_gpu else "cpu")
+    jax.config.update("jax_disable_most_optimizations", not on_gpu)
+    yield
+    jax.config.update("jax_default_device", None)
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def calls():
-    """Runs the test on the CPU through the custom calls, and lists those that were executed."""
+    """Runs the test through the custom calls, and lists those that were executed."""
     import stand_in
-    import support
 
-    with support.on_cpu(), stand_in.enabled() as calls:
+    with stand_in.enabled() as calls:
         yield calls
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
     if jax.default_backend() == "gpu":
+        for item in items:
+            if item.get_closest_marker("any_device"):
+                item.add_marker(pytest.mark.gpu)
         return
     # One skip for each test function says as much as one for each of its cases.
     skip = pytest.mark.skip(reason=f"needs a CUDA GPU, and JAX found only {jax.default_backend()}")
@@ -59,3 +94,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(skip)
         kept.append(item)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    # Tracing makes objects by the million, and each full collection would visit all that it kept.
+    gc.freeze()
+    gc.set_threshold(100_000)

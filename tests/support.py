@@ -15,6 +15,7 @@ any order may be expected to reach: `n` roundings add up like a random walk, to 
 """
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -109,10 +110,9 @@ class Call:
         args, kwargs = self._arguments(arrays or {})
         return getattr(oracles, self.function.__name__)(*args, **kwargs)
 
-    def on_cpu(self, arrays=None, quickly=False):
-        # Attention's loops take far longer to optimise than to run at these sizes.
-        quickly |= self.function.__name__.endswith("attention")
-        quick = {"xla_backend_optimization_level": 0} if quickly else {}
+    def on_cpu(self, arrays=None):
+        # At these sizes, optimising takes longer than it saves.
+        quick = {"xla_backend_optimization_level": 0}
         with on_cpu():
             return jax.device_get(jax.jit(self, compiler_options=quick)(arrays or self.arrays))
 
@@ -127,13 +127,16 @@ class Call:
         with on_cpu():
             return jax.device_get(jax.jit(pull)(self.arrays, cotangent))
 
+    @functools.cached_property
+    def _result_types(self):
+        return jax.eval_shape(self, self.arrays)
+
     def on_gpu(self):
         """Runs with NaN in the results' buffers and in freed memory, where scratch is found.
 
         Otherwise a kernel that wrote nothing would pass on the results of the one before it.
         """
-        shapes = jax.eval_shape(self, self.arrays)
-        poison = jax.tree.map(lambda x: poisoned(x.shape, x.dtype), shapes)
+        poison = jax.tree.map(lambda x: poisoned(x.shape, x.dtype), self._result_types)
         into = jax.jit(lambda _, arrays: self(arrays), donate_argnums=0, keep_unused=True)
         program = into.lower(poison, self.arrays).compile()
         operands = jax.device_put((poison, self.arrays))
@@ -270,6 +273,20 @@ def fail_on(failures, subject):
         pytest.fail("\n".join([str(subject), *failures]), pytrace=False)
 
 
+def judge_all(results, judge, subject):
+    """Fails on what `judge(name, result)` yields, and returns the names. Equal bits pass once."""
+    failures, ran, passed = [], set(), set()
+    for name, result in results:
+        ran.add(name)
+        bits = tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(result))
+        if bits not in passed:
+            failures += (found := list(judge(name, result)))
+            if not found:
+                passed.add(bits)
+    fail_on(failures, subject)
+    return ran
+
+
 def assert_close(actual, expected, name="reference"):
     """Holds a result to the fixed bound of its dtype."""
     actual = np.asarray(actual)
@@ -336,21 +353,42 @@ class Backend(NamedTuple):
           expected: The answer, if not the oracle's. It broadcasts to the result.
           view: Picks out the part of a result that is specified.
         """
-        failures, ran = [], set()
         with jax.default_matmul_precision("highest"):
             reference = call.on_cpu()
             targets = list(_targets(call, reference, expected, view, self.is_gpu))
-            for name, result in self.results(call) if self.is_gpu else [("reference", reference)]:
-                ran.add(name)
+
+            def judge(name, result):
                 parts = zip(jax.tree.leaves(result), targets, strict=True)
                 for index, (part, target) in enumerate(parts):
-                    failures += complaints(f"{name}, result {index}", view(part), *target)
-        fail_on(failures, call)
-        return ran
+                    yield from complaints(f"{name}, result {index}", view(part), *target)
+
+            results = self.results(call) if self.is_gpu else [("reference", reference)]
+            return judge_all(results, judge, call)
 
     def assert_all_ran(self, table, ran, dtype=F16):
         missing = set(kernel_names(table, dtype) if self.is_gpu else ["reference"]) - ran
         assert not missing, f"none of these calls ran on {sorted(missing)}"
+
+
+class Repeating(Backend):
+    """The kernels, on many copies of a call's `ROWS` rows. The oracle need do only one of them."""
+
+    # A prime, so that every copy lies differently in its tiles.
+    ROWS, COPIES = 1009, 20
+
+    def results(self, call):
+        def repeated(x):
+            shape = x.shape if isinstance(x, np.ndarray) else ()
+            return np.tile(x, [self.COPIES if n == self.ROWS else 1 for n in shape]) if shape else x
+
+        def part(index, x):
+            own = slice(index * self.ROWS, (index + 1) * self.ROWS)
+            return x[tuple(own if n == self.COPIES * self.ROWS else slice(n) for n in x.shape)]
+
+        args, kwargs = jax.tree.map(repeated, (call.args, call.kwargs))
+        for name, result in super().results(Call(call.function, *args, **kwargs)):
+            for index in range(self.COPIES):
+                yield name, jax.tree.map(functools.partial(part, index), result)
 
 
 def _targets(call, reference, expected, view, for_kernels):
@@ -376,3 +414,4 @@ def _targets(call, reference, expected, view, for_kernels):
 
 
 REFERENCE, KERNELS = Backend(is_gpu=False), Backend(is_gpu=True)
+REPEATING = Repeating(is_gpu=True)

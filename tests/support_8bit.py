@@ -59,8 +59,7 @@ def uneven(seed, shape, dtype, axis=-1, scale=1.0):
 
 def check(backend, op, *args, **kwargs):
     """Holds a call to the rule, and returns the names of what ran."""
-    call, failures, ran = Call(op, *args, **kwargs), [], set()
-    table = support.OPS[op].table
+    call, table = Call(op, *args, **kwargs), support.OPS[op].table
     if backend.is_gpu and call.dtype.itemsize == 1:
         assert support.kernel_names(table, call.dtype), f"no {table} kernel takes {call.dtype}"
     # Hopper's kernels take fp8 only at the default precision.
@@ -68,11 +67,9 @@ def check(backend, op, *args, **kwargs):
         reference = call.on_cpu()
         judge = _Judge(call, reference)
         support.fail_on(judge("reference", reference), call)
-        for name, result in backend.results(call) if backend.is_gpu else []:
-            ran.add(name)
-            failures += judge(name, result)
-    support.fail_on(failures, call)
-    return ran if backend.is_gpu else {"reference"}
+        if backend.is_gpu:
+            return support.judge_all(backend.results(call), judge, call)
+    return {"reference"}
 
 
 def assert_hopper_ran(backend, table, dtype, ran):

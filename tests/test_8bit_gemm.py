@@ -8,7 +8,7 @@ import numpy as np
 import oracles
 import pytest
 import support
-from support import BF16, F16, F32, FP8, INT8, KERNELS, Call, normal
+from support import BF16, F16, F32, FP8, INT8, REPEATING, Call, normal
 from support_8bit import FORMS, assert_hopper_ran, both_dtypes, check, quantized, uneven
 
 import jax_fused_bert as fb
@@ -223,9 +223,9 @@ def test_few_rows_and_a_long_sum(backend, sizes, dtype, options):
     {"norm": (384, INT8, True), "norm from fp8": (768, FP8, True), "gelu": (768, INT8, False)},
 )
 def test_more_tiles_than_the_gpu_has_blocks(n, dtype, with_norm):
-    m = 20_011
+    m = REPEATING.ROWS
     options = post_norm(m, n) if with_norm else {"activation": "gelu"}
-    check_linear(KERNELS, *layer(m, 144, n, dtype), **options, **FORMS["rotated"])
+    check_linear(REPEATING, *layer(m, 144, n, dtype), **options, **FORMS["rotated"])
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,7 @@ def test_hopper_needs_no_pass_that_only_quantises(monkeypatch, dtype, width, hea
 
 
 @pytest.mark.parametrize(("mode", "mean", "worst"), [("int8", 0.999, 0.99), ("fp8", 0.995, 0.98)])
+@pytest.mark.any_device
 def test_minilm_keeps_its_embeddings(mode, mean, worst):
     encoder = fb.TextEncoder(models.real_checkpoint(models.MINILM), quantize=mode)
     assert encoder.model.layers.up_weight.dtype == {"int8": INT8, "fp8": FP8}[mode]
@@ -219,6 +220,7 @@ MASK = int32([[1, 1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1], [0] * 6, [1] * 6])
 
 
 @both_dtypes
+@pytest.mark.any_device
 def test_quantize_rounds_the_weights_and_nothing_else(dtype):
     model = MODEL.quantize(dtype)
     assert model.quantize(dtype) is model
@@ -240,6 +242,7 @@ def test_quantize_rounds_the_weights_and_nothing_else(dtype):
 
 
 @support.needs_extension
+@pytest.mark.any_device
 def test_strict_promotion_and_scales_that_were_cast():
     def cast(x):
         return x.astype(BF16) if x.dtype == F32 else x
@@ -250,6 +253,7 @@ def test_strict_promotion_and_scales_that_were_cast():
     assert lowered.as_text().count("@jax_fused_bert_encoder_layer") == TINY.num_hidden_layers
 
 
+@pytest.mark.any_device
 def test_a_head_trains_on_a_frozen_padded_encoder():
     model = MODEL.quantize("int8")
 

@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import support
-from support import BF16, F16, F32, FP8, INT8, KERNELS, int32, norm_parameters, normal
+from support import BF16, F16, F32, FP8, INT8, REPEATING, int32, norm_parameters, normal
 from support_8bit import FORMS, both_dtypes, check, quantized, uneven
 
 import jax_fused_bert as fb
@@ -101,9 +101,9 @@ def test_interleaved_with_a_bias_and_a_scale_for_each_group(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["plain", "interleaved"])
 def test_more_rows_than_the_gpu_holds_at_once(layout):
-    plain = layout == "plain"
-    arguments = skip_norm([9001], 768, INT8) if plain else interleaved(9001, 768, INT8)
-    check_norm(KERNELS, arguments, **FORMS["static int8"])
+    plain, rows = layout == "plain", REPEATING.ROWS
+    arguments = skip_norm([rows], 768, INT8) if plain else interleaved(rows, 768, INT8)
+    check_norm(REPEATING, arguments, **FORMS["static int8"])
 
 
 @support.cases("form", {name: form for name, form in FORMS.items() if form})

@@ -62,10 +62,12 @@ def assert_rounds(actual, answer, on_kernels=False):
 
 
 @every_op
+@pytest.mark.any_device
 def test_vmap(function, x, answer):
     assert_rounds(jax.jit(jax.vmap(function))(x), answer, jax.default_backend() == "gpu")
 
 
+@pytest.mark.any_device
 def test_vmap_over_weights_and_static_scales():
     weights = quantized(uneven(1, (3, WIDTH, WIDTH), F16, 1, 1 / 8), axis=1)
     scales = np.array([0.01, 0.02, 0.04], F32)
@@ -99,7 +101,7 @@ def test_a_sharded_batch(function, x, answer, axis_type):
 @every_axis_type
 def test_each_device_s_custom_call_gets_only_its_own_rows_and_scales(axis_type):
     function, x, answer = BATCHED["linear"]
-    with support.on_cpu(), stand_in.enabled() as calls:
+    with stand_in.enabled() as calls:
         assert_rounds(run_sharded(function, x, axis_type), answer)
     shapes = [(call["x"], call["x_scale"], call["row_scales"]) for call in calls]
     assert shapes == [((1, 1, 6, WIDTH), (1, 1, 6), (1, 1, 6))] * 4
@@ -139,6 +141,7 @@ def test_a_gradient_is_refused(call):
             jax.eval_shape(derivative, floats)
 
 
+@pytest.mark.any_device
 def test_a_gradient_may_pass_beside_an_8_bit_op():
     def loss(x):
         frozen = fb.quantize(jax.lax.stop_gradient(x), INT8)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
+import support
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from models import TINY, relative_errors
 from numpy.testing import assert_array_equal
@@ -113,6 +114,7 @@ def wide_cases():
 
 
 @pytest.mark.parametrize(("width", "batch", "dtype"), list(wide_cases()))
+@pytest.mark.any_device
 def test_realistic_widths_match_float64(width, batch, dtype):
     (ids, cu_seqlens, types), expected = wide_case(width, batch)
     model = jax.tree.map(lambda x: x.astype(dtype), wide_model(width))
@@ -122,6 +124,7 @@ def test_realistic_widths_match_float64(width, batch, dtype):
 
 
 @pytest.mark.parametrize("name", [models.MINILM, models.BERT_BASE])
+@pytest.mark.any_device
 def test_real_models_match_transformers(name):
     model = fb.Bert.from_pretrained(models.real_checkpoint(name, needs_float32=True), head=None)
     stored = models.stored(name, "states")
@@ -135,12 +138,14 @@ def test_real_models_match_transformers(name):
 # The two calls
 
 
+@pytest.mark.any_device
 def test_a_padded_batch_may_have_any_mask_and_any_ids_on_padding():
     out = MODEL(GARBAGE_IDS, MASK, np.where(REAL, TYPES, 7))
     assert out.logits is None
     assert_states(out.last_hidden_state, REAL, oracle(MODEL, types=TYPES))
 
 
+@pytest.mark.any_device
 def test_padded_equals_packed():
     (ids, cu_seqlens), (positions, _) = fb.pack(IDS, MASK), fb.pack(POSITIONS, MASK)
     states = fb.unpack(MODEL.packed(ids, cu_seqlens, position_ids=positions)[0], MASK)
@@ -148,12 +153,14 @@ def test_padded_equals_packed():
     assert_states(padded(MODEL, IDS, MASK, position_ids=POSITIONS), REAL, np.asarray(states)[REAL])
 
 
+@pytest.mark.any_device
 def test_without_a_mask_every_token_is_real_and_other_ids_broadcast():
     states = MODEL(IDS, token_type_ids=1, position_ids=COLUMNS[:1] + 2).last_hidden_state
     real = np.ones_like(REAL)
     assert_states(states, real, oracle(MODEL, real=real, types=1 * real, positions=COLUMNS + 2))
 
 
+@pytest.mark.any_device
 def test_one_compilation_serves_any_mask():
     program = padded.lower(MODEL, IDS, MASK).compile()
     for mask in (MASK, 1 - MASK, np.ones_like(MASK), MASK[::-1]):
@@ -161,6 +168,7 @@ def test_one_compilation_serves_any_mask():
     assert_array_equal(program(MODEL, IDS, 0 * MASK), 0)
 
 
+@pytest.mark.any_device
 def test_groups_of_packed_sequences_whatever_max_seqlen_says():
     lengths = np.array([[6, 0, 4], [1, 2, 3]])
     real = np.arange(6) < lengths[..., None]
@@ -171,6 +179,7 @@ def test_groups_of_packed_sequences_whatever_max_seqlen_says():
 
 
 @pytest.mark.parametrize("shape", [(0, 6), (3, 0)])
+@pytest.mark.any_device
 def test_an_empty_batch(shape):
     ids = np.zeros(shape, np.int32)
     assert ONE_LAYER(ids).last_hidden_state.shape == (*shape, 64)
@@ -178,6 +187,7 @@ def test_an_empty_batch(shape):
     assert ONE_LAYER.packed(ids.ravel(), [0]).last_hidden_state.shape == (0, 64)
 
 
+@pytest.mark.any_device
 def test_traced_faults_make_only_their_own_sequence_nan():
     ids = np.ones(40, np.int32)
     ids[3] = TINY.vocab_size
@@ -191,6 +201,7 @@ def test_traced_faults_make_only_their_own_sequence_nan():
 # Parameters
 
 
+@pytest.mark.any_device
 def test_init():
     init = functools.partial(fb.Bert.init, TINY, dtype=jnp.bfloat16, param_dtype=jnp.float32)
     model = jax.jit(init)(jax.random.key(0, impl="rbg"))
@@ -209,6 +220,7 @@ def test_depth_adds_no_arrays():
     assert [leaf.dtype for leaf in jax.tree.leaves(deep)] == [F16] * len(jax.tree.leaves(MODEL))
 
 
+@pytest.mark.any_device
 def test_float32_parameters_compute_in_the_model_s_dtype():
     states = padded(dataclasses.replace(MODEL, dtype=BF16), IDS, MASK)
     assert states.dtype == BF16
@@ -241,7 +253,7 @@ def plain_gradient(model):
             if r.any()
         )
 
-    return jax.device_get(jax.jit(jax.grad(loss))(model))
+    return support.Call(jax.grad(loss), model).on_cpu()
 
 
 def assert_gradient(actual, model):
@@ -250,10 +262,12 @@ def assert_gradient(actual, model):
         assert relative_errors(got.ravel(), wanted.ravel()) < TOLERANCE[F32]
 
 
+@pytest.mark.any_device
 def test_gradients_match_plain_jax_despite_garbage_on_padding():
     assert_gradient(padded_gradient(MODEL, FEW_IDS, FEW_REAL), MODEL)
 
 
+@pytest.mark.any_device
 def test_gradients_match_plain_jax_despite_garbage_in_spare_rows():
     ids, positions, cotangent = (
         np.concatenate([x[FEW_REAL], x[~FEW_REAL]]) for x in (FEW_IDS, COLUMNS[:4], COTANGENT)
@@ -266,6 +280,7 @@ def test_gradients_match_plain_jax_despite_garbage_in_spare_rows():
     assert_gradient(jax.jit(jax.grad(loss))(ONE_LAYER, ids, cu_seqlens), ONE_LAYER)
 
 
+@pytest.mark.any_device
 def test_vmap_over_masks():
     masks = np.stack([REAL, ~REAL])
     states = jax.vmap(padded, (None, None, 0))(ONE_LAYER, IDS, masks)

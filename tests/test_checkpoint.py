@@ -31,6 +31,7 @@ def assert_loads(source, dtype=np.float32, **kwargs):
     return loaded
 
 
+@pytest.mark.any_device
 def test_a_bare_encoder_from_a_path_or_a_string(tmp_path):
     write_checkpoint(tmp_path, MODEL, architectures=["BertModel"], hidden_dropout_prob=0.1)
     assert assert_loads(tmp_path).dtype == np.float32
@@ -48,11 +49,13 @@ def test_the_prefix_the_old_spelling_and_unused_tensors(tmp_path):
 
 
 @pytest.mark.parametrize("stored", [jnp.bfloat16, np.float64])
+@pytest.mark.any_device
 def test_other_stored_dtypes(tmp_path, stored):
     tensors = {name: x.astype(stored) for name, x in TENSORS.items()}
     assert_loads(write_checkpoint(tmp_path, MODEL, tensors))
 
 
+@pytest.mark.any_device
 def test_dtype_and_param_dtype(tmp_path):
     write_checkpoint(tmp_path, MODEL)
     mixed = fb.Bert.from_pretrained(tmp_path, dtype=jnp.float16, param_dtype=jnp.float32)

@@ -17,6 +17,8 @@ from text_model import assert_embeddings, oracle
 from jax_fused_bert import cli
 from jax_fused_bert.text import chunks
 
+pytestmark = pytest.mark.any_device
+
 # Only line feeds and carriage returns end a line, unlike in str.splitlines.
 LINES = ["a b c", "", "h é", "d\x0ce\u2028f", "", ""]
 TEXT = "".join(f"{line}\n" for line in LINES)

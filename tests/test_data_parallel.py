@@ -69,6 +69,6 @@ def test_attention_shards_over_heads_under_shard_map(packed):
         in_specs=(P(None, None, "heads"), P("heads")),
         out_specs=P(None, "heads"),
     )
-    with support.on_cpu(), stand_in.enabled() as calls:
+    with stand_in.enabled() as calls:
         support.assert_close(jax.jit(sharded)(qkv, bias), attend(oracles, qkv, bias))
         assert [call["out"][-2] for call in calls] == [2] * 4

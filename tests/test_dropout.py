@@ -1,10 +1,8 @@
 """Dropout in every op: its masks, its gradients, and what transformations make of it.
 
-The tests of each op's gradients hold its dropout to the oracle too. Tests here that take no
-`backend` run on the CPU.
+The tests of each op's gradients hold its dropout to the oracle too.
 """
 
-import contextlib
 import functools
 
 import gradients
@@ -27,13 +25,6 @@ RATE = 0.25
 WIDTH = 36
 GAMMA, BETA = support.norm_parameters(WIDTH)
 X, SKIP, BIAS = normal(1, (3, 5, WIDTH), F32), normal(2, (3, 5, WIDTH), F32), normal(3, WIDTH, F32)
-
-
-@pytest.fixture(autouse=True)
-def _on_its_device(request):
-    on_gpu = request.node.get_closest_marker("gpu")
-    with contextlib.nullcontext() if on_gpu else support.on_cpu():
-        yield
 
 
 def key(seed=0, impl=None):

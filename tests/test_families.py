@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fused_bert as fb
 
+pytestmark = pytest.mark.any_device
+
 SEQUENCES = "sequence_classification"
 CU_SEQLENS = np.cumsum([0, *REAL.sum(1)])
 

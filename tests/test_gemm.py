@@ -124,11 +124,11 @@ def test_few_rows_and_a_long_sum(backend, m, k, n, dtype, options):
     ids=str,
 )
 def test_more_tiles_than_the_gpu_has_blocks(n, dtype, with_norm):
-    m = 20_011
+    m = support.REPEATING.ROWS
     options = post_norm(m, n, dtype)
     if not with_norm:
         options = {"residual": options["residual"], "activation": "gelu"}
-    KERNELS.check(fb.linear, *layer(m, 136, n, dtype), **options)
+    support.REPEATING.check(fb.linear, *layer(m, 136, n, dtype), **options)
 
 
 @support.cases(

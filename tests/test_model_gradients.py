@@ -129,7 +129,7 @@ CASES = {
 def oracle(case):
     with jax.enable_x64():
         call = case.call(np.dtype(np.float64), np.float64)
-        return call.on_cpu(quickly=True)
+        return call.on_cpu()
 
 
 def complaints(label, found, expected, dtype):
@@ -151,7 +151,7 @@ def test_gradients_match_float64(backend, case):
             if backend.is_gpu:
                 ((label, _, found),) = gradients.on_each_kernel(call, (), call.on_gpu)
             else:
-                label, found = "reference", call.on_cpu(quickly=True)
+                label, found = "reference", call.on_cpu()
         assert {x.dtype for name, x in found.items() if name != "states"} <= {param_dtype}
         failures += complaints(f"{dtype}, {label}", found, expected, dtype)
     support.fail_on(failures, "The model's gradients:")
@@ -162,7 +162,7 @@ def test_the_custom_calls_have_the_reference_s_gradients(name):
     case = CASES[name]
     expected, call = oracle(case), case.call(*SINGLE)
     with stand_in.enabled() as calls:
-        found = call.on_cpu(quickly=True)
+        found = call.on_cpu()
     support.fail_on(complaints("stand-in", found, expected, F32), "The model's gradients:")
     assert any("saved_states" in buffers for buffers in calls)
 
@@ -178,11 +178,11 @@ def test_vmap_over_keys_gives_each_its_own_gradient(backend):
         )
 
     with jax.enable_x64():
-        expected = mapped(case.call(np.dtype(np.float64), np.float64)).on_cpu(quickly=True)
+        expected = mapped(case.call(np.dtype(np.float64), np.float64)).on_cpu()
     assert np.abs(np.subtract(*expected["states"])).max() > 1
     call, failures = mapped(case.call(*HALF)), []
     with contextlib.nullcontext() if backend.is_gpu else stand_in.enabled():
-        found = call.on_gpu() if backend.is_gpu else call.on_cpu(quickly=True)
+        found = call.on_gpu() if backend.is_gpu else call.on_cpu()
     for index in range(len(keys)):
         own = jax.tree.map(lambda x, index=index: x[index], (found, expected))
         failures += complaints(f"key {index}", *own, F16)

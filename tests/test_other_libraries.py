@@ -62,6 +62,7 @@ def with_gradient(function, *args):
 
 
 @support.cases("mask", MASKS)
+@pytest.mark.any_device
 def test_linen_attention_and_its_gradient_equal_flax_s(mask):
     theirs = linen.MultiHeadDotProductAttention(2, dropout_rate=0.5, deterministic=True)
     ours = theirs.clone(attention_fn=fb.flax_attention)
@@ -76,6 +77,7 @@ def test_linen_attention_and_its_gradient_equal_flax_s(mask):
 
 
 @support.cases("mask", MASKS)
+@pytest.mark.any_device
 def test_nnx_attention_equals_flax_s(mask):
     def run(attention_fn):
         options = {"num_kv_heads": 2, "decode": False, "attention_fn": attention_fn}
@@ -85,6 +87,7 @@ def test_nnx_attention_equals_flax_s(mask):
     assert_trees_close(run(fb.flax_attention), run(nnx.dot_product_attention))
 
 
+@pytest.mark.any_device
 def test_a_bias_a_dtype_and_causality_are_flax_s():
     qkv, bias = normal(1, (3, 2, 5, 2, 8), F32), normal(2, (2, 5, 5), F32)
     expected = linen.dot_product_attention(*qkv, bias, np.tri(5))
@@ -127,6 +130,7 @@ def test_sowing_the_weights_is_refused():
         layer.init(jax.random.key(0), X, sow_weights=True)
 
 
+@pytest.mark.any_device
 def test_the_flax_example_equals_flax_s_own_layers():
     block = runpy.run_path(EXAMPLES / "flax_block.py")["Block"](16, 2, rngs=nnx.Rngs(0))
     attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
@@ -138,6 +142,7 @@ def test_the_flax_example_equals_flax_s_own_layers():
     assert_trees_close(with_gradient(lambda x: block(x, REAL), X), with_gradient(plain, X))
 
 
+@pytest.mark.any_device
 def test_the_equinox_example():
     block = runpy.run_path(EXAMPLES / "equinox_block.py")["Block"](16, 2, key=jax.random.key(0))
     qkv = oracles.linear(X, block.qkv).reshape(3, 10, 3, 2, 8).transpose(2, 0, 1, 3, 4)
@@ -165,6 +170,7 @@ def test_the_package_imports_none_of_them():
 
 
 @pytest.mark.parametrize("mode", [None, "int8"])
+@pytest.mark.any_device
 def test_orbax_restores_a_model_and_its_optimizer(tmp_path, mode):
     model = jax.device_put(MODEL.quantize(mode) if mode else MODEL)
     state = {"model": model, "optimizer": optax.adam(1e-3).init(MODEL)}
@@ -188,6 +194,7 @@ def test_an_export_that_takes_the_model_is_serialised(mode):
         assert_array_equal(out.logits, call(model, IDS, REAL).logits)
 
 
+@pytest.mark.any_device
 def test_a_second_process_finds_the_model_in_the_compilation_cache(tmp_path):
     script = """
 import jax, numpy as np, jax_fused_bert as fb

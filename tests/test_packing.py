@@ -21,6 +21,7 @@ jitted_pack = jax.jit(fb.pack, static_argnames="size")
 
 @pytest.mark.parametrize("pack", [fb.pack, jitted_pack], ids=["eager", "jit"])
 @pytest.mark.parametrize("size", [None, 9, 11, 32])
+@pytest.mark.any_device
 def test_pack_keeps_the_order_and_zeroes_spare_rows(pack, size):
     packed, cu_seqlens = pack(np.where(REAL[..., None], X, np.nan), MASK, size=size)
     assert packed.shape == (size or 20, 3)
@@ -30,6 +31,7 @@ def test_pack_keeps_the_order_and_zeroes_spare_rows(pack, size):
 
 
 @pytest.mark.parametrize("size", [9, 20, 32])
+@pytest.mark.any_device
 def test_unpack_ignores_spare_rows(size):
     packed = np.full((size, 3), np.nan, np.float32)
     packed[:9] = X[REAL]
@@ -37,6 +39,7 @@ def test_unpack_ignores_spare_rows(size):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, jnp.bfloat16])
+@pytest.mark.any_device
 def test_round_trip_keeps_the_dtype(dtype):
     x = (X[..., 0] * MASK).astype(dtype)
     assert_array_equal(fb.unpack(fb.pack(x, REAL)[0], REAL), x, strict=True)
@@ -44,6 +47,7 @@ def test_round_trip_keeps_the_dtype(dtype):
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0), (2, 3), (1, 1)])
 @pytest.mark.parametrize("size", [None, 0, 2])
+@pytest.mark.any_device
 def test_no_tokens(shape, size):
     mask = np.zeros(shape, bool)
     packed, cu_seqlens = fb.pack(np.ones((*shape, 2), np.float32), mask, size=size)
@@ -52,6 +56,7 @@ def test_no_tokens(shape, size):
     assert_array_equal(fb.unpack(packed, mask), np.zeros((*shape, 2)))
 
 
+@pytest.mark.any_device
 def test_a_large_random_mask():
     mask = np.random.default_rng(0).random((300, 257)) < 0.3
     x = np.arange(mask.size, dtype=np.int32).reshape(mask.shape)
@@ -68,6 +73,7 @@ def test_overflow_is_an_error_when_the_mask_is_concrete():
         fb.unpack(np.ones(8), MASK)
 
 
+@pytest.mark.any_device
 def test_overflow_shows_when_the_mask_is_traced():
     packed, cu_seqlens = jitted_pack(X, MASK, size=8)
     assert np.isnan(packed).all()
@@ -79,6 +85,7 @@ def test_overflow_shows_when_the_mask_is_traced():
         assert_array_equal(unpacked[~REAL], 0)
 
 
+@pytest.mark.any_device
 def test_gradients_move_the_other_way():
     cotangent = np.full((20, 3), np.nan, np.float32)
     cotangent[:9] = X[REAL]
@@ -121,6 +128,7 @@ def test_the_gpu_program_neither_sorts_nor_loops():
 
 
 @pytest.mark.parametrize("sequences", [1, 2, 3, 4, 5, 8, 9, 100])
+@pytest.mark.any_device
 def test_positions_restart_in_each_sequence(sequences):
     lengths = np.random.default_rng(sequences).integers(0, 4, (6, sequences))
     cu_seqlens = np.pad(lengths.cumsum(1), [(0, 0), (1, 0)])

@@ -286,6 +286,7 @@ def test_the_residual_has_no_gradient():
     assert not any(gradient.any() for gradient in Call(residual, *qkv(F32)).gradients())
 
 
+@pytest.mark.any_device
 def test_implementation_xla_asks_for_the_reference():
     call = Call(fb.dot_product_attention, *qkv(F16), implementation="xla")
     assert "jax_fused_bert_padded_attention" not in call.lower_for_cuda().as_text()
@@ -335,6 +336,7 @@ def test_key_mask_bit_order():
 
 
 @pytest.mark.parametrize("length", [0, 1, 32, 33, 141])
+@pytest.mark.any_device
 def test_pack_key_mask(length):
     # Any value but zero is visible, as in a tokeniser's mask of integers.
     mask = key_masks(length) * int32([[1], [2], [-1], [256], [1]])
@@ -342,6 +344,7 @@ def test_pack_key_mask(length):
     np.testing.assert_array_equal(packed, oracles.pack_key_mask(mask), strict=True)
 
 
+@pytest.mark.any_device
 def test_key_mask_from_cu_seqlens():
     cu_seqlens = int32([[0, 0, 1, 33, 103], [0, 31, 64, 64, 200]])
     packed = np.asarray(jax.jit(fb.key_mask_from_cu_seqlens, static_argnums=1)(cu_seqlens, 70))

@@ -21,6 +21,7 @@ def assert_rounds(actual, rows):
     )
 
 
+@pytest.mark.any_device
 def test_int8_rounds_ties_to_even_and_saturates_at_127():
     x = np.array([0.5, 1.5, 2.5, 0.51, 126.5, 127.5, 128, 1e9, np.inf], F32)
     expected = np.array([0, 2, 2, 1, 126, 127, 127, 127, 127], INT8)
@@ -28,6 +29,7 @@ def test_int8_rounds_ties_to_even_and_saturates_at_127():
     assert_array_equal(values, np.stack([expected, -expected]), strict=True)
 
 
+@pytest.mark.any_device
 def test_fp8_rounds_ties_to_even_and_saturates_at_448():
     x = np.array([17, 19, 17.1, 2**-10, 3 * 2**-10, 432, 464, 465, 1e9, np.inf], F32)
     expected = np.array([16, 20, 18, 0, 2**-8, 448, 448, 448, 448, 448])
@@ -39,6 +41,7 @@ def test_fp8_rounds_ties_to_even_and_saturates_at_448():
 
 @both_dtypes
 @pytest.mark.parametrize(("axis", "floats"), [(-1, F16), (0, BF16), (1, F32), (None, F32)], ids=str)
+@pytest.mark.any_device
 def test_the_largest_magnitude_along_the_axis_just_fits(dtype, axis, floats):
     x = uneven(0, (3, 5, 8), floats)
     actual, expected = fb.quantize(x, dtype, axis=axis), quantized(x, dtype, axis)
@@ -51,6 +54,7 @@ def test_the_largest_magnitude_along_the_axis_just_fits(dtype, axis, floats):
 
 
 @both_dtypes
+@pytest.mark.any_device
 def test_rows_of_zeros_and_of_very_different_sizes(dtype):
     x = np.array([[0, 0, 0, 0], [1, -1, 0.5, 0], [60000, 0, 0, 0]], F16)
     actual = fb.quantize(x, dtype)
@@ -61,6 +65,7 @@ def test_rows_of_zeros_and_of_very_different_sizes(dtype):
 
 
 @both_dtypes
+@pytest.mark.any_device
 def test_nan_reaches_the_scale_of_its_row_only(dtype):
     x = normal(0, (3, 4096), F32)
     x[1, 77] = np.nan
@@ -71,6 +76,7 @@ def test_nan_reaches_the_scale_of_its_row_only(dtype):
 
 
 @pytest.mark.parametrize("shape", [(), (6,), (1, 6)], ids=str)
+@pytest.mark.any_device
 def test_a_static_scale_may_be_traced(shape):
     x, scale = normal(0, (4, 6), F32), np.linspace(0.01, 0.02, int(np.prod(shape)), dtype=F32)
 
@@ -82,12 +88,14 @@ def test_a_static_scale_may_be_traced(shape):
         support.assert_close(fb.dequantize(function(scale.reshape(shape))), expected)
 
 
+@pytest.mark.any_device
 def test_an_empty_array():
     for shape in [(0, 4), (4, 0)]:
         assert fb.dequantize(fb.quantize(np.zeros(shape, F16), INT8)).shape == shape
 
 
 @pytest.mark.parametrize("width", [8, 64, 100, 312])
+@pytest.mark.any_device
 def test_rotation_is_orthonormal_and_undone(width):
     identity = np.eye(width, dtype=F32)
     actual = fb.quantize(identity, INT8, scale=0.25, rotate=True)
@@ -97,6 +105,7 @@ def test_rotation_is_orthonormal_and_undone(width):
     assert_array_equal(fb.dequantize(actual), identity)
 
 
+@pytest.mark.any_device
 def test_rotation_cancels_in_a_product_and_spreads_an_outlier():
     x, weight = normal(0, (16, 128), F32), normal(1, (128, 32), F32)
     x[:, 5] = 50
@@ -128,18 +137,21 @@ def test_wide_rows_on_every_kernel(backend, width, floats, rotate, dtype):
         support.fail_on(rounding_complaints(name, actual, rows, float32_slack(rows)), call)
 
 
+@pytest.mark.any_device
 def test_wrapping_data_that_is_already_quantised():
     x = fb.Quantized(np.array([[-128, 2], [3, 127]], INT8), 0.5, F16)
     assert_array_equal(fb.dequantize(x), np.array([[-64, 1], [1.5, 63.5]], F16), strict=True)
     assert len(jax.tree.leaves(x)) == 2
 
 
+@pytest.mark.any_device
 def test_dequantize_only_casts_floats():
     x = normal(0, 4, F16)
     assert_array_equal(fb.dequantize(x), x, strict=True)
     assert_array_equal(fb.dequantize(x, F32), x.astype(F32), strict=True)
 
 
+@pytest.mark.any_device
 def test_reshape_keeps_each_row_s_scale():
     x = uneven(0, (6, 8), F32)
     for axis, shape in [(-1, (2, 3, 8)), (None, (4, 3, 4))]:
@@ -155,6 +167,7 @@ def test_reshape_keeps_each_row_s_scale():
 
 
 @pytest.mark.parametrize("axis", [0, None])
+@pytest.mark.any_device
 def test_vmap_and_scan_give_each_example_its_own_scales(axis):
     x = uneven(0, (3, 4, 8), F32)
 
@@ -168,6 +181,7 @@ def test_vmap_and_scan_give_each_example_its_own_scales(axis):
         support.assert_close(jax.lax.map(fb.dequantize, stacked), expected)
 
 
+@pytest.mark.any_device
 def test_interleaving_follows_tensorrt_s_offsets():
     tokens, heads, head_size = 5, 2, 64
     x = np.arange(tokens * 3 * heads * head_size, dtype=np.int32).reshape(tokens, -1)
@@ -182,6 +196,7 @@ def test_interleaving_follows_tensorrt_s_offsets():
     assert_array_equal(fb.deinterleave(slabs, token_axis=0), qkv)
 
 
+@pytest.mark.any_device
 def test_interleaving_keeps_the_scale():
     x = dataclasses.replace(
         quantized(normal(0, (2, 5, 96), F16), axis=None), scale=np.array([1, 2], F32)

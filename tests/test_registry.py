@@ -109,11 +109,13 @@ def planned(call):
 
 @support.needs_extension
 @pytest.mark.parametrize("table", BACKWARD_TABLES)
+@pytest.mark.any_device
 def test_every_backward_kernel_takes_a_standard_call(table):
     runnable = support.kernel_names(table) if jax.default_backend() == "gpu" else names_in(table)
     assert set(runnable) <= set(training_rows(table, BACKWARD_TABLES[table]))
 
 
+@pytest.mark.any_device
 def test_kernels_used_lists_backward_calls():
     call = next(training_calls("layer_norm"))
     found = fb.kernels_used(call, call.arrays)
@@ -170,6 +172,7 @@ def test_forcing_two_kernels_of_one_op():
         pass
 
 
+@pytest.mark.any_device
 def test_kernels_used_looks_inside_jit_and_loops():
     norm = support.norm_parameters(64, F16)
 

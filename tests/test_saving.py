@@ -47,6 +47,7 @@ def test_every_family_is_saved_as_transformers_does(tmp_path, model_type, head):
 
 @pytest.mark.parametrize("mode", [None, "int8", "fp8"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.any_device
 def test_dtypes_and_quantised_models_round_trip(tmp_path, dtype, mode):
     model = models.random_model(CONFIG, dtype)
     model = model.quantize(mode) if mode else model
@@ -56,6 +57,7 @@ def test_dtypes_and_quantised_models_round_trip(tmp_path, dtype, mode):
 
 
 @pytest.mark.parametrize("mode", ["int8", "fp8"])
+@pytest.mark.any_device
 def test_format_version_1_still_opens(mode):
     folder = Path(__file__).parent / "expected" / f"version-1-{mode}"
     loaded = fb.Bert.from_pretrained(folder)

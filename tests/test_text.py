@@ -21,6 +21,8 @@ from jax_fused_bert.text import encoder as encoder_module
 from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
 
+pytestmark = pytest.mark.any_device
+
 TEXTS = ["a b c", "", "h", "a b c d e f g h " * 4, "B a"]
 
 

@@ -31,12 +31,6 @@ LABELS = IDS[:, 0] % 2
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 
-@pytest.fixture(autouse=True)
-def _on_cpu():
-    with support.on_cpu():
-        yield
-
-
 def configured(**fields):
     return models.random_model(dataclasses.replace(CONFIG, **fields))
 

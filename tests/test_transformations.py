@@ -1,6 +1,5 @@
 """Every op under JAX's transformations, against loops and finite differences of the oracles."""
 
-import contextlib
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -24,15 +23,6 @@ from jax_fused_bert._primitive import lowering
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 every_op = support.cases("subject", SUBJECTS)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def compile_quickly():
-    """These programs run once on a few numbers, so compiling is nearly all of their time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 class Path(NamedTuple):
@@ -80,8 +70,7 @@ def path(request):
         request.getfixturevalue("calls")
     elif path.name == "kernels" and path.dtype == BF16 and not support.kernel_names("gemm", BF16):
         path = path._replace(dtype=F16)  # Turing has no bfloat16.
-    place = contextlib.nullcontext() if path.name == "kernels" else support.on_cpu()
-    with place, jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"):
         yield path
 
 
