@@ -61,12 +61,14 @@ bench: $(RUNTIME) $(DONE)/profiler
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # XLA's own allocator hands out parts of one block, within which memcheck sees no stray access.
-# XLA also probes the driver with calls that are meant to fail.
+# XLA also probes the driver with calls that are meant to fail. Its kernels are watched too, or
+# initcheck would miss what they write.
+SANITIZERS ?= memcheck racecheck synccheck initcheck
 sanitize: $(RUNTIME) $(DONE)/extra-test
-	for tool in memcheck racecheck; do \
+	for tool in $(SANITIZERS); do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    $(BIN)/pytest -m sanitize $(ARGS) || exit; \
+	    $(BIN)/pytest -m sanitize tests/test_sanitize.py $(ARGS) || exit; \
 	done
 
 clean:

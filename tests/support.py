@@ -29,6 +29,7 @@ import oracles
 import pytest
 
 import jax_fused_bert as fb
+from jax_fused_bert import _extension
 
 F16, BF16, F32 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))
 DTYPES = [F16, BF16, F32]
@@ -188,9 +189,8 @@ OPS = {
 
 
 def kernel_names(table, dtype=None):
-    """The rows of a table that this GPU runs, or those of them that take a dtype."""
-    major, minor = jax.devices()[0].compute_capability.split(".")
-    sm = 10 * int(major) + int(minor)
+    """The rows of a table that this GPU runs, or else an H100; or those that take a dtype."""
+    sm, _ = _extension._gpu()
     return [
         kernel.name
         for kernel in fb.list_kernels()

@@ -261,7 +261,6 @@ def test_runs_give_the_same_bits():
     assert set(counts.values()) == {1}, counts
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran, lengths = set(), [1, 0, 131, 17]
     for size, layout in [(32, "T3NH"), (64, "T3NH"), (64, "interleaved"), (128, "T3NH")]:
@@ -272,7 +271,6 @@ def test_ragged_edges_on_every_kernel(backend):
     backend.assert_all_ran("attention", ran, INT8)
 
 
-@pytest.mark.sanitize
 def test_malformed_traced_offsets_harm_no_other_example(backend):
     good = [0, 3, 7]
     cu_seqlens = int32([[0, -1, 4], good, [7, 2, 0], good, [0, 3, INT32_MAX]])

@@ -263,7 +263,6 @@ def test_gemm_does_not_read_c_if_beta_is_zero(backend):
     check(backend, fb.gemm, a, b, np.full((37, 80), np.nan, F16), beta=np.array(0, F32))
 
 
-@pytest.mark.sanitize
 @both_dtypes
 def test_ragged_edges_on_every_kernel(backend, dtype):
     args = layer(131, 80, 384, dtype)

@@ -165,7 +165,6 @@ def test_a_layer_passes_on_its_result_in_8_bits_too(backend, dtype):
     support.fail_on(failures, "the result, and the next layer's operand")
 
 
-@pytest.mark.sanitize
 @both_dtypes
 def test_a_tiny_model(backend, dtype):
     config = dataclasses.replace(TINY, hidden_size=384, num_attention_heads=6)

@@ -120,7 +120,6 @@ def test_embedding_widths_and_ids_outside_the_table(backend, width, floats):
     check(backend, fb.embedding_layer_norm, tables, ids, *norm, **FORMS["rotated and floats"])
 
 
-@pytest.mark.sanitize
 @both_dtypes
 def test_ragged_edges_on_every_layer_norm_kernel(backend, dtype):
     ran = set()
@@ -131,7 +130,6 @@ def test_ragged_edges_on_every_layer_norm_kernel(backend, dtype):
     backend.assert_all_ran("layer_norm", ran, dtype)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_embedding_kernel(backend):
     ran, form = set(), FORMS["rotated and floats"]
     for width in (7, 328, 4096):

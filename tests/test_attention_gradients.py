@@ -7,7 +7,15 @@ import pytest
 import support
 from gradients import DROPOUT, Backward, check
 from support import BF16, F16, F32, INT32_MAX, KERNELS, int32, normal
-from test_packed_attention import RAGGED, TILE_EDGES, batch, by_token, ramp, very_negative_scores
+from test_packed_attention import (
+    MALFORMED,
+    RAGGED,
+    TILE_EDGES,
+    batch,
+    by_token,
+    ramp,
+    very_negative_scores,
+)
 from test_padded_attention import B, N, S, T, coin_flips, key_masks, lengths, lowest_bias, qkv
 
 import jax_fused_bert as fb
@@ -198,7 +206,6 @@ def test_packed_runs_give_the_same_bits(backend, options):
     gradients.assert_repeatable(backend, call)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for head_size, spare, dropout in [
@@ -212,19 +219,19 @@ def test_ragged_edges_on_every_kernel(backend):
     backend.assert_all_ran("attention_backward", ran)
 
 
-@pytest.mark.sanitize
-def test_malformed_traced_offsets_harm_no_other_example(backend):
-    good, lowest = [0, 3, 7], -INT32_MAX - 1
-    malformed = [[0, 5, 3], [0, -1, 4], [0, 3, 300], [7, 2, 0], [lowest, INT32_MAX, lowest]]
-    cu_seqlens = int32([row for bad in malformed for row in (bad, good)] + [[-9, 4, 99]])
-    array = normal(0, (len(cu_seqlens), 8, 3, 1, 64), F16)
-    call = Backward(fb.packed_attention, array, cu_seqlens)
-    targets, failures = Backward(fb.packed_attention, array, int32(good)).targets(), []
+def check_between_malformed(backend, array, cu_seqlens, **options):
+    """Holds every other example, whose offsets are good, to the rule."""
+    call = Backward(fb.packed_attention, array, cu_seqlens, **options)
+    targets, failures = Backward(fb.packed_attention, array, cu_seqlens[1], **options).targets(), []
     for _, bound in targets.values():
         bound[::2] = np.inf
     for label, _, found in gradients.results(backend, call):
         failures += call.complaints(label, found, targets)
     support.fail_on(failures, call)
+
+
+def test_malformed_traced_offsets_harm_no_other_example(backend):
+    check_between_malformed(backend, normal(0, (len(MALFORMED), 8, 3, 1, 64), F16), MALFORMED)
 
 
 # Padded batches
@@ -375,7 +382,6 @@ def test_padded_runs_give_the_same_bits(backend):
     gradients.assert_repeatable(backend, call)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_with_every_option(backend):
     args = qkv(F16, batch=(2,), tokens=17, key_tokens=67, heads=2, key_heads=1, head_size=26)
     options = {"bias": normal(4, (2, 17, 67), F32), "mask": coin_flips(2, 1, 17, 67), **DROPOUT}

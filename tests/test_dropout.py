@@ -281,7 +281,6 @@ def test_attention_s_backward_has_the_forward_s_mask(backend, packed, remat):
         assert_allclose(actual, expected / 48, rtol=2**-9)
 
 
-@pytest.mark.sanitize
 def test_every_kernel_that_takes_dropout_draws_the_oracle_s_mask(backend):
     # Without a gradient, a kernel saves nothing and may be another one.
     calls = [

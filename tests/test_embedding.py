@@ -70,7 +70,6 @@ def test_rows_that_need_wide_statistics(backend, rows):
     backend.check(fb.embedding_layer_norm, rows, ids, *support.norm_parameters(768))
 
 
-@pytest.mark.sanitize
 def test_traced_ids_outside_a_table_give_nan_on_every_kernel(backend):
     ids = [int32([3, 10, -1, INT32_MAX, 9, 0, -INT32_MAX - 1]), int32([0, 0, 0, 0, 1, 2, 0])]
     ran = set()

@@ -304,7 +304,6 @@ def test_float32_follows_the_precision_setting(op):
     KERNELS.check(op, *args)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = backend.check(fb.linear, *layer(131, 72, 264, F16), activation="gelu")
     ran |= backend.check(fb.linear, *layer(131, 72, 384, F16), **post_norm(131, 384, F16))

@@ -107,7 +107,6 @@ def test_any_call(backend, rows, width, dtype, parameters, names, return_sum):
     backend.check(fb.layer_norm, *args, **extras, return_sum=return_sum)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for width, dtype in [(7, F16), (264, F16), (264, F32), (769, BF16), (3592, F16)]:

@@ -127,7 +127,6 @@ def test_runs_give_the_same_bits(backend):
     gradients.assert_repeatable(backend, Backward(fb.linear, *args, **extras), runs=10)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = check_linear(backend, 67, 256, 768, F16, activation="gelu")
     ran |= check_linear(backend, 131, 72, 136, F16, ALL)

@@ -190,7 +190,6 @@ def test_vmap_over_keys_gives_each_its_own_gradient(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.sanitize
 def test_every_kernel_stops_at_the_token_count():
     case = Case((256, 4, 768), packed([17, 0, 1, 115], 300), [HALF], varied=("layers",))
     expected, call, failures = oracle(case), case.call(*HALF), []

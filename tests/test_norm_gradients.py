@@ -109,7 +109,6 @@ def test_runs_give_the_same_bits(backend):
 RAGGED = [(7, F16), (264, F32), (768, F16), (4096, F16)]
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     options = {"return_sum": True, "tables": NORM_TABLES, **DROPOUT}
     ran = [check_norm(backend, (5, width), dtype, **options) for width, dtype in RAGGED]
@@ -180,7 +179,6 @@ def test_the_embedding_s_norm_gives_the_same_bits(backend):
     gradients.assert_repeatable(backend, Backward(fb.embedding_layer_norm, *args), runs=10)
 
 
-@pytest.mark.sanitize
 def test_traced_ids_outside_a_table_touch_no_other_row_on_every_kernel(backend):
     ids = [int32([3, 10, -1, INT32_MAX, 9, 0, -INT32_MAX - 1, 3]), int32([0, 1, 1, 1, 2, 3, 1, 2])]
     ran = set()

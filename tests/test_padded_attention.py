@@ -262,7 +262,6 @@ def test_any_call(backend, call):
     backend.check_call(call)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_and_hostile_lengths(backend):
     options = lengths([-INT32_MAX - 1, 9, INT32_MAX], [5, -1, INT32_MAX])
     options |= {"mask": coin_flips(B, 1, 1, 67), "return_residual": True}

@@ -111,8 +111,7 @@ def planned(call):
 @pytest.mark.parametrize("table", BACKWARD_TABLES)
 @pytest.mark.any_device
 def test_every_backward_kernel_takes_a_standard_call(table):
-    runnable = support.kernel_names(table) if jax.default_backend() == "gpu" else names_in(table)
-    assert set(runnable) <= set(training_rows(table, BACKWARD_TABLES[table]))
+    assert set(support.kernel_names(table)) <= set(training_rows(table, BACKWARD_TABLES[table]))
 
 
 @pytest.mark.any_device

@@ -9,7 +9,6 @@ from subjects import unpack_formula
 from jax_fused_bert.ops.unpack import unpack_rows
 
 
-@pytest.mark.sanitize
 @support.every_dtype
 @pytest.mark.parametrize("width", [7, 768])
 def test_rows_are_copied_exactly_and_all_others_are_zero(backend, dtype, width):
