@@ -262,8 +262,12 @@ void LaunchPortableBlocks(const AttentionBackwardParams& b, Context& context) {
   };
   auto launch = [&](const Pass& pass, bool owns_keys, const Assignment& assignment,
                     const BiasGradients& biases) {
-    const int bytes = sizeof(typename B::Storage) + (biases.relative ? B::kDiagonalBytes : 0);
-    Launch(context, PortableKernel<B>, {assignment.Blocks(), B::kThreads, bytes},
+    constexpr int kBytes = sizeof(typename B::Storage), kMostBytes = kBytes + B::kDiagonalBytes;
+    Launch(context, PortableKernel<B>,
+           {.blocks = assignment.Blocks(),
+            .threads = B::kThreads,
+            .shared_bytes = biases.relative ? kMostBytes : kBytes,
+            .most_shared_bytes = kMostBytes},
            {pass, owns_keys, deltas, assignment, biases, int(pass.p.MaxWorkItems(B::kRows))});
   };
   Pass queries = Pass::OfQueries(b);

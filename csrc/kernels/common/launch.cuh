@@ -17,6 +17,9 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  // The most that any launch of the kernel has. The limit belongs to the kernel, so lowering it
+  // would fail another thread's launch.
+  int most_shared_bytes = shared_bytes;
 };
 
 // Every kernel launched through this must call WaitForPreviousKernel in some thread before it
@@ -29,7 +32,7 @@ void Launch(Context& context, void (*kernel)(Args...), const Grid& grid,
   if (grid.shared_bytes > 48 << 10) {
     // The limit is per device, and setting it again costs less than a cache that knows this.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes),
+                               grid.most_shared_bytes),
           "cudaFuncSetAttribute");
   }
   cudaLaunchAttribute attributes[2];
