@@ -28,10 +28,7 @@ class Stack {
   Array Rows(const std::string& name) const {
     return call_.Optional(name, {first_.tokens, first_.width}, {first_.x.dtype});
   }
-  Array Reserve(Context& context) const {
-    return context.ScratchArray(first_.groups, int64_t{first_.tokens} * first_.width,
-                                first_.x.dtype);
-  }
+  Array Reserve(Context& context) const { return first_.Reserve(first_.width, context); }
   void ClearSpare(const Array& rows, Context& context) const {
     ClearSpareRows(rows, first_.groups, first_.tokens, first_.width, first_.TokenCount(), context);
   }

@@ -9,10 +9,6 @@ namespace {
 
 using Projection = EncoderLayerParams::Projection;
 
-Matrix Reserve(const EncoderLayerParams& p, int width, Context& context) {
-  return {context.ScratchArray(p.groups, int64_t{p.tokens} * width, p.x.dtype), width};
-}
-
 // The Params of a layer's kernels, which both directions need.
 struct Parts {
   const TrainingLayer& p;
@@ -76,15 +72,11 @@ struct Parts {
 }  // namespace
 
 LayerActivations ReserveActivations(const EncoderLayerParams& p, Context& context) {
-  auto rows = [&](int width) { return Reserve(p, width, context); };
-  return {rows(3 * p.width),
-          rows(p.width),
-          rows(p.width),
-          rows(p.width),
-          rows(p.inner),
-          rows(p.inner),
-          rows(p.width),
-          context.ScratchArray(p.groups, int64_t{p.tokens} * p.heads * 2, DType::kFloat32)};
+  auto rows = [&](int width) { return p.Reserve(width, context); };
+  return {rows(3 * p.width), rows(p.width),
+          rows(p.width),     rows(p.width),
+          rows(p.inner),     rows(p.inner),
+          rows(p.width),     p.Reserve(2 * p.heads, context, DType::kFloat32)};
 }
 
 void LayerForward(const TrainingLayer& p, Context& context) {
@@ -110,9 +102,9 @@ void LayerBackward(const TrainingLayer& p, const LayerGradients& d, Context& con
   const Parts parts{p};
   const AttentionParams attention = parts.Attention(context);
   // Buffers whose lives do not overlap share memory.
-  const Matrix d_sum = Reserve(p, p.width, context), d_dropped = Reserve(p, p.width, context);
-  const Matrix d_normed = Reserve(p, p.width, context), d_attended = d_normed;
-  const Array wide = Reserve(p, std::max(3 * p.width, p.inner), context);
+  const Matrix d_sum = p.Reserve(p.width, context), d_dropped = p.Reserve(p.width, context);
+  const Matrix d_normed = p.Reserve(p.width, context), d_attended = d_normed;
+  const Array wide = p.Reserve(std::max(3 * p.width, p.inner), context);
   const Matrix d_arguments{wide, p.inner}, d_qkv{wide, 3 * p.width};
 
   // Leaves the residual's gradient in d_sum, and returns the projection's.

@@ -45,9 +45,6 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
   const DType dtype = p.x.dtype;
   const bool quantized = bool(p.operand);
   const Array token_count = p.TokenCount();
-  auto allocate = [&](int width, DType of) {
-    return context.ScratchArray(p.groups, int64_t{p.tokens} * width, of);
-  };
   auto floats_at = [&](void* data, int width) {
     return Matrix{{data, dtype, int64_t{p.tokens} * width}, width};
   };
@@ -56,19 +53,20 @@ void EncoderLayer(const EncoderLayerParams& p, Context& context) {
     const bool integer = next.weight.dtype == DType::kInt8;
     return QuantizedOut{{data, next.weight.dtype, int64_t{p.tokens} * width},
                         {},
-                        integer ? allocate(1, DType::kFloat32) : Array{},
+                        integer ? p.Reserve(1, context, DType::kFloat32) : Array{},
                         integer};
   };
   auto only_operand_at = [&](void* data, int width, const Projection& next) {
     return Rows{floats_at(quantized ? nullptr : data, width), operand_at(data, width, next)};
   };
   // Buffers whose lives do not overlap share memory; attention's result borrows the layer's.
-  void* const wide = allocate(std::max(3 * p.width, p.inner), dtype).data;
+  void* const wide = p.Reserve(std::max(3 * p.width, p.inner), context).data;
   const Rows x{{p.x, p.width}, p.operand}, out{{p.out, p.width}, p.next_operand};
   const Rows qkv{floats_at(wide, 3 * p.width)}, inner = only_operand_at(wide, p.inner, p.down);
   const Rows attended = only_operand_at(p.out.data, p.attention_terms * p.width, p.attention_out);
-  const Rows normed{{allocate(p.width, dtype), p.width},
-                    operand_at(allocate(quantized * p.width, DType::kInt8).data, p.width, p.up)};
+  const Rows normed{
+      p.Reserve(p.width, context),
+      operand_at(p.Reserve(quantized * p.width, context, DType::kInt8).data, p.width, p.up)};
 
   // Each kernel runs the other way from the last, so it starts on rows that are still in L2.
   auto project = [&](const Rows& from, const Projection& by, const Rows& to, const Matrix& residual,

@@ -4,6 +4,8 @@
 // and int8 rotated and with a scale for each token.
 #pragma once
 
+#include <optional>
+
 #include "kernels/attention/attention.h"
 #include "kernels/gemm/gemm.h"
 
@@ -35,6 +37,12 @@ struct EncoderLayerParams {
   bool descending = false;      // The first kernel's direction; see GemmParams.
 
   Array TokenCount() const { return cu_seqlens.Offset(sequences); }
+
+  // Scratch with a row for each token, by default in the dtype of x.
+  Matrix Reserve(int columns, Context& context, std::optional<DType> dtype = {}) const {
+    return {context.ScratchArray(groups, int64_t{tokens} * columns, dtype.value_or(x.dtype)),
+            columns};
+  }
 
   // The heads of a matrix, from a column on.
   Heads HeadsOf(const Matrix& matrix, int column = 0) const {
