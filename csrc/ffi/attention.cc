@@ -3,6 +3,7 @@
 #include "ffi/dropout.h"
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
+#include "ffi/relative_bias.h"
 #include "kernels/attention_backward/attention_backward.h"
 #include "kernels/common/elementwise.h"
 
@@ -139,7 +140,7 @@ void ReadGradients(const Call& call, const Buffers& b, AttentionBackwardParams& 
   p.d_value = gradient(b.value, "value", 2);
   p.d_bias = forward.bias;
   static_cast<Array&>(p.d_bias) = ReadPerScore(call, "d_bias", forward, kFloatDTypes);
-  p.d_relative_bias = call.Gradient("relative_bias", {forward.heads, 2 * forward.reach + 1});
+  p.d_relative_bias = call.Gradient("relative_bias", RelativeBiasShape(forward));
   p.d_traced_scale = call.Gradient("traced_scale", {});
 }
 
@@ -184,10 +185,8 @@ void PackedAttentionOp(const Call& call, Context& context) {
   Require(p.sequences >= 0 && p.key_tokens == p.tokens, "the offsets or keys have the wrong shape");
   p.cu_seqlens = call.Get("cu_seqlens", {p.sequences + 1}, {DType::kInt32});
   p.max_seqlen = call.Int("max_seqlen");
-  if (call.Has("relative_bias")) {
-    p.reach = call.Shape("relative_bias", 2)[1] / 2;
-    p.relative_bias = call.Get("relative_bias", {p.heads, 2 * p.reach + 1});
-  }
+  p.reach = ReadReach(call);
+  p.relative_bias = call.Optional("relative_bias", RelativeBiasShape(p));
   RunAttention(call, b, p, context);
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ffi/ops.h"
+#include "ffi/relative_bias.h"
 #include "kernels/common/clear.h"
 
 namespace fb {
@@ -45,8 +46,7 @@ class Stack {
     TrainingLayer p{ReadEncoderLayer(call_, index), scratch_};
     if (index > 0) p.x = State(index - 1);
     if (call_.Has("relative_bias")) {
-      p.reach = call_.Shape("relative_bias", 3)[2] / 2;
-      p.relative_bias = Part("relative_bias", index, {p.heads, 2 * p.reach + 1});
+      p.relative_bias = Part("relative_bias", index, RelativeBiasShape(p));
     }
     auto saved = [&](const char* name, int width) {
       return Part(prefix_ + name, index, {p.tokens, width}, {p.x.dtype});
@@ -91,7 +91,7 @@ class Stack {
             .attention_out = projection("out", p.width, p.width, "attention"),
             .up = projection("up", p.width, p.inner),
             .down = projection("down", p.inner, p.width, "output"),
-            .relative_bias = of("relative_bias", {p.heads, 2 * p.reach + 1})};
+            .relative_bias = of("relative_bias", RelativeBiasShape(p))};
   }
 
  private:

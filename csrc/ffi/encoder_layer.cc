@@ -1,6 +1,7 @@
 #include "kernels/encoder_layer/encoder_layer.h"
 
 #include "ffi/ops.h"
+#include "ffi/relative_bias.h"
 
 namespace fb {
 
@@ -41,6 +42,7 @@ EncoderLayerParams ReadEncoderLayer(const Call& call, int index) {
           .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
           .sequences = sequences,
           .max_seqlen = call.Int("max_seqlen"),
+          .reach = ReadReach(call),
           .qkv = projection("qkv", width, 3 * int64_t{width}),
           .attention_out = projection("out", terms * width, width, "attention"),
           .up = projection("up", width, inner),
@@ -65,10 +67,7 @@ void EncoderLayerOp(const Call& call, Context& context) {
   };
   p.out = call.Get("out", shape, {p.x.dtype});
   p.operand = operand("operand"), p.next_operand = operand("next_operand");
-  if (call.Has("relative_bias")) {
-    p.reach = call.Shape("relative_bias", 2)[1] / 2;
-    p.relative_bias = call.Get("relative_bias", {p.heads, 2 * p.reach + 1});
-  }
+  p.relative_bias = call.Optional("relative_bias", RelativeBiasShape(p));
   p.zero_spare_rows = call.Int("zero_spare_rows") != 0;
   // A layer's five kernels alternate, so the next layer starts the other way.
   p.descending = call.Int("index") % 2 == 0;
