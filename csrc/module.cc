@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/ops.h"
+#include "kernels/attention/attention.h"
 #include "kernels/attention_backward/attention_backward.h"
 #include "kernels/embedding/embedding.h"
 #include "kernels/layer_norm/layer_norm.h"

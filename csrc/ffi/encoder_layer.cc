@@ -1,15 +1,16 @@
 #include "kernels/encoder_layer/encoder_layer.h"
 
+#include "ffi/layers.h"
 #include "ffi/ops.h"
 #include "ffi/relative_bias.h"
 
 namespace fb {
 
-EncoderLayerParams ReadEncoderLayer(const Call& call, int index) {
+Layers ReadLayers(const Call& call) {
   const Dimensions shape = call.Shape("x", 2), up = call.Shape("up_bias", 2);
   const int layers = up[0], inner = up[1], width = shape[1], heads = call.Int("heads");
   const int sequences = call.Shape("cu_seqlens", 1)[0] - 1;
-  Require(0 <= index && index < layers, "the layer's index is out of range");
+  Require(layers > 0, "there are no layers");
   Require(heads > 0 && width % heads == 0, "the heads do not divide the width");
   Require(sequences >= 0, "cu_seqlens is empty");
   const Array x = call.Get("x", shape);
@@ -17,44 +18,51 @@ EncoderLayerParams ReadEncoderLayer(const Call& call, int index) {
   const int terms = quantized && call.Shape("out_weight", 3)[2] == 2 * int64_t{width} ? 2 : 1;
 
   auto vector = [&](const std::string& name, int64_t size, DTypeSet dtypes = kFloatDTypes) {
-    return call.Get(name, {layers, size}, dtypes).Offset(index * size);
+    return Stack(call, name, layers, {size}, dtypes);
   };
   auto projection = [&](const std::string& name, int64_t in, int64_t out, std::string norm = "") {
     std::string weight = name + "_weight";
     if (call.Has("rounded_" + weight)) weight = "rounded_" + weight;
     // Attention cannot find the scales that int8 takes.
     const DTypeSet bytes = name == "out" ? DTypeSet{DType::kFloat8} : kByteDTypes;
-    const Array stack = quantized ? call.Get(weight, {layers, out, in}, bytes)
-                                  : call.Get(weight, {layers, in, out}, {x.dtype});
-    return EncoderLayerParams::Projection{
-        stack.Offset(index * in * out),
-        {quantized ? vector(weight + "_scale", out, {DType::kFloat32}) : Array{}, 1},
-        vector(name + "_bias", out),
-        norm.empty() ? Array{} : vector(norm + "_gamma", out),
-        norm.empty() ? Array{} : vector(norm + "_beta", out)};
+    return ProjectionStacks{quantized ? Stack(call, weight, layers, {out, in}, bytes)
+                                      : Stack(call, weight, layers, {in, out}, {x.dtype}),
+                            quantized ? vector(weight + "_scale", out, {DType::kFloat32}) : Stack(),
+                            vector(name + "_bias", out),
+                            norm.empty() ? Stack() : vector(norm + "_gamma", out),
+                            norm.empty() ? Stack() : vector(norm + "_beta", out)};
   };
-  return {.groups = call.groups(),
-          .tokens = int(shape[0]),
-          .width = width,
-          .inner = inner,
-          .heads = heads,
-          .x = x,
-          .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
-          .sequences = sequences,
-          .max_seqlen = call.Int("max_seqlen"),
-          .reach = ReadReach(call),
+  return {.count = layers,
+          .common = {.groups = call.groups(),
+                     .tokens = int(shape[0]),
+                     .width = width,
+                     .inner = inner,
+                     .heads = heads,
+                     .x = x,
+                     .cu_seqlens = call.Get("cu_seqlens", {sequences + 1}, {DType::kInt32}),
+                     .sequences = sequences,
+                     .max_seqlen = call.Int("max_seqlen"),
+                     .reach = ReadReach(call),
+                     .attention_terms = terms,
+                     .activation = ReadActivation(call),
+                     .epsilon = call.Float("epsilon"),
+                     .tf32 = call.Int("tf32") != 0},
           .qkv = projection("qkv", width, 3 * int64_t{width}),
           .attention_out = projection("out", terms * width, width, "attention"),
           .up = projection("up", width, inner),
-          .down = projection("down", inner, width, "output"),
-          .attention_terms = terms,
-          .activation = ReadActivation(call),
-          .epsilon = call.Float("epsilon"),
-          .tf32 = call.Int("tf32") != 0};
+          .down = projection("down", inner, width, "output")};
+}
+
+EncoderLayerParams Layers::operator[](int index) const {
+  Require(0 <= index && index < count, "the layer's index is out of range");
+  EncoderLayerParams p = common;
+  p.qkv = qkv[index], p.attention_out = attention_out[index];
+  p.up = up[index], p.down = down[index];
+  return p;
 }
 
 void EncoderLayerOp(const Call& call, Context& context) {
-  EncoderLayerParams p = ReadEncoderLayer(call, call.Int("index"));
+  EncoderLayerParams p = ReadLayers(call)[call.Int("index")];
   const Dimensions shape{p.tokens, p.width};
   auto operand = [&](const std::string& name) {
     if (!call.Has(name)) return QuantizedOut{};

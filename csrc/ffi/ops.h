@@ -5,7 +5,7 @@
 
 #include "ffi/call.h"
 #include "kernels/common/row_norm.h"
-#include "kernels/encoder_layer/encoder_layer.h"
+#include "kernels/gemm/gemm.h"
 
 namespace fb {
 
@@ -60,7 +60,5 @@ RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& nor
 GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
                        bool transpose_a, bool transpose_b);
 Activation ReadActivation(const Call& call);
-// All but `out`, the relative bias and the 8-bit operands.
-EncoderLayerParams ReadEncoderLayer(const Call& call, int index);
 
 }  // namespace fb
