@@ -17,6 +17,9 @@ Buffer = tuple[str, str, tuple[int, ...]]  # name, dtype, shape
 
 _MODULE = "jax_fused_bert._native"
 
+# The compute capabilities that have kernels of their own.
+_GENERATIONS = 75, 80, 90
+
 
 class FallbackWarning(UserWarning):
     """An op runs its jax.numpy reference on a CUDA GPU, because no kernel covers the input."""
@@ -99,7 +102,7 @@ def plan(
         kernels, scratch_bytes = native.plan(op, buffers, options, forced, *_gpu())
     except native.NoKernel as error:
         raise NoKernelError(str(error)) from None
-    for sm in (80, 90) if portable and not forced else ():
+    for sm in _GENERATIONS if portable and not forced else ():
         with contextlib.suppress(native.NoKernel):
             other = native.plan(op, buffers, options, forced, sm, _gpu()[1])
             scratch_bytes = max(scratch_bytes, other[1])
