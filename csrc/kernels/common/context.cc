@@ -1,6 +1,7 @@
 #include "kernels/common/context.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -24,11 +25,12 @@ Gpu Gpu::Current() {
           query(cudaDevAttrMultiProcessorCount)};
 }
 
-bool Gpu::HasCode() const {
-  for (int built : {FB_ARCHS}) {
-    if (built / 10 == sm / 10 && built <= sm) return true;
+void Gpu::RequireCode() const {
+  const bool has_binary = std::ranges::any_of(
+      std::array{FB_ARCHS}, [&](int built) { return built / 10 == sm / 10 && built <= sm; });
+  if (!has_binary && (FB_PTX_ARCH == 0 || sm < FB_PTX_ARCH)) {
+    throw NoKernel("this build has no code for sm_" + std::to_string(sm));
   }
-  return FB_PTX_ARCH != 0 && FB_PTX_ARCH <= sm;
 }
 
 Context::Context(Gpu gpu, std::vector<std::string> forced_kernels)
@@ -43,7 +45,9 @@ Context::Context(Gpu gpu, std::vector<std::string> forced_kernels, cudaStream_t 
       forced_kernels_(std::move(forced_kernels)),
       stream_(stream),
       scratch_(static_cast<char*>(scratch)),
-      scratch_bytes_(scratch_bytes) {}
+      scratch_bytes_(scratch_bytes) {
+  gpu.RequireCode();
+}
 
 void* Context::TemporaryScratch(int64_t bytes) {
   scratch_used_ = std::max(scratch_used_, scratch_top_ + CeilDiv(bytes, kAlignment) * kAlignment);

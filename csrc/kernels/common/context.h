@@ -27,8 +27,8 @@ struct Gpu {
   int multiprocessors;
 
   static Gpu Current();
-  // Whether this build holds code that the GPU can run.
-  bool HasCode() const;
+  // Throws NoKernel unless this build holds code that the GPU can run.
+  void RequireCode() const;
 };
 
 // A range of scratch memory, in 16-byte units.

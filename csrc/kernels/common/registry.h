@@ -68,7 +68,6 @@ template <class Params>
 const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
                              const Context& context) {
   const Gpu& gpu = context.gpu();
-  if (!gpu.HasCode()) throw NoKernel("this build has no code for sm_" + std::to_string(gpu.sm));
   if (const auto* row = Find(table, params, context)) return *row;
   const std::string where = std::string(kDTypeNames[static_cast<int>(params.dtype())]) + " on sm_" +
                             std::to_string(gpu.sm);
