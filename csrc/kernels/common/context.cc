@@ -6,6 +6,22 @@
 #include <utility>
 
 namespace fb {
+namespace {
+
+// 0 if there is no driver, as where a program is only exported.
+int DriverVersion() {
+  static const int version = [] {
+    int found = 0;
+    return cudaDriverGetVersion(&found) == cudaSuccess ? found : 0;
+  }();
+  return version;
+}
+
+std::string VersionName(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+}  // namespace
 
 void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
@@ -30,6 +46,12 @@ void Gpu::RequireCode() const {
       std::array{FB_ARCHS}, [&](int built) { return built / 10 == sm / 10 && built <= sm; });
   if (!has_binary && (FB_PTX_ARCH == 0 || sm < FB_PTX_ARCH)) {
     throw NoKernel("this build has no code for sm_" + std::to_string(sm));
+  }
+  // Any driver of the same major version runs a binary, but one must know the PTX that it compiles.
+  const int needed = has_binary ? CUDART_VERSION / 1000 * 1000 : CUDART_VERSION;
+  if (const int driver = DriverVersion(); driver != 0 && driver < needed) {
+    throw NoKernel("this build needs a driver for CUDA " + VersionName(needed) +
+                   ", and the installed one is for " + VersionName(driver));
   }
 }
 

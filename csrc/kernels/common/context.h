@@ -27,7 +27,7 @@ struct Gpu {
   int multiprocessors;
 
   static Gpu Current();
-  // Throws NoKernel unless this build holds code that the GPU can run.
+  // Throws NoKernel unless this build holds code that the GPU and its driver can run.
   void RequireCode() const;
 };
 
