@@ -38,6 +38,9 @@ struct General : Serves<64, Features::kAll> {
 struct Wide : Serves<128, Features::kPlain> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
+struct WideMasked : Serves<128, Features::kMasks> {
+  static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
+};
 struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
@@ -148,6 +151,7 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<Dropping<Masked>>("attention_sm90_masked_dropout"),
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
+      Row<WideMasked>("attention_sm90_wide_masked"),
       Row<WideGeneral>("attention_sm90_wide_general"),
       Int8Row<ShortInt8<32>>("attention_sm90_int8_narrow"),
       Int8Row<Tall>("attention_sm90_int8_tall", PrefersTallInt8),

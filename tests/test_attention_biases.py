@@ -1,0 +1,56 @@
+"""Biases and masks that Hopper's kernels read in pairs, and gradients that leave a bias fixed."""
+
+import gradients
+import numpy as np
+import support
+from support import BF16, F16, F32, normal
+from test_attention_gradients import BOTH, DROPOUT
+from test_padded_attention import B, N, coin_flips, key_masks, lengths, lowest_bias, qkv
+
+import jax_fused_bert as fb
+
+# Pairs need an even count of keys. Neither length is whole tiles.
+T, S = 131, 198
+
+CASES = {
+    "bias": (F16, 64, {"bias": normal(4, (B, N, T, S), F16)}),
+    "bias in another dtype": (F16, 32, {"bias": normal(4, (N, T, S), BF16), **DROPOUT}),
+    "bias by key": (BF16, 64, {"bias": normal(4, (B, 1, 1, S), BF16), "is_causal": True}),
+    "float32 bias": (BF16, 64, {"bias": normal(4, (T, S), F32), "mask": coin_flips(T, S)}),
+    "mask": (BF16, 64, {"mask": coin_flips(B, 1, T, S) & coin_flips(T, 1)}),
+    "mask by query": (F16, 64, {"mask": coin_flips(B, 1, T, 1)}),
+    "both": (F16, 128, {"bias": normal(4, (N, T, S), F16), "mask": coin_flips(B, 1, T, S)}),
+    "bias and key mask": (
+        F16,
+        64,
+        {"bias": normal(4, (T, S), F16), "mask": key_masks(S)[-B:, None, None]},
+    ),
+    "bias and lengths": (
+        BF16,
+        128,
+        {"bias": normal(4, (T, S), BF16), **lengths([T - 1, 0, 17], [15, 65, 130]), **DROPOUT},
+    ),
+    "lowest bias on whole rows": (
+        BF16,
+        64,
+        {"bias": lowest_bias(BF16, key_masks(S)[-B:, None, None])},
+    ),
+    "minus infinity": (
+        F16,
+        64,
+        {"bias": np.where(coin_flips(T, S) & coin_flips(T, 1), 0, -np.inf).astype(F16)},
+    ),
+    "traced scale": (F16, 64, {"scale": np.array(0.2, F32), "mask": coin_flips(N, T, S)}),
+}
+
+
+@support.cases(("dtype", "head_size", "options"), CASES)
+def test_results_and_gradients(backend, dtype, head_size, options):
+    args = qkv(dtype, tokens=T, key_tokens=S, key_heads=2, head_size=head_size)
+    wanted = ["query", "key", "value"]
+    ran = gradients.check(
+        backend, fb.dot_product_attention, *args, wrt=wanted, tables=BOTH, **options
+    )
+    if backend.is_gpu:
+        rows = set(support.kernel_names("attention_backward", dtype))
+        assert rows & {"attention_backward_sm90_wide_general"} <= ran

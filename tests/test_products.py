@@ -1,0 +1,104 @@
+"""Large products that go to XLA, or that are padded to whole units first."""
+
+import gradients
+import jax
+import pytest
+import support
+import support_8bit
+import test_8bit_gemm as gemm_8bit
+import test_model_gradients as training
+from support import BF16, F16, F32, INT8
+from test_gemm import TRANSPOSES, layer, post_norm, product
+
+import jax_fused_bert as fb
+from jax_fused_bert import _primitive
+from jax_fused_bert.ops import products
+
+pytestmark = support.needs_extension
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    """Spares the oracles the real sizes. What was traced under it must not outlive it."""
+    monkeypatch.setattr(products, "_LARGE", 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def routes(function, *args):
+    """Each op's kernels on an H100, with the tile shapes left out."""
+    plans = _primitive.planned_kernels(jax.make_jaxpr(function)(*args).jaxpr)
+    return [(op, *("_".join(name.split("_")[:2]) for name in rows)) for op, rows, _ in plans]
+
+
+def shaped(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def test_large_float32_products_go_to_xla_unless_a_kernel_is_forced():
+    large = shaped(F32, (4096, 768), (768, 768))
+    assert routes(fb.linear, *large) == [("linear", "xla")]
+    assert routes(fb.gemm, *large) == [("gemm", "xla")]
+    text = jax.jit(fb.linear).trace(*large).lower(lowering_platforms=("cuda",)).as_text()
+    assert "dot_general" in text and "custom_call" not in text
+    assert routes(fb.linear, *shaped(F32, (4, 64), (64, 64))) != [("linear", "xla")]
+    with fb.force_kernel("gemm_sm75_64x64"):
+        assert routes(fb.linear, *large) == [("linear", "gemm_sm75")]
+
+
+def test_rows_that_vmap_adds_count_towards_the_size():
+    by_row = jax.vmap(fb.linear, (0, None))
+    assert routes(by_row, *shaped(F32, (65536, 128), (128, 128))) == [("linear", "xla")]
+
+
+def test_large_products_of_odd_sizes_take_the_kernels_of_even_ones():
+    odd, even = (shaped(F16, (4096, size), (size, size)) for size in (769, 776))
+    for op in (fb.linear, fb.gemm):
+        assert routes(op, *odd) == routes(op, *even)
+
+
+@pytest.mark.usefixtures("all_are_large")
+class TestWithTheSameResults:
+    @support.cases(
+        ("dtype", "options"),
+        {
+            "padded": (F16, {"activation": "gelu"}),
+            "padded with a norm": (BF16, post_norm(70, 77, BF16)),
+            "to float32": (F16, {"out_dtype": F32}),
+            "float32": (F32, post_norm(70, 77, F32) | {"activation": "tanh"}),
+        },
+    )
+    def test_linear(self, backend, dtype, options):
+        gradients.check(backend, fb.linear, *layer(70, 37, 77, dtype), tables=(), **options)
+
+    @pytest.mark.parametrize("transposes", TRANSPOSES, ids=str)
+    def test_gemm(self, backend, transposes):
+        args, options = product(21, 37, 13, F16, transposes, [(2,), ()])
+        backend.check(fb.gemm, *args, support.normal(2, (21, 13), F16), beta=0.5, **options)
+
+    def test_8_bits(self, backend):
+        support_8bit.check(backend, fb.linear, *gemm_8bit.layer(9, 37, 13, INT8))
+
+    def test_sizes_that_differ_are_refused_though_they_would_pad_alike(self):
+        x, weight, _ = layer(4, 37, 8, F16)
+        with pytest.raises(ValueError, match=r"weight must have shape \[in=36, out\]"):
+            fb.linear(x[:, :36], weight)
+
+    @support.cases(
+        ("case", "op"),
+        {
+            "training": (training.CASES["padded with a head"], "linear_backward"),
+            "training with remat": (training.CASES["groups"], "linear_backward"),
+            "inference": (
+                training.Case(training.SMALL, training.RAGGED, [], dropout=False, varied=()),
+                "encoder_layer",
+            ),
+        },
+    )
+    def test_a_float32_model(self, backend, case, op):
+        call = case.call(F32, F32)
+        with jax.default_matmul_precision("highest"):
+            found = call.on_gpu() if backend.is_gpu else call.on_cpu()
+        support.fail_on(training.complaints(op, found, training.oracle(case), F32), op)
+        assert (op, "xla") in routes(call, call.arrays)
