@@ -18,7 +18,7 @@ def operands(shape, dtype, parameters=None):
 
 
 @support.every_dtype
-@pytest.mark.parametrize("width", [1, 7, 100, 312, 384, 768, 769, 1024, 3584, 12288])
+@pytest.mark.parametrize("width", [1, 7, 100, 104, 128, 312, 384, 768, 769, 1024, 3584, 12288])
 def test_widths(backend, dtype, width):
     args, extras = operands((19, width), dtype)
     backend.check(fb.layer_norm, *args, **extras, return_sum=True)

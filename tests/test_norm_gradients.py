@@ -27,6 +27,8 @@ WIDTHS = {
         (1024, F16, F16),
         (3584, F32, BF16),
         (12288, F16, F32),
+        (120, F32, BF16),
+        (248, BF16, F16),
     ]
     for dtype, dropout in [(plain, {}), (dropping, DROPOUT)]
 }

@@ -148,6 +148,7 @@ CASES = {
         ITS_BACKWARD, attend_padded, Backward, F32, 26, per_score=True, **DROPOUT
     ),
     "norm, 7": case(NORMS, normalize, Backward, 7, F32, **DROPOUT),
+    "norm, 120": case(NORMS, normalize, Backward, 120, F16, **DROPOUT),
     "norm, 264": case(NORMS, normalize, Backward, 264, F16, **DROPOUT),
     "norm, 3592": case("layer_norm", normalize, Call, 3592, BF16),
     "8-bit norm": case(

@@ -6,7 +6,8 @@
 //
 // Params has a `norm`. A Source supplies rows from inputs: `Fetch(row, columns)` starts its loads,
 // and `AddTo<kGeneral>(z, columns, drop)` uses them. It calls `drop()` once z holds just what
-// an input's dropout applies to. Options that make Params `IsGeneral()` need kGeneral.
+// an input's dropout applies to. Options that make Params `IsGeneral()` need kGeneral. With
+// Params::kSharesWarps, the Source can also give a warp several rows at once.
 #pragma once
 
 #include <functional>
@@ -32,6 +33,7 @@ struct RowNormStorage {
                       float factor = 1) {
     const int row = Shape::kWarps == 1 ? threadIdx.x / 32 : Shape::RowInWarp();
     if (Shape::kThreads <= 32 && row != which) return;
+    if (Shape::kWarps == 1 && Shape::RowInWarp() > 0) return;
     VisitFloat(array.dtype, [&]<class T>(T) {
       const auto values = array ? columns.Load(array.Group<const T>(group)) : Segment<T, Shape>{};
       ForEachValue<Shape>([&](int i) { Run(which, i).items[i % kRun] = factor * values[i]; });
@@ -90,10 +92,8 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   const int first = (blockIdx.x - group * group_blocks) * kRowsAtOnce,
             step = group_blocks * kRowsAtOnce;
   const int rows = RowCount(p.row_count, group, p.rows);
-  // Where a warp has several rows, those past the last repeat it, so that all lanes stay together.
-  const int place = Shape::RowInWarp();
-  auto own_row = [&](int warp_row) { return place ? min(warp_row + place, rows - 1) : warp_row; };
-  int warp_row = first + threadIdx.x / 32 / Shape::kWarps, row = own_row(warp_row);
+  auto own_row = [&](int warp_row) { return Shape::OwnRow(warp_row, rows); };
+  int warp_row = first + Shape::FirstRowOfWarp(), row = own_row(warp_row);
   ReleaseNextKernel();
   WaitForPreviousKernel();
   if (first >= rows) return;

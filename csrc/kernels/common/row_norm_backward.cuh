@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   const RowNormGradients& d = params.d;
   const int group = p.groups == 1 ? 0 : blockIdx.x / group_blocks;
   const int warp = threadIdx.x / 32, rows = RowCount(p.row_count, group, p.rows);
-  int row = (blockIdx.x - group * group_blocks) * kRowsAtOnce + warp / Shape::kWarps;
+  int warp_row = (blockIdx.x - group * group_blocks) * kRowsAtOnce + Shape::FirstRowOfWarp(), row;
   WaitForPreviousKernel();
 
   Source source(params.forward, group);
@@ -80,7 +80,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
 
   const float share = 1.f / p.width;
   auto d_normed = [&](int i) { return d_out[i] * shared.Get(Storage::kGamma, i); };
-  for (const int step = group_blocks * kRowsAtOnce; row < rows; row += step) {
+  for (const int step = group_blocks * kRowsAtOnce; warp_row < rows; warp_row += step) {
+    row = Shape::OwnRow(warp_row, rows);
+    const bool is_repeat = row != warp_row + Shape::RowInWarp();
     if constexpr (kResident) {
       assemble([&] {
         // There are no registers to load the next row into.
@@ -113,7 +115,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
           sum = columns.Load(partials, which * gridDim.x + blockIdx.x);
         });
       }
-      auto accumulate = [&](int which, int i, float x) { sums[which].Set(i, sums[which][i] + x); };
+      auto accumulate = [&](int which, int i, float x) {
+        if (!is_repeat) sums[which].Set(i, sums[which][i] + x);
+      };
       ForEachValue<Shape>([&](int i) {
         const float normed = z[i] * scale;
         accumulate(Storage::kGamma, i, d_out[i] * normed), accumulate(Storage::kBeta, i, d_out[i]);
@@ -130,8 +134,14 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     });
   }
 
+  for (int apart = Shape::kLanes; apart < 32; apart *= 2) {
+    for_each_sum([&](Floats& sum, int) {
+      ForEachValue<Shape>(
+          [&](int i) { sum.Set(i, sum[i] + __shfl_xor_sync(kAllLanes, sum[i], apart)); });
+    });
+  }
   // Each warp hands its sums to the one before, in place of the parameters.
-  for (int from = kRowsAtOnce - 1; from > 0; --from) {
+  for (int from = kRowNormWarps / Shape::kWarps - 1; from > 0; --from) {
     auto for_each_slot = [&](auto f) {
       for_each_sum([&](Floats& sum, auto which) {
         ForEachValue<Shape>(
@@ -139,7 +149,8 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       });
     };
     __syncthreads();
-    if (warp == from) for_each_slot([](Floats& sum, int i, float& slot) { slot = sum[i]; });
+    if (warp == from && Shape::RowInWarp() == 0)
+      for_each_slot([](Floats& sum, int i, float& slot) { slot = sum[i]; });
     __syncthreads();
     if (warp == from - 1) {
       for_each_slot([](Floats& sum, int i, float& slot) { sum.Set(i, sum[i] + slot); });
@@ -171,6 +182,10 @@ class RowNormBackwardTable {
 
   static void LaunchWarps(const Params& p, Context& context) {
     const int width = p.forward.norm.width;
+    if constexpr (Forward::kSharesWarps) {
+      if (width <= 128) return LaunchShape<RowShape<8, 1, 8, 2>, true, 3>(p, context);
+      if (width <= 256) return LaunchShape<RowShape<16, 1, 8, 2>, true, 3>(p, context);
+    }
     if (width <= 512) return LaunchShape<RowShape<32, 1, 8, 2>, true, 3>(p, context);
     // A third block would spill. On an H100 that is 18 us slower at 16,384 rows.
     if (width <= 768) return LaunchShape<RowShape<32, 1, 8, 3>, true, 2>(p, context);

@@ -69,6 +69,9 @@ class RowNormTable {
     Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
       auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kMode>(p, context); };
       const int width = p.norm.width;
+      if constexpr (kMode != kEightBits && Params::kSharesWarps) {
+        if (width <= 128) return launch(RowShape<8, 1, 8, 2>{});
+      }
       if constexpr (kMode == kPlain) {
         if (width <= 256) return launch(RowShape<32, 1, 8, 1>{});
       }
@@ -114,7 +117,7 @@ class RowNormTable {
     } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
       // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
       // 27.3 us at 16,384 x 768, against 28.0 with four.
-      group_blocks = CeilDiv(group_blocks, Shape::kThreads == 32 && Shape::kCount > 1 ? 2 : 4);
+      group_blocks = CeilDiv(group_blocks, Shape::kThreads <= 32 && Shape::kCount > 1 ? 2 : 4);
     }
     Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMode, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},

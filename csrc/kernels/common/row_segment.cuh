@@ -17,6 +17,13 @@ struct RowShape {
     return threadIdx.x / 32 % kWarps * kLanes + threadIdx.x % kLanes;
   }
   FB_DEVICE static int RowInWarp() { return threadIdx.x % 32 / kLanes; }
+  // The place of that warp's first row among those of the block.
+  FB_DEVICE static int FirstRowOfWarp() { return threadIdx.x / 32 / kWarps * (32 / kLanes); }
+
+  // Where a warp has several rows, those past the last repeat it, so that all lanes stay together.
+  FB_DEVICE static int OwnRow(int warp_row, int rows) {
+    return RowInWarp() ? min(warp_row + RowInWarp(), rows - 1) : warp_row;
+  }
 };
 
 // One thread's share of Shape::kColumns consecutive columns.

@@ -16,6 +16,7 @@ struct EmbeddingParams {
   // One for each lane of a warp.
   static constexpr int kMaxTables = 32;
   static constexpr DTypeSet kDTypes = kFloatDTypes;
+  static constexpr bool kSharesWarps = false;
 
   struct Lookup {
     Array table;  // Dense [height, width]. All tables have one dtype.
