@@ -120,6 +120,7 @@ def as_mask(op: str, name: str, mask: Any) -> jax.Array:
 
 
 def _batch_mask(op: str, mask: Any) -> jax.Array:
+    checks.cells(op, "mask", mask)
     result = as_mask(op, "mask", mask)
     if result.ndim < 2:
         raise ValueError(f"{op}: mask must have shape [..., batch, length], got {result.shape}.")
@@ -187,7 +188,7 @@ def pack(x: ArrayLike, mask: ArrayLike, *, size: int | None = None) -> tuple[jax
       >>> fb.pack(jnp.array([[7, 8, 0], [0, 0, 9]]), jnp.array([[1, 1, 0], [0, 0, 1]]))
       (Array([7, 8, 9, 0, 0, 0], dtype=int32), Array([0, 2, 3], dtype=int32))
     """
-    x, real = checks.array("pack", "x", x), _batch_mask("pack", mask)
+    real, x = _batch_mask("pack", mask), checks.array("pack", "x", x)
     if x.shape[: real.ndim] != real.shape:
         raise ValueError(
             f"pack: the shape of x must start with that of mask, {real.shape}, got {x.shape}."
@@ -196,6 +197,7 @@ def pack(x: ArrayLike, mask: ArrayLike, *, size: int | None = None) -> tuple[jax
     if size is None:
         return _pack(x, real, real.shape[-2] * real.shape[-1])
     size = checks.count("pack", "size", size)
+    checks.extent("pack", "size", size)
     _check_capacity("pack", "size", size, mask)
     return _pack(x, real, size)
 

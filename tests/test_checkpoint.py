@@ -85,7 +85,6 @@ def test_shards(tmp_path):
         ({"is_decoder": True}, "is_decoder must be false"),
         ({"vocab_size": 51}, r"word_embeddings.weight the shape \(51, 64\), but it has \(50, 64\)"),
         ({"num_hidden_layers": 3}, "encoder.layer.2.attention.self.query.weight is missing"),
-        ({"num_hidden_layers": 10**9}, "encoder.layer.2.attention.self.query.weight is missing"),
     ],
 )
 def test_a_config_that_does_not_fit(tmp_path, config, message):

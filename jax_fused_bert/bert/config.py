@@ -20,16 +20,17 @@ _ACTIVATIONS = {
     "tanh": "tanh",
 }
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "max_position_embeddings",
-    "type_vocab_size",
-    "num_labels",
-)
+# Each size and its limit, which is far past any published encoder's.
+_SIZES = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**16,
+    "num_hidden_layers": 2**10,
+    "num_attention_heads": 2**16,
+    "intermediate_size": 2**18,
+    "max_position_embeddings": 2**24,
+    "type_vocab_size": 2**24,
+    "num_labels": 2**24,
+}
 _RATES = "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "qa_dropout"
 
 
@@ -87,11 +88,14 @@ class BertConfig:
             values["num_labels"] = 2 if labels is None else len(labels)
         pad = self.family.pad_token_id if self.pad_token_id is None else self.pad_token_id
         values["pad_token_id"] = checks.count(op, "pad_token_id", pad)
+        checks.extent(op, "pad_token_id", self.pad_token_id)
         values["tie_word_embeddings"] = bool(self.tie_word_embeddings)
-        for name in _SIZES:
-            values[name] = checks.count(op, name, values[name])
-            if values[name] == 0 and name not in self.family.fixed:
+        for name, most in _SIZES.items():
+            values[name] = size = checks.count(op, name, values[name])
+            if size == 0 and name not in self.family.fixed:
                 raise ValueError(f"{op}: {name} must be at least 1, got 0.")
+            if size > most:
+                raise ValueError(f"{op}: {name} must be at most {most}, got {size}.")
         for name in _RATES:
             if name != "classifier_dropout" or values[name] is not None:
                 values[name] = checks.probability(op, name, values[name])

@@ -83,7 +83,7 @@ class ModelFiles:
         path = self.path(filename) if required else self.find(filename)
         try:
             contents = kind() if path is None else json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.name}: {filename} is not valid JSON: {error}.") from error
         if not isinstance(contents, kind):
             wanted = "an object" if kind is dict else "a list"

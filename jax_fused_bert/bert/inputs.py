@@ -21,6 +21,7 @@ class Ids(NamedTuple):
 
 def padded(op: str, config: BertConfig, given: Ids, mask: Any) -> tuple[Ids, jax.Array | None]:
     """The ids and the mask of a padded batch."""
+    checks.cells(op, "input_ids", given.input_ids)
     ids = _integers(op, given)
     shape = ids.input_ids.shape
     if len(shape) != 2:

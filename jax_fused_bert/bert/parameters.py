@@ -1,5 +1,6 @@
 """The arrays of a model: their shapes, and their values before training."""
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.ops.encoder_layer import AXES, Layers
 
 RELATIVE_BUCKETS = 32
+# Three times as many as XLM-R XXL has.
+_MOST_PARAMETERS = 2**35
 
 
 class Embeddings(NamedTuple):
@@ -63,6 +66,12 @@ def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
         if not (predicts_words and config.tie_word_embeddings):
             found["logits_weight"] = width, labels
         found["logits_bias"] = (labels,)
+    if (count := sum(map(math.prod, found.values()))) > _MOST_PARAMETERS:
+        name = max(found, key=lambda name: math.prod(found[name]))
+        raise ValueError(
+            f"BertConfig: a model must have at most 2**35 parameters, got {count}. The largest "
+            f"array is {name}, of {found[name]}."
+        )
     return found
 
 

@@ -13,9 +13,31 @@ from jax.typing import DTypeLike
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _INT32_MAX = np.iinfo(np.int32).max
 
+# Positions are int32, and the sum of two must fit.
+LONGEST_AXIS = 2**30
+
+
+def extent(op: str, name: str, size: Any) -> None:
+    """Refuses a length that no axis may have. A symbolic one passes."""
+    if isinstance(size, int) and size > LONGEST_AXIS:
+        raise ValueError(f"{op}: {name} must be at most 2**30, got {size}.")
+
+
+def _extents(op: str, name: str, value: Any) -> None:
+    """Comes before any conversion, which would copy a NumPy view in full."""
+    for size in getattr(value, "shape", ()):
+        if isinstance(size, int) and size > LONGEST_AXIS:
+            extent(op, f"each axis of {name}", size)
+
+
+def cells(op: str, name: str, batch: Any) -> None:
+    """Refuses a `[..., batch, length]` that is too large to be packed into one axis."""
+    extent(op, f"batch * length of {name}", math.prod(getattr(batch, "shape", ())[-2:]))
+
 
 def array(op: str, name: str, value: Any) -> jax.Array:
     """`value` as a JAX array."""
+    _extents(op, name, value)
     if isinstance(value, jax.Array):
         return value  # Converting it anyway would be half the cost of an eager call.
     try:
@@ -54,6 +76,7 @@ def concrete(value: Any) -> np.ndarray | None:
 def integers(op: str, name: str, value: Any) -> jax.Array:
     """`value` as int32. Values that do not fit saturate, so they stay out of any range."""
     if not isinstance(value, jax.Array) and (known := concrete(value)) is not None:
+        _extents(op, name, known)
         value = known  # JAX would wrap 64-bit values round, before they could saturate.
     else:
         value = array(op, name, value)

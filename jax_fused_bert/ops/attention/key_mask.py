@@ -48,6 +48,7 @@ def key_mask_from_cu_seqlens(cu_seqlens: ArrayLike, length: int) -> jax.Array:
     op = "key_mask_from_cu_seqlens"
     lengths = jnp.diff(checks.offsets(op, cu_seqlens, None))[..., None]
     shape = (*lengths.shape[:-1], checks.count(op, "length", length))
+    checks.extent(op, "length", shape[-1])
     return _pack(jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths)
 
 
