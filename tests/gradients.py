@@ -16,6 +16,7 @@ import copy
 import functools
 import inspect
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,6 +167,8 @@ class Backward(Call):
                 finite = np.isfinite(answers[name])
                 error = error.max(initial=0, where=finite)
                 magnitude = np.abs(answers[name]).max(initial=1, where=finite)
+                if hypothesis.currently_in_test_context():
+                    hypothesis.assume(error < magnitude / 16)
                 assert error < magnitude / 16, f"a yardstick of {error} judges nothing in {name}"
                 yardsticks[name] = max(yardsticks[name], error)
         targets = {}

@@ -44,6 +44,8 @@ needs_extension = pytest.mark.skipif(not fb.list_kernels(), reason="installed wi
 # Each example is a compilation for each kernel, which leaves no time to shrink a failure.
 quick_property = hypothesis.settings(max_examples=12, phases=[hypothesis.Phase.generate])
 
+brief_property = hypothesis.settings(quick_property, max_examples=6)
+
 
 def cases(names, values):
     """Parametrises a test over a dictionary's values, with its keys as their ids."""

@@ -91,6 +91,17 @@ def test_more_sequences_than_the_gpu_has_blocks(head_size, dtype, dropout):
     check_packed(KERNELS, *batch(lengths, dtype, 2, head_size, spare=700), **dropout)
 
 
+def test_a_very_long_sequence(backend):
+    # The oracle would hold all its scores at once. Equal ones give each value a gradient of 1.
+    array = ramp(8192, F16) / 8192
+    call, failures = Backward(fb.packed_attention, array, int32([0, 8192]), cotangent=1), []
+    expected = np.broadcast_to(oracles.wide(by_token([0, 0, 1])), array.shape)
+    bound = support.reference_bound(array, expected)
+    for label, _, found in gradients.results(backend, call):
+        failures += support.complaints(label, found["d qkv"], expected, bound)
+    support.fail_on(failures, call)
+
+
 def test_sequences_beyond_the_grid_limit(backend):
     # Each token sees only itself, so its value's gradient is its cotangent.
     call = Backward(fb.packed_attention, *batch([1] * 70_000, F16, 1, 8, spare=0))

@@ -114,12 +114,23 @@ def train():
     return training.Case((256, 4, 768), batch, [], varied=("layers",)).call(F16, F16)
 
 
+def train_malformed():
+    real = np.ones((len(packed.MALFORMED), 8), bool)
+    batch = {"input_ids": training.ids_of(real), "cu_seqlens": packed.MALFORMED}, real
+    return training.Case(training.SMALL, batch, [], varied=("layers",)).call(F16, F16)
+
+
+def good_examples(x):
+    """A sum over all examples has no part that is specified."""
+    return x[1::2] if len(x) == len(packed.MALFORMED) else x[:0]
+
+
 def case(forced, make, *args, **options):
     return Case(functools.partial(make, *args, **options), tuple(forced.split()))
 
 
-def malformed(forced, *args):
-    return case(forced, attend_malformed, *args)._replace(view=lambda x: x[1::2])
+def malformed(*args):
+    return case(*args)._replace(view=good_examples)
 
 
 ATTENTION, ITS_BACKWARD = "attention", "attention_backward"
@@ -129,20 +140,20 @@ CASES = {
     "attention, 32": case(ATTENTION, attend, Call, 32),
     "attention, 64": case(ATTENTION, attend, Call, 64, spare=3),
     "attention, 128": case(ATTENTION, attend, Call, 128),
-    "attention, malformed": malformed(ATTENTION, Call),
+    "attention, malformed": malformed(ATTENTION, attend_malformed, Call),
     "attention, key mask": case(ATTENTION, attend_padded, Call, F16, 64, return_residual=True),
     "attention, bias": case(ATTENTION, attend_padded, Call, BF16, 64, per_score=True),
     "int8 attention, 32": case(ATTENTION, attend_in_int8, 32),
     "int8 attention, 64": case(ATTENTION, attend_in_int8, 64, spare=3),
     "int8 attention, 128": case(ATTENTION, attend_in_int8, 128),
     "int8 attention, interleaved": case(ATTENTION, attend_in_int8, 64, "interleaved"),
-    "int8 attention, malformed": malformed(ATTENTION, Call, INT8),
+    "int8 attention, malformed": malformed(ATTENTION, attend_malformed, Call, INT8),
     "attention with dropout, 32": case(ATTENTION, attend, Call, 32, **DROPOUT),
     "attention with dropout, 64": case(ATTENTION, attend, Call, 64, **DROPOUT),
     "attention's gradient, 32": case(ITS_BACKWARD, attend, Backward, 32, **DROPOUT),
     "attention's gradient, 64": case(ITS_BACKWARD, attend, Backward, 64, spare=3),
     "attention's gradient, 128": case(ITS_BACKWARD, attend, Backward, 128, **DROPOUT),
-    "attention's gradient, malformed": malformed(ITS_BACKWARD, Backward),
+    "attention's gradient, malformed": malformed(ITS_BACKWARD, attend_malformed, Backward),
     "attention's gradient, key mask": case(ITS_BACKWARD, attend_padded, Backward, F16, 64),
     "attention's gradient, bias": case(
         ITS_BACKWARD, attend_padded, Backward, F32, 26, per_score=True, **DROPOUT
@@ -173,6 +184,7 @@ CASES = {
     "int8 model": case("gemm_sm75_64x64", infer, INT8),
     "fp8 model": case("gemm_sm75_64x64", infer, FP8),
     "training step": case("gemm_sm75_64x64 attention_backward_sm75 weight_gradient_sm75", train),
+    "training step, malformed": malformed("attention_backward_sm75", train_malformed),
 }
 
 
