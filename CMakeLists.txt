@@ -1,21 +1,22 @@
 # Builds jax_fused_bert._native. The environment variable JAX_FUSED_BERT_ARCHS chooses the GPUs:
 #   unset   the visible GPUs, else all; nothing if there is no nvcc
 #   all     sm_75, sm_80 and sm_90, and PTX for later GPUs
-#   none    no kernels, so that the package runs its references
+#   none    no kernels, so that the package runs its references; see pyproject.toml
 #   80;90   those compute capabilities
 cmake_minimum_required(VERSION 3.30)
-project(jax_fused_bert LANGUAGES CXX)
+project(jax_fused_bert LANGUAGES NONE)
 
 set(archs "$ENV{JAX_FUSED_BERT_ARCHS}")
-if(archs STREQUAL "none")
-  return()
-endif()
 if(NOT CMAKE_CUDA_COMPILER)
   unset(CMAKE_CUDA_COMPILER CACHE) # nvcc may have been installed since the last build.
 endif()
 include(CheckLanguage)
 check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER AND NOT archs)
+if(NOT CMAKE_CUDA_COMPILER)
+  if(archs)
+    message(FATAL_ERROR "JAX_FUSED_BERT_ARCHS is ${archs}, but no working nvcc was found. "
+                        "Put one on the path, or name it in CUDACXX.")
+  endif()
   message(WARNING "No nvcc was found, so jax_fused_bert is built without its kernels.")
   return()
 endif()
@@ -37,6 +38,12 @@ if(archs STREQUAL "all")
   set(archs 75 80 90)
   set(ptx_arch 80)
 endif()
+foreach(arch IN LISTS archs)
+  if(NOT arch MATCHES "^[0-9]+$" OR arch LESS 75)
+    message(FATAL_ERROR "JAX_FUSED_BERT_ARCHS must be all, none, or compute capabilities from 75 "
+                        "up, such as '80;90'. It is '${archs}'.")
+  endif()
+endforeach()
 message(STATUS "Building kernels for compute capabilities ${archs}")
 
 list(TRANSFORM archs APPEND "-real" OUTPUT_VARIABLE sm75_targets)
@@ -50,7 +57,7 @@ if(90 IN_LIST archs)
 endif()
 
 set(CMAKE_CUDA_ARCHITECTURES ${sm75_targets})
-enable_language(CUDA)
+enable_language(CXX CUDA)
 find_package(CUDAToolkit 12.5 REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
@@ -64,7 +71,6 @@ function(find_python_package name variable)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 find_python_package(jaxlib jaxlib_folder)
-find_python_package(cutlass_library cutlass_folder)
 
 foreach(language CXX CUDA)
   set(CMAKE_${language}_STANDARD 20)
@@ -106,26 +112,4 @@ target_include_directories(_native SYSTEM PRIVATE ${jaxlib_folder}/include)
 target_link_libraries(_native PRIVATE CUDA::cudart_static)
 install(TARGETS _native LIBRARY DESTINATION jax_fused_bert)
 
-# Adds kernels that need at least this generation, if any GPU of this build has it.
-function(add_kernels generation)
-  if(NOT ${generation}_targets)
-    return()
-  endif()
-  list(TRANSFORM ARGN PREPEND csrc/kernels/)
-  add_library(${generation} OBJECT ${ARGN})
-  set_target_properties(${generation} PROPERTIES CUDA_ARCHITECTURES "${${generation}_targets}")
-  target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
-                                               -Xptxas=--warn-on-spills)
-  target_include_directories(${generation} PRIVATE csrc)
-  target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_folder}/source/include)
-  target_link_libraries(_native PRIVATE ${generation})
-endfunction()
-foreach(generation sm90 sm80 sm75)
-  set(${generation}_files attention attention_backward gemm weight_gradient)
-  list(TRANSFORM ${generation}_files APPEND /${generation}.cu)
-endforeach()
-add_kernels(sm90 ${sm90_files} gemm/sm90_training.cu)
-add_kernels(sm80 ${sm80_files})
-add_kernels(sm75 ${sm75_files} common/clear.cu common/elementwise.cu common/partial_sums.cu
-            embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
-            layer_norm/layer_norm.cu unpack/unpack.cu)
+add_subdirectory(csrc/kernels)

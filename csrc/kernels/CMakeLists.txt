@@ -1,0 +1,31 @@
+# pip installs CUTLASS in a new place for every build, and scikit-build-core then empties the top
+# build folder's CMakeFiles. In a folder of their own, with their own copy of the headers, the
+# kernels are compiled again only when they change, and serve every version of Python.
+find_python_package(cutlass_library cutlass_folder)
+set(cutlass_headers ${CMAKE_CURRENT_BINARY_DIR}/cutlass)
+execute_process(
+  COMMAND ${CMAKE_COMMAND} -E copy_directory_if_different ${cutlass_folder}/source/include
+          ${cutlass_headers} COMMAND_ERROR_IS_FATAL ANY)
+
+# Adds kernels that need at least this generation, if any GPU of this build has it.
+function(add_kernels generation)
+  if(NOT ${generation}_targets)
+    return()
+  endif()
+  add_library(${generation} OBJECT ${ARGN})
+  set_target_properties(${generation} PROPERTIES CUDA_ARCHITECTURES "${${generation}_targets}")
+  target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
+                                               -Xptxas=--warn-on-spills)
+  target_include_directories(${generation} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_headers})
+  target_link_libraries(_native PRIVATE ${generation})
+endfunction()
+foreach(generation sm90 sm80 sm75)
+  set(${generation}_files attention attention_backward gemm weight_gradient)
+  list(TRANSFORM ${generation}_files APPEND /${generation}.cu)
+endforeach()
+add_kernels(sm90 ${sm90_files} gemm/sm90_training.cu)
+add_kernels(sm80 ${sm80_files})
+add_kernels(sm75 ${sm75_files} common/clear.cu common/elementwise.cu common/partial_sums.cu
+            embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
+            layer_norm/layer_norm.cu unpack/unpack.cu)
