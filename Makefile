@@ -5,14 +5,18 @@
 #   make parity    compare real checkpoints with transformers and sentence-transformers
 #   make lint      check style and types
 #   make bench     time ops and models beside their peers; ARGS="norms --wall" goes to benchmarks
+#   make wheel     put the sdist and a manylinux wheel for all GPUs in dist
 #   make sanitize  run the kernels under compute-sanitizer
 #
-# JAX_FUSED_BERT_ARCHS chooses the GPUs to build for, as CMakeLists.txt describes.
+# JAX_FUSED_BERT_ARCHS chooses the GPUs to build for, as CMakeLists.txt describes. PYTHON and
+# JAX_VERSION choose what goes into the environment, and VENV its folder.
 
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+JAX_VERSION :=
+JAX_PIN := $(JAX_VERSION:%=jax==%)
 # An empty file here records each step that is done.
 DONE := $(VENV)/done
 
@@ -20,7 +24,9 @@ DONE := $(VENV)/done
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
           2>/dev/null | awk -F, 'NR == 1 && $$1 + 0 { print (int($$1) >= 580 && $$2 >= 7.5) + 12 }')
 
-ifeq ($(CUDA),)
+ifneq ($(filter wheel,$(MAKECMDGOALS)),)
+JAX_FUSED_BERT_ARCHS ?= all
+else ifeq ($(CUDA),)
 JAX_FUSED_BERT_ARCHS ?= none
 endif
 export JAX_FUSED_BERT_ARCHS
@@ -31,14 +37,14 @@ NVCC := $(or $(CUDACXX),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/
 ifneq ($(NVCC),)
 export CUDACXX := $(NVCC)
 else ifeq ($(filter none,$(JAX_FUSED_BERT_ARCHS))$(filter 12,$(CUDA)),)
-export CUDACXX := $(CURDIR)/$(PYPI_CUDA)/bin/nvcc
+export CUDACXX := $(abspath $(PYPI_CUDA))/bin/nvcc
 TOOLKIT := $(DONE)/toolkit
 endif
 
 NATIVE_SOURCES := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 RUNTIME := $(DONE)/package $(DONE)/extra-models
 
-.PHONY: demo test parity lint bench sanitize clean always
+.PHONY: demo test parity lint bench wheel sanitize clean always
 # The steps all write to one environment.
 .NOTPARALLEL:
 
@@ -60,6 +66,13 @@ lint: $(DONE)/extra-models $(DONE)/extra-lint
 bench: $(RUNTIME) $(DONE)/profiler
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# auditwheel gives the oldest manylinux tag that this system's C and C++ libraries allow.
+wheel: $(DONE)/extra-wheel $(TOOLKIT)
+	rm -rf build/dist
+	$(BIN)/python -m build --sdist --wheel --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
 # XLA's own allocator hands out parts of one block, within which memcheck sees no stray access.
 # XLA also probes the driver with calls that are meant to fail.
 sanitize: $(RUNTIME) $(DONE)/extra-test
@@ -70,7 +83,7 @@ sanitize: $(RUNTIME) $(DONE)/extra-test
 	done
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) build dist
 
 $(DONE)/venv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: set PYTHON.")'
@@ -81,7 +94,7 @@ $(DONE)/venv:
 $(DONE)/extra-%: pyproject.toml $(DONE)/venv
 	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("$<", "rb"))["project"]; \
 	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt
-	$(PIP_INSTALL) --requirement $(VENV)/$*.txt
+	$(PIP_INSTALL) --requirement $(VENV)/$*.txt $(JAX_PIN)
 	@touch $@
 
 # JAX 0.10's profiler imports absl-py without depending on it.
@@ -100,13 +113,13 @@ $(DONE)/toolkit: $(DONE)/venv
 
 # Rewritten only when they change, which then rebuilds the package.
 $(DONE)/settings: $(DONE)/venv always
-	@settings='$(JAX_FUSED_BERT_ARCHS) $(CUDA) $(CUDACXX)'; \
+	@settings='$(JAX_FUSED_BERT_ARCHS) $(CUDA) $(CUDACXX) $(JAX_PIN)'; \
 	  echo "$$settings" | cmp -s - $@ || echo "$$settings" > $@
 
 # Editable, so that Python finds the extension even from this folder, where the bare sources would
 # hide an ordinary install.
-$(DONE)/package: pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES)) \
-                 $(DONE)/settings $(TOOLKIT)
+$(DONE)/package: pyproject.toml CMakeLists.txt csrc/kernels/CMakeLists.txt \
+                 $(filter csrc/%,$(NATIVE_SOURCES)) $(DONE)/settings $(TOOLKIT)
 	@[ '$(JAX_FUSED_BERT_ARCHS)' = none ] || echo 'Building the kernels, which takes some minutes.'
-	$(PIP_INSTALL) --editable . $(if $(CUDA),'jax[cuda$(CUDA)]')
+	$(PIP_INSTALL) --editable '.$(CUDA:%=[cuda%])' $(JAX_PIN)
 	@touch $@
