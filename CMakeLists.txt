@@ -60,7 +60,6 @@ set(CMAKE_CUDA_ARCHITECTURES ${sm75_targets})
 enable_language(CXX CUDA)
 find_package(CUDAToolkit 12.5 REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 
 # Finds an installed package's folder without importing it.
 function(find_python_package name variable)
@@ -71,6 +70,8 @@ function(find_python_package name variable)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 find_python_package(jaxlib jaxlib_folder)
+find_python_package(nanobind nanobind_folder)
+find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_folder}/cmake)
 
 foreach(language CXX CUDA)
   set(CMAKE_${language}_STANDARD 20)
