@@ -17,7 +17,7 @@ import oracles
 import orbax.checkpoint
 import pytest
 import support
-from flax import linen, nnx
+from flax import linen
 from numpy.testing import assert_allclose, assert_array_equal
 from support import F32, normal
 
@@ -61,6 +61,11 @@ def with_gradient(function, *args):
 # Flax
 
 
+def import_nnx():
+    """NNX uses JAX's private names, so Flax 0.12.12's cannot be imported beside JAX 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @support.cases("mask", MASKS)
 def test_linen_attention_and_its_gradient_equal_flax_s(mask):
     theirs = linen.MultiHeadDotProductAttention(2, dropout_rate=0.5, deterministic=True)
@@ -77,6 +82,8 @@ def test_linen_attention_and_its_gradient_equal_flax_s(mask):
 
 @support.cases("mask", MASKS)
 def test_nnx_attention_equals_flax_s(mask):
+    nnx = import_nnx()
+
     def run(attention_fn):
         options = {"num_kv_heads": 2, "decode": False, "attention_fn": attention_fn}
         layer = nnx.MultiHeadAttention(4, 16, rngs=nnx.Rngs(0), precision="highest", **options)
@@ -110,6 +117,7 @@ def test_dropout_has_flax_s_scale_and_broadcasting(attention, broadcast):
 
 
 def test_flax_s_layers_pass_their_dropout_keys():
+    nnx = import_nnx()
     options = {"dropout_rate": 0.5, "deterministic": False, "attention_fn": fb.flax_attention}
     with support.on_cpu():
         stateful = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0), **options)
@@ -128,6 +136,7 @@ def test_sowing_the_weights_is_refused():
 
 
 def test_the_flax_example_equals_flax_s_own_layers():
+    nnx = import_nnx()
     block = runpy.run_path(EXAMPLES / "flax_block.py")["Block"](16, 2, rngs=nnx.Rngs(0))
     attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
 
