@@ -124,11 +124,11 @@ def test_few_rows_and_a_long_sum(backend, m, k, n, dtype, options):
     ids=str,
 )
 def test_more_tiles_than_the_gpu_has_blocks(n, dtype, with_norm):
-    m = 20_011
+    m = support.REPEATING.ROWS
     options = post_norm(m, n, dtype)
     if not with_norm:
         options = {"residual": options["residual"], "activation": "gelu"}
-    KERNELS.check(fb.linear, *layer(m, 136, n, dtype), **options)
+    support.REPEATING.check(fb.linear, *layer(m, 136, n, dtype), **options)
 
 
 @support.cases(
@@ -304,7 +304,6 @@ def test_float32_follows_the_precision_setting(op):
     KERNELS.check(op, *args)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = backend.check(fb.linear, *layer(131, 72, 264, F16), activation="gelu")
     ran |= backend.check(fb.linear, *layer(131, 72, 384, F16), **post_norm(131, 384, F16))

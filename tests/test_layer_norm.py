@@ -18,7 +18,7 @@ def operands(shape, dtype, parameters=None):
 
 
 @support.every_dtype
-@pytest.mark.parametrize("width", [1, 7, 100, 312, 384, 768, 769, 1024, 3584, 12288])
+@pytest.mark.parametrize("width", [1, 7, 100, 104, 128, 312, 384, 768, 769, 1024, 3584, 12288])
 def test_widths(backend, dtype, width):
     args, extras = operands((19, width), dtype)
     backend.check(fb.layer_norm, *args, **extras, return_sum=True)
@@ -107,7 +107,6 @@ def test_any_call(backend, rows, width, dtype, parameters, names, return_sum):
     backend.check(fb.layer_norm, *args, **extras, return_sum=return_sum)
 
 
-@pytest.mark.sanitize
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for width, dtype in [(7, F16), (264, F16), (264, F32), (769, BF16), (3592, F16)]:

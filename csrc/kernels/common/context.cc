@@ -1,10 +1,27 @@
 #include "kernels/common/context.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
 namespace fb {
+namespace {
+
+// 0 if there is no driver, as where a program is only exported.
+int DriverVersion() {
+  static const int version = [] {
+    int found = 0;
+    return cudaDriverGetVersion(&found) == cudaSuccess ? found : 0;
+  }();
+  return version;
+}
+
+std::string VersionName(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+}  // namespace
 
 void Check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
@@ -24,11 +41,18 @@ Gpu Gpu::Current() {
           query(cudaDevAttrMultiProcessorCount)};
 }
 
-bool Gpu::HasCode() const {
-  for (int built : {FB_ARCHS}) {
-    if (built / 10 == sm / 10 && built <= sm) return true;
+void Gpu::RequireCode() const {
+  const bool has_binary = std::ranges::any_of(
+      std::array{FB_ARCHS}, [&](int built) { return built / 10 == sm / 10 && built <= sm; });
+  if (!has_binary && (FB_PTX_ARCH == 0 || sm < FB_PTX_ARCH)) {
+    throw NoKernel("this build has no code for sm_" + std::to_string(sm));
   }
-  return FB_PTX_ARCH != 0 && FB_PTX_ARCH <= sm;
+  // Any driver of the same major version runs a binary, but one must know the PTX that it compiles.
+  const int needed = has_binary ? CUDART_VERSION / 1000 * 1000 : CUDART_VERSION;
+  if (const int driver = DriverVersion(); driver != 0 && driver < needed) {
+    throw NoKernel("this build needs a driver for CUDA " + VersionName(needed) +
+                   ", and the installed one is for " + VersionName(driver));
+  }
 }
 
 Context::Context(Gpu gpu, std::vector<std::string> forced_kernels)
@@ -43,7 +67,9 @@ Context::Context(Gpu gpu, std::vector<std::string> forced_kernels, cudaStream_t 
       forced_kernels_(std::move(forced_kernels)),
       stream_(stream),
       scratch_(static_cast<char*>(scratch)),
-      scratch_bytes_(scratch_bytes) {}
+      scratch_bytes_(scratch_bytes) {
+  gpu.RequireCode();
+}
 
 void* Context::TemporaryScratch(int64_t bytes) {
   scratch_used_ = std::max(scratch_used_, scratch_top_ + CeilDiv(bytes, kAlignment) * kAlignment);
