@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-_PEERS = {"stock_jax": "Speed over\nstock JAX", "expert_torch": "Over hand-tuned\nPyTorch"}
+_PEERS = {"stock_jax": "Over stock\nJAX", "expert_torch": "Over hand-tuned\nPyTorch"}
 _MODELS = {"base": "BERT-base", "minilm": "MiniLM", "large": "BERT-large", "train": "Training step"}
 _BATCHES = {
     "sentences": "512 short sentences",
