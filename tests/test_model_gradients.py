@@ -101,7 +101,9 @@ RAGGED = packed([17, 0, 1, 130, 65, 30], 700)
 
 CASES = {
     "packed": Case(MINI, RAGGED, [HALF, SINGLE], dropout=False),
-    "packed with dropout": Case(BASE, packed([200, 0, 1, 70], 400), [MIXED, (F16, F32)]),
+    "packed with dropout": Case(
+        BASE, packed([200, 0, 1, 70], 400), [MIXED, (F16, F32)], {"vocab_size": 1100}
+    ),
     "padded with a head": Case(
         SMALL, padded([70, 0, 9, 33], 70), [MIXED, SINGLE], {"head": "sequence_classification"}
     ),

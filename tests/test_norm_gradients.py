@@ -1,6 +1,7 @@
 """The backward of layer_norm and embedding_layer_norm, with and without dropout."""
 
 import gradients
+import jax
 import numpy as np
 import pytest
 import support
@@ -160,6 +161,36 @@ def test_a_product_with_zeros_has_a_gradient(backend):
 @pytest.mark.parametrize(("tokens", "width"), [(0, 64), (70_000, 8), (2500, 768)])
 def test_any_number_of_tokens(backend, tokens, width):
     check_embedding(backend, [1000, 512, 2], (tokens,), width, F32, **DROPOUT)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(7, F16), (264, BF16), (776, F32)], ids=str)
+def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype):
+    tables, ids, *norm = test_embedding.operands([1100, 1500, 2], (3, 300), width, dtype, F32)
+    ids[0][1, 20:90] = ids[0][2, ::7] = 1099
+    check(backend, fb.embedding_layer_norm, tables, ids, *norm, tables=EMBEDDING_TABLES, **DROPOUT)
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["one table", "a table each"])
+def test_a_tall_table_s_gradient_under_vmap(backend, mapped):
+    (table,), (ids,), gamma, beta = test_embedding.operands([1100], (3, 200), 64, F32)
+    tables, cotangent = np.stack([table, 2 * table, -table]), normal(5, (3, 200, 64), F32)
+
+    def pull(table, ids, gammas):
+        def embed(table, ids, gamma):
+            return fb.embedding_layer_norm([table], [ids], gamma, beta)
+
+        every = jax.vmap(embed, (0 if mapped else None, 0, 0))
+        return jax.vjp(lambda table: every(table, ids, gammas), table)[1](cotangent)[0]
+
+    call = support.Call(pull, tables if mapped else table, ids, np.stack([gamma, -gamma, gamma]))
+    each = [
+        Backward(fb.embedding_layer_norm, [x], [i], g, beta, cotangent=c).oracle()["d tables[0]"]
+        for x, i, g, c in zip(
+            tables if mapped else [table] * 3, *call.args[1:], cotangent, strict=True
+        )
+    ]
+    found = call.on_gpu() if backend.is_gpu else call.on_cpu()
+    support.assert_close(found, each if mapped else sum(each))
 
 
 def test_ids_that_broadcast_and_come_in_runs(backend):

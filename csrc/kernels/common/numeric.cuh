@@ -92,6 +92,18 @@ FB_DEVICE float Exp2(float x) {
   return x;
 }
 
+template <int kSize>
+FB_DEVICE void AddAtomically(float* to, const Vector<float, kSize>& x) {
+#if __CUDA_ARCH__ >= 900
+  using Floats =
+      std::conditional_t<kSize == 4, float4, std::conditional_t<kSize == 2, float2, float>>;
+  atomicAdd(reinterpret_cast<Floats*>(to), reinterpret_cast<const Floats&>(x));
+#else
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) atomicAdd(to + i, x[i]);
+#endif
+}
+
 FB_DEVICE float Reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

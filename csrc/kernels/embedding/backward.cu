@@ -1,5 +1,5 @@
 // The embedding's gradients: the norm's kernel gives those of the combined rows, in float32, and a
-// second one adds them to the tables'.
+// second one adds them to the tables', or to the sums of a SparseGradient.
 //
 // There, a thread keeps a few columns of a run of tokens. It adds up what goes to the same row
 // before it sends that, so that a row which many tokens hit gets few atomics. A run's tokens are
@@ -7,6 +7,7 @@
 #include "kernels/common/clear.h"
 #include "kernels/common/elementwise.h"
 #include "kernels/common/row_norm_backward.cuh"
+#include "kernels/embedding/sparse_gradient.cuh"
 #include "kernels/embedding/table_rows.cuh"
 
 namespace fb {
@@ -16,21 +17,12 @@ constexpr int kThreads = 64, kRun = 16;
 
 struct Arguments {
   EmbeddingParams p;
-  TableGradients d_tables;
+  TableGradients sums;
+  std::array<SparseGradient, EmbeddingParams::kMaxTables> sparse;
   Array d_z;
   int runs, column_blocks;
 };
-
-template <int kSize>
-FB_DEVICE void AddAtomically(float* to, const Vector<float, kSize>& x) {
-#if __CUDA_ARCH__ >= 900
-  using Floats = std::conditional_t<kSize == 4, float4, float>;
-  atomicAdd(reinterpret_cast<Floats*>(to), reinterpret_cast<const Floats&>(x));
-#else
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) atomicAdd(to + i, x[i]);
-#endif
-}
+static_assert(sizeof(Arguments) <= 4096, "the limit on a kernel's parameters before CUDA 12.1");
 
 // The derivative of a combined value with respect to that of one table.
 template <class F>
@@ -68,13 +60,22 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
     d_z[i] = *reinterpret_cast<const Floats*>(at);
   }
   for (int table = 0; table < p.tables; ++table) {
-    if (!args.d_tables[table]) continue;
+    if (!args.sums[table]) continue;
     const EmbeddingParams::Lookup& lookup = p.lookups[table];
-    float* const d_table = args.d_tables[table].Group<float>(group) + column;
+    float* const sums = args.sums[table].Group<float>(group) + column;
+    constexpr unsigned kNone = ~0u;
     unsigned ids[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      ids[i] = first + i * step < rows ? lookup.ids.Group<const int>(group)[row(i)] : ~0u;
+      ids[i] = first + i * step < rows ? lookup.ids.Group<const int>(group)[row(i)] : kNone;
+      if (ids[i] >= unsigned(lookup.height)) ids[i] = kNone;
+    }
+    if (const SparseGradient& sparse = args.sparse[table]; sparse.uses) {
+#pragma unroll
+      for (unsigned& id : ids) {
+        const auto use = id == kNone ? SparseGradient::Use{} : sparse.Of(group, id);
+        id = use.count > 1 ? use.second : kNone;
+      }
     }
     auto term = [&](int i, int j) {
       if constexpr (std::is_same_v<F, AddValues>) return d_z[i][j];
@@ -84,9 +85,9 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
 #pragma unroll 1
     for (unsigned parity = 0; parity < 2; ++parity) {
       Floats sum = {};
-      unsigned open = ~0u;
+      unsigned open = kNone;
       auto send = [&] {
-        if (open < unsigned(lookup.height)) AddAtomically(d_table + int64_t{open} * width, sum);
+        if (open != kNone) AddAtomically(sums + int64_t{open} * width, sum);
         sum = {};
       };
 #pragma unroll
@@ -116,11 +117,17 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
   auto copies = [&](int i) { return d_tables[i].group_stride ? groups : 1; };
   auto size = [&](int i) { return int64_t{p.lookups[i].height} * width; };
   bool vectorizes = width % 4 == 0;
-  TableGradients sums = d_tables;
+  Arguments args{.p = p, .sums = d_tables, .runs = CeilDiv(p.norm.rows, kRun)};
+  TableGradients& sums = args.sums;
   for (int i = 0; i < p.tables; ++i) {
     if (!sums[i]) continue;
     if (!params.d.z) {
       params.d.z = context.ScratchArray(groups, int64_t{p.norm.rows} * width, DType::kFloat32);
+    }
+    if (SparseGradient::Suits(p, p.lookups[i].height, copies(i))) {
+      args.sparse[i] = StartSparseGradient(p.norm, p.lookups[i], copies(i), context);
+      sums[i] = {args.sparse[i].sums};
+      continue;
     }
     if (sums[i].dtype != DType::kFloat32) {
       sums[i].data = context.ScratchArray(copies(i), size(i), DType::kFloat32).data;
@@ -132,15 +139,19 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
   RunWithScratch(EmbeddingBackwardKernels(), params, context);
   if (!params.d.z) return;
 
-  const Arguments args{p, sums, params.d.z, CeilDiv(p.norm.rows, kRun),
-                       CeilDiv(width, kThreads * (vectorizes ? 4 : 1))};
+  args.d_z = params.d.z, args.column_blocks = CeilDiv(width, kThreads * (vectorizes ? 4 : 1));
   VisitCombine(p.combine, [&]<class F>(F) {
     Launch(context, vectorizes ? Scatter<F, 4> : Scatter<F, 1>,
            {int64_t{groups} * args.runs * args.column_blocks, kThreads}, args);
   });
   for (int i = 0; i < p.tables; ++i) {
-    if (sums[i].dtype == d_tables[i].dtype) continue;
-    Elementwise({.groups = copies(i), .size = size(i), .x = sums[i], .out = d_tables[i]}, context);
+    if (args.sparse[i].uses) {
+      const int rows = copies(i) * p.lookups[i].height;
+      FinishSparseGradient(args.sparse[i], args.d_z, d_tables[i], rows, width, context);
+    } else if (sums[i].dtype != d_tables[i].dtype) {
+      Elementwise({.groups = copies(i), .size = size(i), .x = sums[i], .out = d_tables[i]},
+                  context);
+    }
   }
 }
 
