@@ -1,9 +1,10 @@
-"""Biases and masks that Hopper's kernels read in pairs, and gradients that leave a bias fixed."""
+"""Biases and masks that Hopper's kernels read in pairs, and their gradients there."""
 
 import gradients
 import numpy as np
+import pytest
 import support
-from support import BF16, F16, F32, normal
+from support import BF16, F16, F32, KERNELS, normal
 from test_attention_gradients import BOTH, DROPOUT
 from test_padded_attention import B, N, coin_flips, key_masks, lengths, lowest_bias, qkv
 
@@ -54,3 +55,26 @@ def test_results_and_gradients(backend, dtype, head_size, options):
     if backend.is_gpu:
         rows = set(support.kernel_names("attention_backward", dtype))
         assert rows & {"attention_backward_sm90_wide_general"} <= ran
+
+
+@support.cases(
+    ("shape", "head_size", "options"),
+    {
+        "for each head": ((1, N, T, S), 64, DROPOUT),
+        "for all": ((T, S), 64, lengths([T - 1, 0, 17], [15, 65, 131])),
+        "for each score": ((B, N, T, S), 128, {"is_causal": True}),
+        "odd keys": ((B, 1, T, S - 1), 32, {"mask": key_masks(S - 1)[:B, None, None]}),
+    },
+)
+def test_a_learned_bias(backend, shape, head_size, options):
+    args = qkv(F16, tokens=T, key_tokens=shape[-1], head_size=head_size)
+    options = options | {"bias": normal(4, shape, F16)}
+    gradients.check(backend, fb.dot_product_attention, *args, **options)
+
+
+@pytest.mark.gpu
+def test_a_bias_that_many_sequences_share_gets_the_same_bits():
+    args = (normal(seed, (50, 130, 2, 64), F16) for seed in range(3))
+    call = gradients.Backward(fb.dot_product_attention, *args, bias=normal(4, (2, 130, 130), F32))
+    gradients.check(KERNELS, call.function, *call.args, **call.kwargs)
+    gradients.assert_repeatable(KERNELS, call, runs=10)

@@ -1,4 +1,4 @@
-// The gradients of attention's biases and of a traced scale, which the portable kernel gives too.
+// The gradients of attention's biases and of a traced scale, beside those of its inputs.
 //
 // Many items add to one entry of a bias. To keep that deterministic, and memory near the bias's own
 // size, a block has a part of one copy of the gradient to itself, and takes the items that add to
@@ -47,11 +47,18 @@ struct BiasGradients {
                            int key) const {
     float* const head =
         per_score.Group<float>(item.group) + copy * copy_stride + item.head * per_score.head_stride;
+    // Only this thread adds to its entries, so the order is fixed. An atomic spares it the wait.
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < N; i += 2) {
       const int own = row + StripRow(RowHalf(i)), column = key + StripColumn(i);
-      if (own < item.queries && column < item.keys) {
-        head[(item.first + own) * per_score.query_stride + column] += d_scores[i];
+      if (own >= item.queries || column >= item.keys) continue;
+      float* const at = head + (item.first + own) * per_score.query_stride + column;
+      const Vector<float, 2> pair{d_scores[i], column + 1 < item.keys ? d_scores[i + 1] : 0};
+      if (per_score.query_stride % 2 == 0) {
+        AddAtomically(at, pair);
+      } else {
+        atomicAdd(at, pair[0]);
+        if (column + 1 < item.keys) atomicAdd(at + 1, pair[1]);
       }
     }
   }
@@ -97,10 +104,10 @@ struct BiasGradients {
 };
 
 // Lets `run(assignment, gradients)` launch the queries' pass, with what it needs before and after.
+// Copies of a gradient are made only as far as they bring the blocks up to `most_blocks`.
 template <class F>
 void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int tile_rows,
-                    Context& context, F run) {
-  constexpr int kEnoughBlocks = 512;
+                    int most_blocks, Context& context, F run) {
   constexpr int64_t kMostCopiedFloats = 1 << 24;
   const AttentionParams& p = b.forward;
   const PerScore& bias = b.d_bias;
@@ -114,11 +121,11 @@ void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int
     size = int64_t{heads} * p.tokens * p.key_tokens;
     assignment = {groups, heads, CeilDiv(p.tokens, tile_rows), p.groups / groups, p.heads / heads};
     assignment.turns = assignment.shared_groups * assignment.shared_heads;
-    assignment.copies = std::min(CeilDiv(kEnoughBlocks, assignment.Blocks()), assignment.turns);
+    assignment.copies = std::clamp(most_blocks / assignment.Blocks(), 1, assignment.turns);
   } else if (summed) {
     size = p.heads * int64_t{2 * p.reach + 1};
     assignment.copies = std::clamp<int64_t>(kMostCopiedFloats / (groups * size), 1,
-                                            std::min(kEnoughBlocks, assignment.turns));
+                                            std::min(most_blocks, assignment.turns));
   }
   Array copies;
   if (summed) {

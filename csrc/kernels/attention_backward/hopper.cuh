@@ -1,7 +1,7 @@
 // A pass of attention's gradient on Hopper.
 //
-// Needs heads of 16 bits, whose rows are whole units of 16 bytes. It gives no gradient of a bias
-// or of the scale.
+// Needs heads of 16 bits, whose rows are whole units of 16 bytes. Of the biases' gradients, it
+// gives only that of one with an entry for each score.
 //
 // A team's producer warp claims items and streams their tiles with TMA, running ahead into the next
 // item. Each of its consumer warpgroups owns 64 of an item's rows.
@@ -10,6 +10,7 @@
 //   stream ring    two tiles and their queries' values have landed / they are read
 #pragma once
 
+#include "kernels/attention_backward/biases.cuh"
 #include "kernels/attention_backward/hopper_steps.cuh"
 
 namespace fb::attention_backward {
@@ -19,6 +20,8 @@ struct PassArguments {
   Pass pass;
   RowValues offsets, deltas, tops;
   int max_items;
+  Assignment assignment;  // Of the queries' pass, if it has `biases` to add to.
+  BiasGradients biases;
   // After the kernel for short sequences: those that it leaves, and whether there are any.
   Lengths lengths;
   const int* any_left;
@@ -83,13 +86,27 @@ struct PassTeam {
 
   FB_DEVICE void Produce(int worker, int workers) {
     WorkFinder<kRows> finder(p, args.max_items, {args.lengths.least});
-    ForEachItem(finder, worker, workers, p.work_counter, kTileRows, [&](WorkItem item) {
+    auto load = [&](WorkItem item) {
       if (kOwnsKeys && S::kMasks) pass.SkipIfHidden(item);
       LoadOwn(item);
       ForEachTile(item, [&](const WorkItem&, int head, const Mask& masking, int row) {
         LoadStreamed(item, head, row, min(masking.End() - row, kTileRows));
       });
-    });
+    };
+    if (!AddsToBias()) return ForEachItem(finder, worker, workers, p.work_counter, kTileRows, load);
+    WaitForPreviousKernel();
+    const Assignment& assignment = args.assignment;
+    for (int turn = assignment.Copy();; turn += assignment.copies) {
+      const WorkItem item =
+          turn < assignment.turns ? finder.Find(assignment.Item(turn)) : WorkItem{};
+      load(item);
+      if (item.rows == 0) return;
+    }
+  }
+
+  FB_DEVICE bool AddsToBias() const {
+    static_assert(kTeams == 1 || S::kFeatures != Features::kAll, "an Assignment is a block's");
+    return !kOwnsKeys && S::kFeatures == Features::kAll && args.biases.per_score;
   }
 
   FB_DEVICE void LoadOwn(const WorkItem& item) {
@@ -207,6 +224,9 @@ struct PassTeam {
         ScoreGradients(
             weights, d_weights, [&](int i) { return deltas[RowHalf(i)]; }, p, S::kDrops, dropout,
             query, key, false);
+        if (AddsToBias()) {
+          args.biases.AddScores(d_weights, item, args.assignment.Copy(), 16 * warp, key);
+        }
         typename S::Rounded d_scores;
         S::Round(d_weights, d_scores), Pin(d_query);
         cute::warpgroup_arrive();

@@ -116,7 +116,7 @@ struct Block {
 
   // products = an own tile @ the streamed one^T
   FB_DEVICE void Multiply(int which, int stage, float (&products)[kValues]) const {
-#pragma unroll(sizeof(T) == 2 ? 8 : 1)
+#pragma unroll(sizeof(T) == 2 ? 8 : std::is_same_v<Mma, Tf32Mma> ? 4 : 1)
     for (int k = 0; k < kColumns; k += Mma::kDepth) {
       const auto a = Mma::LoadA({shared.own[which], kPitch, true}, row, k);
 #pragma unroll
@@ -129,7 +129,7 @@ struct Block {
 
   // sums += values @ a streamed tile. In float32 the values move up a loop, which keeps it short.
   FB_DEVICE void Sum(float (&values)[kValues], int which, int stage, Sums& sums) const {
-#pragma unroll(sizeof(T) == 2 ? 4 : 1)
+#pragma unroll(sizeof(T) == 2 ? 4 : std::is_same_v<Mma, Tf32Mma> ? 2 : 1)
     for (int k = 0; k < kStreamed; k += Mma::kDepth) {
       const auto a = Mma::FromResults(values);
 #pragma unroll
@@ -272,7 +272,7 @@ void LaunchPortableBlocks(const AttentionBackwardParams& b, Context& context) {
   };
   Pass queries = Pass::OfQueries(b);
   queries.p.descending = false;  // An Assignment counts groups from the first.
-  RunQueriesPass(b, in_turn(queries), B::kRows, context,
+  RunQueriesPass(b, in_turn(queries), B::kRows, 512, context,
                  [&](const Assignment& assignment, const BiasGradients& biases) {
                    launch(queries, false, assignment, biases);
                  });

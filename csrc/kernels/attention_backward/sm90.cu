@@ -26,7 +26,8 @@ template <class Shape>
 bool Accepts(const Params& b, const Gpu&) {
   const AttentionParams& p = b.forward;
   auto maps = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
-  if (b.d_bias || b.d_relative_bias || b.d_traced_scale) return false;
+  const bool is_per_score = b.d_bias.query_stride && b.d_bias.key_stride;
+  if ((b.d_bias && !is_per_score) || b.d_relative_bias || b.d_traced_scale) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns &&
          p.features() <= Shape::kFeatures && maps(p.query, p.key, p.value, p.out, b.d_out) &&
          b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();
@@ -50,10 +51,12 @@ RaggedMap<false> Map(const AttentionParams& p, const Heads& x, int tokens, int h
 // `p` is the Params in `args` whose items the teams take.
 template <class Team>
 void LaunchTeams(typename Team::Arguments& args, AttentionParams& p, bool is_ragged,
-                 Context& context) {
+                 Context& context, int assigned_blocks = 0) {
   args.max_items = p.MaxWorkItems(Team::kRows);
-  const int blocks = std::min(args.max_items, context.gpu().multiprocessors);
-  if (Team::kTeams * blocks < args.max_items && (is_ragged || p.NeedsBalancing())) {
+  const int blocks =
+      assigned_blocks ? assigned_blocks : std::min(args.max_items, context.gpu().multiprocessors);
+  if (!assigned_blocks && Team::kTeams * blocks < args.max_items &&
+      (is_ragged || p.NeedsBalancing())) {
     ClearScratch(context);
   } else {
     p.work_counter = nullptr;
@@ -66,13 +69,16 @@ void LaunchTeams(typename Team::Arguments& args, AttentionParams& p, bool is_rag
 template <class S, int kConsumers, bool kOwnsKeys>
 void LaunchPass(const Pass& pass, PassArguments args, Context& context) {
   const AttentionParams& p = pass.p;
+  if (context.planning()) return;
   args.pass = pass;
   for (int i = 0; i < 2; ++i) {
     args.maps[i] = Map<S>(p, pass.streamed[i], p.key_tokens, p.key_heads);
     args.maps[2 + i] = Map<S>(p, pass.own[i], p.tokens, p.heads);
   }
   args.maps[4] = kOwnsKeys ? args.maps[3] : Map<S>(p, p.out, p.tokens, p.heads);
-  LaunchTeams<PassTeam<S, kConsumers, kOwnsKeys>>(args, args.pass.p, bool(pass.own_mask), context);
+  LaunchTeams<PassTeam<S, kConsumers, kOwnsKeys>>(
+      args, args.pass.p, bool(pass.own_mask), context,
+      !kOwnsKeys && args.biases.per_score ? args.assignment.Blocks() : 0);
 }
 
 template <class S>
@@ -101,12 +107,21 @@ void LaunchShape(const Params& b, Context& context) {
       args.lengths.least = kShortLength + 1;
     }
   }
-  if (context.planning()) return;
   auto launch = [&]<class T, bool kDrops>(T, std::bool_constant<kDrops>) {
     using S = Steps<T, Shape::kColumns, Shape::kFeatures, kDrops>;
-    if constexpr (kShortFirst) LaunchShort<S>(b, any_left, context);
+    if constexpr (kShortFirst) {
+      if (!context.planning()) LaunchShort<S>(b, any_left, context);
+    }
     if (!may_be_long) return;
-    LaunchPass<S, Shape::kConsumers, false>(Pass::OfQueries(b), args, context);
+    Pass queries = Pass::OfQueries(b);
+    if (b.d_bias) queries.p.descending = false;  // An Assignment counts groups from the first.
+    // One wave of an H100. A constant keeps the scratch and the sums the same on every GPU.
+    constexpr int kMostBlocks = 132;
+    RunQueriesPass(b, {}, Shape::kConsumers * kTileRows, kMostBlocks, context,
+                   [&](const Assignment& assignment, const BiasGradients& biases) {
+                     args.assignment = assignment, args.biases = biases;
+                     LaunchPass<S, Shape::kConsumers, false>(queries, args, context);
+                   });
     if (const Pass keys = Pass::OfKeys(b); keys.IsWanted()) {
       LaunchPass<S, Shape::kConsumers, true>(keys, args, context);
     }

@@ -156,10 +156,10 @@ struct Tf32Mma {
   };
   using B = A;
 
+  // Adds half a step, since the instruction drops the lower bits. That is quicker than cvt.rna.
   FB_DEVICE static uint32_t Round(float x) {
-    uint32_t rounded;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
-    return rounded;
+    const float power = __uint_as_float(__float_as_uint(x) & 0xff800000);
+    return __float_as_uint(fmaf(power, 0x1p-11f, x));
   }
 
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
