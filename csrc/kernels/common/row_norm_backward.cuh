@@ -196,6 +196,10 @@ class RowNormBackwardTable {
   static void LaunchBlocks(const Params& p, Context& context) {
     using Shape = RowShape<32, kRowNormWarps, kSize, kCount>;
     if (p.forward.norm.width <= Shape::kColumns) return LaunchShape<Shape, true, 3>(p, context);
+    if constexpr (kSize > 1) {
+      using Wide = RowShape<32, kRowNormWarps, kSize, 2 * kCount>;
+      if (p.forward.norm.width <= Wide::kColumns) return LaunchShape<Wide, true, 2>(p, context);
+    }
     LaunchShape<RowShape<32, kRowNormWarps, kSize, kCount / 2>, false, 4>(p, context);
   }
 

@@ -117,7 +117,10 @@ class RowNormTable {
     } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
       // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
       // 27.3 us at 16,384 x 768, against 28.0 with four.
-      group_blocks = CeilDiv(group_blocks, Shape::kThreads <= 32 && Shape::kCount > 1 ? 2 : 4);
+      const int turns = Shape::kThreads <= 32 && Shape::kCount > 1 ? 2 : 4;
+      // Parameters that load one by one cost more.
+      group_blocks =
+          CeilDiv(group_blocks, Shape::kSize == 1 && p.norm.rows >= 64 * sms ? 8 : turns);
     }
     Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMode, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},

@@ -65,10 +65,10 @@ struct Columns {
   }
   FB_DEVICE bool HasValue(int i) const { return OfVector(i / Shape::kSize) < width; }
 
-  // Values past the width repeat others of the row, which is cheaper than a branch.
+  // Values past the width are zero, or repeat others of the row.
   template <class T>
   FB_DEVICE Segment<T, Shape> Load(const T* array, int row = 0) const {
-    Segment<T, Shape> segment;
+    Segment<T, Shape> segment = {};
     ForEachVector(array, row, [&](int v, const T* at) {
       segment.vectors[v] = *reinterpret_cast<const Vector<T, Shape::kSize>*>(at);
     });
@@ -123,13 +123,18 @@ struct Columns {
   }
 
  private:
-  // Calls `f(v, address)` for each vector, with an address inside the row.
+  // Calls `f(v, address)` for each vector of the row. Those past the width may repeat its last,
+  // which is cheaper than a branch. For single values, constant offsets save more.
   template <class T, class F>
   FB_DEVICE void ForEachVector(T* array, int row, F f) const {
     const unsigned row_stride = Byte<T> && slab_rows ? 32 : width;
     T* const start = array + uint64_t{row_stride} * unsigned(row);
 #pragma unroll
     for (int v = 0; v < Shape::kCount; ++v) {
+      if constexpr (Shape::kSize == 1 && !Byte<T>) {
+        if (OfVector(v) < width) f(v, start + OfVector(0) + v * Shape::kThreads);
+        continue;
+      }
       const unsigned column = min(OfVector(v), width - Shape::kSize);
       // Each slab before this column's also holds all other rows.
       const unsigned other_rows = Byte<T> && slab_rows ? slab_rows - 1 : 0;
