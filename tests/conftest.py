@@ -41,6 +41,7 @@ def pytest_configure(config):
         "gpu: runs on a CUDA GPU, and is skipped where there is none",
         "any_device: runs on the GPU if there is one, and else on the CPU",
         "sanitize: tiny launches for compute-sanitizer to watch",
+        "initcheck: those for its initcheck, which does not see what TMA writes",
         "parity: needs PyTorch and 5 GB of models; see make parity",
     ):
         config.addinivalue_line("markers", marker)

@@ -3,11 +3,14 @@
 Other tests hold the numbers to the rule. These compile no reference, and ask only that the rows
 roughly agree. Each launch is a program of its own, whose results are not filled beforehand, so that
 memcheck sees the ends of its buffers and initcheck what it leaves unwritten.
+
+initcheck does not see what TMA writes, as Hopper's attention and GEMM do, and would report each
+read of it. So it has a test of its own, which leaves the results of such a kernel unread.
 """
 
-import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,12 +68,12 @@ def attend_malformed(kind, dtype=F16):
     return kind(fb.packed_attention, qkv, packed.MALFORMED)
 
 
-def attend_padded(kind, dtype, head_size, per_score=False, **options):
+def attend_padded(kind, dtype, head_size, per_score=False, keys=67, bias_dtype=F32, **options):
     options |= padded.lengths([-INT32_MAX - 1, 9, INT32_MAX], [5, -1, INT32_MAX])
-    options["mask"] = padded.coin_flips(3, *((2, 19) if per_score else (1, 1)), 67)
+    options["mask"] = padded.coin_flips(3, *((2, 19) if per_score else (1, 1)), keys)
     if per_score:
-        options["bias"] = normal(4, (2, 19, 67), F32)
-    args = padded.qkv(dtype, tokens=19, key_tokens=67, heads=2, key_heads=1, head_size=head_size)
+        options["bias"] = normal(4, (2, 19, keys), bias_dtype)
+    args = padded.qkv(dtype, tokens=19, key_tokens=keys, heads=2, key_heads=1, head_size=head_size)
     return kind(fb.dot_product_attention, *args, **options)
 
 
@@ -84,8 +87,8 @@ def normalize_8bit(make, *sizes, **form):
     return Call(fb.layer_norm, *args, **options | form)
 
 
-def embed(kind, width, dtype, **options):
-    tables, _, *parameters = embedding.operands([10, 3], (), width, dtype)
+def embed(kind, width, dtype, height=10, **options):
+    tables, _, *parameters = embedding.operands([height, 3], (), width, dtype)
     return kind(fb.embedding_layer_norm, tables, BAD_IDS, *parameters, **options)
 
 
@@ -158,16 +161,20 @@ CASES = {
     "attention's gradient, bias": case(
         ITS_BACKWARD, attend_padded, Backward, F32, 26, per_score=True, **DROPOUT
     ),
+    "attention's gradient, paired bias": case(
+        ITS_BACKWARD, attend_padded, Backward, F16, 64, per_score=True, keys=66, bias_dtype=F16
+    ),
     "norm, 7": case(NORMS, normalize, Backward, 7, F32, **DROPOUT),
     "norm, 120": case(NORMS, normalize, Backward, 120, F16, **DROPOUT),
     "norm, 264": case(NORMS, normalize, Backward, 264, F16, **DROPOUT),
-    "norm, 3592": case("layer_norm", normalize, Call, 3592, BF16),
+    "norm, 3592": case(NORMS, normalize, Backward, 3592, BF16),
     "8-bit norm": case(
         "layer_norm", normalize_8bit, norms_8bit.skip_norm, [3], 384, FP8, **ROTATED
     ),
     "interleaved norm": case("layer_norm", normalize_8bit, norms_8bit.interleaved, 5, 96, INT8),
     "embedding, 7": case(EMBEDDINGS, embed, Backward, 7, F32),
     "embedding, 264": case(EMBEDDINGS, embed, Backward, 264, F16, **DROPOUT),
+    "embedding with a tall table": case(EMBEDDINGS, embed, Backward, 8, F16, height=1025),
     "embedding to 8 bits": case("embedding", embed, Call, 384, BF16, **ROTATED),
     "linear": case("gemm", linear, Call, 131, 72, 264, F16, activation="gelu"),
     "linear with a norm": case("gemm", linear, Call, 131, 72, 384, F16, with_norm=True),
@@ -189,16 +196,21 @@ CASES = {
 }
 
 
-def programs(case, call):
-    """Yields a name, the rows and the traced call: the registry's choice, then each forced row."""
+def programs(case, call, others=()):
+    """Yields a name, the rows and the traced call: the registry's choice, then each forced row.
+
+    `others` are forced too, in the tables of which no row is.
+    """
+    tables = {kernel.name: kernel.op for kernel in fb.list_kernels()}
     runnable = [
         name
-        for table in sorted({kernel.op for kernel in fb.list_kernels()})
+        for table in sorted(set(tables.values()))
         for name in support.kernel_names(table, call.dtype)
         if table in case.forced or name in case.forced
     ]
     for name in ["default", *runnable]:
-        with contextlib.nullcontext() if name == "default" else fb.force_kernel(name):
+        forced = {tables[row]: row for row in (*others, name) if row in tables}
+        with fb.force_kernel(*forced.values()):
             traced = jax.jit(call).trace(call.arrays)
         try:
             plans = list(_primitive.planned_kernels(traced.jaxpr.jaxpr))
@@ -206,28 +218,64 @@ def programs(case, call):
             if "cannot run" in str(error):
                 continue
             raise
-        yield name, {row for _, rows, _ in plans for row in rows}, traced
+        yield name, [row for _, rows, _ in plans for row in rows], traced
+
+
+def disagreements(case, name, found, expected):
+    def parts(result):
+        leaves = jax.tree.leaves(jax.device_get(result), lambda x: isinstance(x, fb.Quantized))
+        return [case.view(oracles.wide(part)) for part in leaves]
+
+    for index, (part, answer) in enumerate(zip(parts(found), parts(expected), strict=True)):
+        # Two steps of fp8.
+        bound = np.abs(answer).max(initial=0, where=np.isfinite(answer)) / 4
+        yield from support.complaints(f"{name}, result {index}", part, answer, bound)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
 @support.cases("case", CASES)
 def test_the_rows_agree(case):
-    call, results = case.make(), {}
+    call = case.make()
     if not support.kernel_names("gemm", call.dtype):
         pytest.skip(f"this GPU has no {call.dtype} kernels")
-    for name, _, traced in programs(case, call):
-        found = jax.device_get(traced.lower().compile()(call.arrays))
-        parts = jax.tree.leaves(found, lambda x: isinstance(x, fb.Quantized))
-        results[name] = [case.view(oracles.wide(part)) for part in parts]
-    expected, failures = results.pop("default"), []
+    results = {name: x.lower().compile()(call.arrays) for name, _, x in programs(case, call)}
+    expected = results.pop("default")
     assert results, "no row could be forced"
-    for name, parts in results.items():
-        for index, (part, answer) in enumerate(zip(parts, expected, strict=True)):
-            # Two steps of fp8.
-            bound = np.abs(answer).max(initial=0, where=np.isfinite(answer)) / 4
-            failures += support.complaints(f"{name}, result {index}", part, answer, bound)
-    support.fail_on(failures, call)
+    failures = (disagreements(case, name, found, expected) for name, found in results.items())
+    support.fail_on(itertools.chain(*failures), call)
+
+
+def stores_by_tma(row):
+    return row.startswith(("attention_sm90", "gemm_sm90"))
+
+
+def unread_programs(case, call):
+    """The programs in which no kernel follows one that stores by TMA."""
+    generation = "sm80" if "attention_sm80" in support.kernel_names("attention") else "sm75"
+    for _, rows, traced in programs(
+        case, call, [f"attention_{generation}", f"gemm_{generation}_64x64"]
+    ):
+        if not any(map(stores_by_tma, rows[:-1])):
+            yield rows, traced
+
+
+# With malformed offsets, some rows are never written.
+WELL_FORMED = {name: case for name, case in CASES.items() if "malformed" not in name}
+
+
+@pytest.mark.gpu
+@pytest.mark.initcheck
+@support.cases("case", WELL_FORMED)
+def test_the_rows_give_the_same_twice(case):
+    call = case.make()
+    if not support.kernel_names("gemm", call.dtype):
+        pytest.skip(f"this GPU has no {call.dtype} kernels")
+    for rows, traced in unread_programs(case, call):
+        program = traced.lower().compile()
+        first, second = (jax.block_until_ready(program(call.arrays)) for _ in range(2))
+        if not stores_by_tma(rows[-1]):
+            support.fail_on(disagreements(case, str(rows), first, second), call)
 
 
 @support.needs_extension
@@ -235,7 +283,7 @@ def test_the_cases_reach_every_row():
     """Every row that this GPU runs. Without one, the plans are for an H100, which runs them all."""
     tables = {kernel.op for kernel in fb.list_kernels()}
     missing = {name for table in tables for name in support.kernel_names(table)}
-    for case in CASES.values():
-        for _, rows, _ in programs(case, case.make()):
-            missing -= rows
+    for case in WELL_FORMED.values():
+        for rows, _ in unread_programs(case, case.make()):
+            missing -= set(rows)
     assert not missing, f"add a case that runs {sorted(missing)}"

@@ -60,8 +60,8 @@ struct Block {
   static constexpr bool kInteger = Byte<T>;
   static constexpr int kConsumerWarps = 4 * kConsumers, kTransposers = kInteger ? 2 : 0;
   static constexpr int kSummedStages = kInteger ? 2 : kStages;
-  static constexpr int kStarted = kConsumers;  // The named barrier after the consumers' own.
-  static constexpr int kStarting = 32 * (kConsumerWarps + kTransposers + 1);
+  // The named barriers after the consumers' own. Each has one instruction that waits for it.
+  static constexpr int kStartsConsumers = kConsumers, kStartsTransposers = kConsumers + 1;
   // Only whole warpgroups can hand their registers to others.
   static constexpr bool kLendsRegisters = kConsumers > 1 || kInteger;
   static constexpr int kThreads = kConsumers * kWarpgroup + (kLendsRegisters ? kWarpgroup : 32);
@@ -116,7 +116,8 @@ struct Block {
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
-    Arrive(kStarted, kStarting);
+    Arrive(kStartsConsumers, 32 * (kConsumerWarps + 1));
+    if (kInteger) Arrive(kStartsTransposers, 32 * (kTransposers + 1));
 
     ForEachItem(finder, blockIdx.x, gridDim.x, p.work_counter, kKeys,
                 [&](const WorkItem& item) { LoadItem(item); });
@@ -170,7 +171,7 @@ struct Block {
 
   // Each transposer takes every other 16 columns.
   FB_DEVICE void Transpose(int transposer) {
-    Sync(kStarted, kStarting);
+    Sync(kStartsTransposers, 32 * (kTransposers + 1));
     for (;; query_at.Advance()) {
       shared.queries.AwaitFull(query_at);
       const WorkItem item = shared.items[query_at.stage];
@@ -199,7 +200,7 @@ struct Block {
   }
 
   FB_DEVICE void Consume(int warp) {
-    Sync(kStarted, kStarting);
+    Sync(kStartsConsumers, 32 * (kConsumerWarps + 1));
     GroupScales<T> scales;
     for (;; query_at.Advance()) {
       shared.queries.AwaitFull(query_at);
