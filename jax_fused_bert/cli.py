@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 import jax_fused_bert as fb
 from jax_fused_bert import atomic, registry
+from jax_fused_bert.interruption import Interruption
 
 _NAME = "jax-fused-bert"
 # Bytes that are not UTF-8, as surrogateescape marks them, and the zeros that UTF-16 is full of.
@@ -61,8 +62,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # As an exception, it removes the unfinished output on its way out.
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options.run(options)
     except (OSError, ValueError, TypeError, ImportError) as error:
@@ -70,8 +69,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     return 0
 
 
@@ -84,6 +81,7 @@ def _embed(options: argparse.Namespace) -> None:
         source = sys.stdin.buffer if piped else stack.enter_context(open(options.file, "rb"))
         if output.exists() and os.path.samestat(os.fstat(source.fileno()), output.stat()):
             raise ValueError(f"{options.output} is the input, which the output would replace.")
+        interruption = stack.enter_context(Interruption())
         stage = stack.enter_context(atomic.staging(output.parent))
         encoder = fb.TextEncoder(
             options.model,
@@ -99,7 +97,7 @@ def _embed(options: argparse.Namespace) -> None:
             normalize_embeddings=options.normalize,
             show_progress_bar=sys.stderr.isatty(),
         )
-        _write_rows(stage / output.name, batches, encoder.dimension)
+        _write_rows(stage / output.name, interruption.watch(batches), encoder.dimension)
 
 
 def _lines(source: BinaryIO, name: str) -> Iterator[str]:

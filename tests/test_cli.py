@@ -116,6 +116,21 @@ def test_an_interrupted_run_leaves_the_earlier_output(tmp_path, number):
     assert_untouched(tmp_path)
 
 
+def test_a_signal_that_arrives_in_a_finaliser_is_not_lost(embed, tmp_path, monkeypatch):
+    class Signalling:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def lines(*_):
+        Signalling()
+        yield "a"
+
+    monkeypatch.setattr(cli, "_lines", lines)
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        embed(b"a\n")
+    assert_untouched(tmp_path)
+
+
 def test_a_model_that_does_not_load(embed, tmp_path, capsys):
     models.write_json(tmp_path / "model" / "config.json", {"model_type": "t5"})
     assert embed(b"a\n") == 1
