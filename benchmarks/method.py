@@ -16,6 +16,8 @@ PROFILED_RUNS = 3
 
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.04
+# One call that takes so long is sample enough.
+_SLOW_SECONDS = 0.3
 # A GPU at its power limit slows as it heats, so every contender starts from rest.
 _REST_SECONDS = 0.5
 
@@ -90,6 +92,7 @@ def wall_microseconds(
         return (time.perf_counter() - start) / calls
 
     time.sleep(patience**2 * _REST_SECONDS)
-    seconds_each(2)
+    if seconds_each(2) > patience * _SLOW_SECONDS:
+        return 1e6 * seconds_each(1)
     calls = min(max(round(patience * _SAMPLE_SECONDS / seconds_each(2)), 3), 100)
     return 1e6 * statistics.median(seconds_each(calls) for _ in range(_SAMPLES))

@@ -74,9 +74,10 @@ def _summarise(rows: list[Row]) -> None:
         ratios[f"{kind}, {row['pass']}"].append(row["ratio"])
         if row["way"] != "eager":
             ratios["all that are jitted"].append(row["ratio"])
-    print(f"\n{'':<32} {'calls':>5} {'geometric mean':>15} {'worst':>6}")
+    print(f"\n{'':<32} {'calls':>5} {'geometric mean':>15} {'median':>7} {'worst':>6}")
     for kind, x in sorted(ratios.items()):
-        print(f"{kind:<32} {len(x):5} {statistics.geometric_mean(x):15.2f} {x[0]:6.2f}")
+        mean, median = statistics.geometric_mean(x), statistics.median(x)
+        print(f"{kind:<32} {len(x):5} {mean:15.2f} {median:7.2f} {x[0]:6.2f}")
     slow = (row for row in timed if row["ratio"] < 1 / 1.15)
     print("\nOver 15% slower than the peer:", *map(_line, slow), sep="\n")
 

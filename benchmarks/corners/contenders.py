@@ -260,7 +260,8 @@ def model(dtype: str, batch: Batch, size: Size, call: str) -> Pair:
     bert = dataclasses.replace(ours.model_of(case), dtype=np.dtype(dtype))
     if eight_bits := call in ("int8", "fp8"):
         bert = jax.jit(fb.Bert.quantize, static_argnums=1)(bert, call)
-    ids = batch.pad(case.input_ids())
+    # Padding has ids that differ too, since XLA's 16-bit scatter takes seconds on one that repeats.
+    ids = data.ids(batch.mask.size, cases.VOCABULARY).reshape(batch.mask.shape)
     layer = functools.partial(jax_peers.encoder_layer, heads=size.heads)
 
     def packed(ids: jax.Array, bert: fb.Bert, offsets: jax.Array) -> jax.Array:

@@ -74,7 +74,7 @@ class Trial:
             self.programs = [pool.submit(self._warmed, x) for x in self.contenders]
             return
         out = jax.eval_shape(*(peer := self.contenders[1]))
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((peer[1:], out)))
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((peer.examples, out)))
         self.repeats = min(max(_BYTES_TO_REPEAT // size, 1), _MOST_REPEATS)
         self.programs = [pool.submit(self._lower(x).compile, options) for x in self.contenders]
         if pair.alike:
