@@ -1,8 +1,12 @@
 """Large products that go to XLA, or that are padded to whole units first."""
 
+import contextlib
+import functools
+
 import gradients
 import jax
 import pytest
+import stand_in
 import support
 import support_8bit
 import test_8bit_gemm as gemm_8bit
@@ -20,10 +24,18 @@ pytestmark = support.needs_extension
 @pytest.fixture
 def all_are_large(monkeypatch):
     """Spares the oracles the real sizes. What was traced under it must not outlive it."""
-    monkeypatch.setattr(products, "_LARGE", 1)
+    monkeypatch.setattr(products, "_SIZEABLE", 1)
+    monkeypatch.setattr(products, "_LEAST_COMPOSED_WIDTH", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def routed(backend):
+    """Takes the CPU by the GPU's routes too, unless it is there to give the yardstick."""
+    with contextlib.nullcontext() if backend.is_gpu else stand_in.enabled():
+        yield
 
 
 def routes(function, *args):
@@ -52,10 +64,12 @@ def test_rows_that_vmap_adds_count_towards_the_size():
     assert routes(by_row, *shaped(F32, (65536, 128), (128, 128))) == [("linear", "xla")]
 
 
-def test_large_products_of_odd_sizes_take_the_kernels_of_even_ones():
-    odd, even = (shaped(F16, (4096, size), (size, size)) for size in (769, 776))
-    for op in (fb.linear, fb.gemm):
-        assert routes(op, *odd) == routes(op, *even)
+def test_only_what_has_something_to_fuse_stays_with_the_kernels_at_odd_or_great_sizes():
+    fused = functools.partial(fb.linear, activation="gelu")
+    odd, even, deep = (shaped(F16, (4096, size), (size, size)) for size in (769, 776, 2048))
+    assert routes(fb.linear, *odd) == routes(fb.linear, *deep) == [("linear", "xla")]
+    assert routes(fused, *odd) == routes(fused, *even) == routes(fb.linear, *even)
+    assert routes(fused, *deep) == routes(fused, *even) != [("linear", "xla")]
 
 
 @pytest.mark.usefixtures("all_are_large")
@@ -64,17 +78,31 @@ class TestWithTheSameResults:
         ("dtype", "options"),
         {
             "padded": (F16, {"activation": "gelu"}),
-            "padded with a norm": (BF16, post_norm(70, 77, BF16)),
+            "plain": (BF16, {}),
+            "with a norm": (BF16, post_norm(70, 77, BF16)),
             "to float32": (F16, {"out_dtype": F32}),
             "float32": (F32, post_norm(70, 77, F32) | {"activation": "tanh"}),
         },
     )
+    @pytest.mark.usefixtures("routed")
     def test_linear(self, backend, dtype, options):
         gradients.check(backend, fb.linear, *layer(70, 37, 77, dtype), tables=(), **options)
 
+    @support.cases(
+        "options", {"activation": {"activation": "gelu"}, "norm": post_norm(70, 72, F16)}
+    )
+    def test_a_kernel_s_gradient_of_what_xla_saved(self, backend, options):
+        args, options = layer(70, 40, 72, F16), options | {"out_dtype": F32}
+        gradients.check(backend, fb.linear, *args, tables=(), **options)
+        call = gradients.Backward(fb.linear, *args, **options)
+        forward, backward = routes(call, call.arrays)
+        assert forward == ("linear", "xla") and "xla" not in backward
+
     @pytest.mark.parametrize("transposes", TRANSPOSES, ids=str)
+    @pytest.mark.usefixtures("routed")
     def test_gemm(self, backend, transposes):
         args, options = product(21, 37, 13, F16, transposes, [(2,), ()])
+        gradients.check(backend, fb.gemm, *args, tables=(), **options)
         backend.check(fb.gemm, *args, support.normal(2, (21, 13), F16), beta=0.5, **options)
 
     def test_8_bits(self, backend):
@@ -83,7 +111,7 @@ class TestWithTheSameResults:
     def test_sizes_that_differ_are_refused_though_they_would_pad_alike(self):
         x, weight, _ = layer(4, 37, 8, F16)
         with pytest.raises(ValueError, match=r"weight must have shape \[in=36, out\]"):
-            fb.linear(x[:, :36], weight)
+            fb.linear(x[:, :36], weight, activation="relu")
 
     @support.cases(
         ("case", "op"),

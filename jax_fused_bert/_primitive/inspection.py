@@ -15,7 +15,7 @@ def planned_kernels(jaxpr: core.Jaxpr) -> Iterator[tuple[str, tuple[str, ...], s
             avals = [x.aval for x in equation.invars]
             name = op.name + "_backward" * (equation.primitive is op.vjp_p)
             try:
-                if op.is_left_to_xla(avals, **equation.params):
+                if op.xla_signature(avals, **equation.params):
                     yield name, ("xla",), ""
                 elif call := op.custom_call(avals, **equation.params):
                     yield name, call.plan(call.pieces()).kernels, ""

@@ -78,6 +78,15 @@ class Arguments(NamedTuple):
         return self.directions[:index] + self.directions[index + 1 :]
 
 
+class Site(NamedTuple):
+    """The types of a call's operands and first result, and its part in a gradient."""
+
+    operands: Arrays
+    out: jax.ShapeDtypeStruct
+    saves: bool
+    is_backward: bool
+
+
 class Op:
     """A fused op: its custom call on CUDA, and its reference everywhere else.
 
@@ -88,8 +97,8 @@ class Op:
       backward: `backward(operands, cotangents, **options)`, for a reference with no reverse mode.
       backward_handler: Whether the extension has the handler `<name>_backward`.
       summed: The operands, besides parameters, whose gradients that handler sums over groups.
-      leaves_to_xla: `leaves_to_xla(operands, out, **options)` says, from the types of the operands
-        and the first result, whether the reference is faster on CUDA too.
+      for_xla: `for_xla(site, **options)` gives None, or if the reference is faster on CUDA too,
+        further options for it. It must then give what the op saves.
     """
 
     def __init__(
@@ -100,9 +109,9 @@ class Op:
         *,
         backward_handler: bool = False,
         summed: Collection[str] = (),
-        leaves_to_xla: Callable[..., bool] | None = None,
+        for_xla: Callable[..., dict[str, Any] | None] | None = None,
     ):
-        self._leaves_to_xla = leaves_to_xla
+        self._for_xla = for_xla
         self.name, self.reference, self.backward, self.summed = name, reference, backward, summed
         self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
         for primitive in [self.forward_p, self.vjp_p][: 1 + backward_handler]:
@@ -127,7 +136,7 @@ class Op:
           operands: Each operand's array, or None to leave it out, and its axes.
           results: Each result's dtype, or None to leave it out, and its axes.
           saves: Likewise, what the backward handler needs from the forward one: some of `results`,
-            and others that are computed only under differentiation. The reference knows none.
+            and others that are computed only under differentiation. The reference reads none.
           caller: The function that errors name, if not the op.
           use_kernels: If false, the reference runs on CUDA too.
           numbered: The axes of the operand `NUMBER`, if there is to be one. It counts its entries
@@ -315,16 +324,20 @@ class Op:
 
         return lowering.lower_function(evaluate, ctx, *values)
 
-    def is_left_to_xla(self, avals: Sequence[Any], signature: Signature, of: Derivative) -> bool:
-        """Whether a call that a handler could run is faster without."""
-        if self._leaves_to_xla is None or signature.forced_kernels or of.directions:
-            return False
+    def xla_signature(
+        self, avals: Sequence[Any], signature: Signature, of: Derivative
+    ) -> Signature | None:
+        """What the reference runs with, if that is faster here than the handler."""
+        if self._for_xla is None or signature.forced_kernels or of.directions:
+            return None
         operands = Arguments.unflatten(avals, signature, of).operands
         (_, axes, dtype), *_ = signature.result_items
-        if of.wrt and not signature.saved_items:
-            dtype = avals[0].dtype  # Such a gradient does not depend on how the result was made.
         out = jax.ShapeDtypeStruct(signature.full_shape(axes, operands), dtype)
-        return self._leaves_to_xla(operands, out, **signature.options)
+        saves = any(name in signature.results for name, *_ in signature.saved_items)
+        options = self._for_xla(Site(operands, out, saves, bool(of.wrt)), **signature.options)
+        if options is None:
+            return None
+        return signature._replace(option_items=(*signature.option_items, *options.items()))
 
     def custom_call(
         self, avals: Sequence[Any], signature: Signature, of: Derivative
@@ -336,8 +349,6 @@ class Op:
             shapes += [operands[name].shape for name in signature.without_saved().operands]
         if of.directions or not signature.use_kernels or any(0 in shape for shape in shapes):
             return None
-        if self.is_left_to_xla(avals, signature, of):
-            return None
         if of.wrt:
             return BackwardCall(self.name, signature, operands, of.cotangents, of.wrt, self.summed)
         return CustomCall(self.name, signature, operands)
@@ -346,7 +357,9 @@ class Op:
         self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
     ) -> list[Any]:
         """The lowering rule on CUDA of the primitives in `OPS`."""
-        if call := self.custom_call(ctx.avals_in, signature, of):
+        if faster := self.xla_signature(ctx.avals_in, signature, of):
+            signature = faster
+        elif call := self.custom_call(ctx.avals_in, signature, of):
             try:
                 return lowering.lower_custom_call(call, ctx, *values)
             except NoKernelError as error:

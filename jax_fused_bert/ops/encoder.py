@@ -119,7 +119,8 @@ def _op_by_op(operands: Arrays, options: dict[str, Any]) -> jax.Array:
 
     def one_group(*arrays: jax.Array) -> jax.Array:
         own = operands | dict(zip(names, arrays, strict=True))
-        return _reference(own, unroll=True, **options)["out"]
+        # On a GPU a loop's copies of the activations cost much, and on a CPU compiling does.
+        return _reference(own, unroll=jax.default_backend() == "gpu", **options)["out"]
 
     signature = ",".join(axes[name] for name in names) + "->(t,w)"
     return jnp.vectorize(one_group, signature=signature)(*map(operands.get, names))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert._primitive import Arrays, Op
+from jax_fused_bert._primitive import Arrays, Op, Site
 from jax_fused_bert.ops import inputs, products
 from jax_fused_bert.ops.attention.packed import attend_packed, length_hint
 from jax_fused_bert.ops.dropout import seed_key
@@ -201,11 +201,11 @@ def _reference(
     return results
 
 
-def _suits_xla(operands: Arrays, out: Any, **_: Any) -> bool:
-    return "operand" not in operands and products.is_composed(out)
+def _for_xla(site: Site, **_: Any) -> dict[str, Any] | None:
+    return {} if "operand" not in site.operands and products.is_composed(site.out) else None
 
 
-_encoder_layer = Op("encoder_layer", _reference, leaves_to_xla=_suits_xla)
+_encoder_layer = Op("encoder_layer", _reference, for_xla=_for_xla)
 
 
 def encoder_layer(

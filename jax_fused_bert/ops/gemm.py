@@ -1,6 +1,7 @@
 """Matrix products with fused epilogues: `linear` for layers, and the general `gemm`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert import quantization
-from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.ops import checks, inputs, products
-from jax_fused_bert.ops.layer_norm import layer_norm, normalize, per_row
+from jax_fused_bert._primitive import Arrays, Op, Site
+from jax_fused_bert.ops import checks, inputs
+from jax_fused_bert.ops.layer_norm import normalize, per_row
 from jax_fused_bert.ops.numerics import allows_tf32, contract, wide_dtype, widen
 from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.ops.products import Product
 from jax_fused_bert.quantization import Quantized
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -25,10 +27,12 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def _product(operands: Arrays, a: str, b: str, subscripts: str, tf32: bool) -> jax.Array:
+def _product(
+    operands: Arrays, a: str, b: str, subscripts: str, tf32: bool, rounded: bool = False
+) -> jax.Array:
     """The wide product of two operands. 8-bit ones both have the summed axis last."""
     if f"{a}_scale" not in operands:
-        return contract(subscripts, operands[a], operands[b], tf32)
+        return widen(contract(subscripts, operands[a], operands[b], tf32, rounded))
     # Any precision of a float32 product holds 8-bit values exactly.
     rows, columns = (operands[name].astype(jnp.float32) for name in (a, b))
     y = quantization.decode(contract("...k,nk->...n", rows, columns, True), operands[f"{a}_scale"])
@@ -36,18 +40,26 @@ def _product(operands: Arrays, a: str, b: str, subscripts: str, tf32: bool) -> j
 
 
 def _linear_reference(
-    operands: Arrays, *, activation: str, epsilon: float, tf32: bool, **output: Any
+    operands: Arrays, *, activation: str, epsilon: float, tf32: bool, xla: str = "", **output: Any
 ) -> Arrays:
-    y = _product(operands, "x", "weight", "...k,kn->...n", tf32)
+    """`xla` is set on a GPU: the product is "wide", "rounded", or "biased" within cuBLAS."""
+    if xla == "biased":
+        x = operands["x"]
+        # XLA folds the bias into a product only if that has two axes, and the same dtype.
+        y = contract("mk,kn->mn", x.reshape(-1, x.shape[-1]), operands["weight"], tf32, True)
+        return {"out": (y + per_row(operands["bias"], y)).reshape(*x.shape[:-1], -1)}
+    y = _product(operands, "x", "weight", "...k,kn->...n", tf32, rounded=xla == "rounded")
+    saved = {"activated": y}
     if "bias" in operands:
         y += per_row(operands["bias"], y)
     if activation != "none":
-        y = ACTIVATIONS[activation](y)
+        saved["slopes"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])[1]
+        y = saved["activated"] = ACTIVATIONS[activation](y)
     if "residual" in operands:
         y += widen(operands["residual"])
     if "gamma" in operands:
         y = normalize(y, operands["gamma"], operands["beta"], epsilon)
-    return finish(y, operands, **output)
+    return finish(y, operands, **output) | (saved if xla else {})
 
 
 def _gemm_subscripts(transpose_a: bool, transpose_b: bool) -> tuple[str, str, str]:
@@ -66,10 +78,16 @@ def _scale_and_add(y: jax.Array, operands: Arrays) -> jax.Array:
 
 
 def _gemm_reference(
-    operands: Arrays, *, transpose_a: bool, transpose_b: bool, tf32: bool, **output: Any
+    operands: Arrays,
+    *,
+    transpose_a: bool,
+    transpose_b: bool,
+    tf32: bool,
+    rounded: bool = False,
+    **output: Any,
 ) -> Arrays:
     subscripts = "{},{}->{}".format(*_gemm_subscripts(transpose_a, transpose_b))
-    y = _scale_and_add(_product(operands, "a", "b", subscripts, tf32), operands)
+    y = _scale_and_add(_product(operands, "a", "b", subscripts, tf32, rounded), operands)
     return finish(y, operands, **output)
 
 
@@ -79,23 +97,41 @@ def _gemm_backward(operands: Arrays, cotangents: Arrays, *, tf32: bool, **transp
     y, d_out = _product(operands, "a", "b", f"{a},{b}->{out}", tf32), cotangents["out"]
     others = {name: x for name, x in operands.items() if name not in ("a", "b")}
     (found,) = jax.vjp(functools.partial(_scale_and_add, y), others)[1](d_out.astype(y.dtype))
+    rounded = "alpha" not in operands and d_out.dtype == operands["a"].dtype
     for name, other, subscripts in [("a", "b", f"{b},{out}->{a}"), ("b", "a", f"{a},{out}->{b}")]:
-        product = contract(subscripts, operands[other], d_out, tf32)
+        product = contract(subscripts, operands[other], d_out, tf32, rounded)
         found[name] = (operands.get("alpha", 1) * product).astype(operands[name].dtype)
     return found
 
 
-def _linear_suits_xla(operands: Arrays, out: Any, **_: Any) -> bool:
-    return products.leaves_to_xla(operands["x"], operands["x"].shape[-1], out)
+def _sizes(site: Site, a: str, depth_axis: int = -1) -> Product:
+    *rows, width = site.out.shape
+    operand = site.operands[a]
+    return Product(math.prod(rows), operand.shape[depth_axis], width, operand.dtype)
 
 
-def _gemm_suits_xla(operands: Arrays, out: Any, *, transpose_a: bool, **_: Any) -> bool:
-    a = operands["a"]
-    return products.leaves_to_xla(a, a.shape[-2 if transpose_a else -1], out, transpose_a)
+def _linear_for_xla(site: Site, *, activation: str, **_: Any) -> dict[str, Any] | None:
+    product, training = _sizes(site, "x"), site.saves or site.is_backward
+    is_plain = activation == "none" and not {"residual", "gamma"} & site.operands.keys()
+    # A gradient's products have the operands' dtype, whatever that of the result.
+    dtype = product.dtype if site.is_backward else site.out.dtype
+    if not product.suits_xla(dtype, is_plain=is_plain, training=training):
+        return None
+    if dtype != product.dtype or not (is_plain or training):
+        return {"xla": "wide"}
+    return {"xla": "biased" if "bias" in site.operands and not training else "rounded"}
 
 
-_linear = Op("linear", _linear_reference, backward_handler=True, leaves_to_xla=_linear_suits_xla)
-_gemm = Op("gemm", _gemm_reference, _gemm_backward, leaves_to_xla=_gemm_suits_xla)
+def _gemm_for_xla(site: Site, *, transpose_a: bool, **_: Any) -> dict[str, Any] | None:
+    product = _sizes(site, "a", -2 if transpose_a else -1)
+    is_plain = not {"alpha", "c"} & site.operands.keys()
+    if not product.suits_xla(site.out.dtype, is_plain=is_plain, transposed=transpose_a):
+        return None
+    return {"rounded": is_plain and site.out.dtype == product.dtype}
+
+
+_linear = Op("linear", _linear_reference, backward_handler=True, for_xla=_linear_for_xla)
+_gemm = Op("gemm", _gemm_reference, _gemm_backward, for_xla=_gemm_for_xla)
 
 
 def _summed_axis_last(
@@ -168,11 +204,12 @@ def linear(
         if not isinstance(norm, list | tuple) or len(norm) != 2:
             raise TypeError(f"{op}: norm must be a pair (gamma, beta), got {norm!r}.")
         gamma, beta = checks.floating(op, "gamma", norm[0]), checks.floating(op, "beta", norm[1])
-    units = products.units(x, weight, output, x.shape[-1] if x.ndim else 0, ("in", "out"))
-    if norm is not None and units and weight.shape[-1] % units.get("out", 1):
-        # The norm would count the padding. Its input stays in float32, as in a fused kernel.
-        y = linear(x, weight, bias, activation=activation, residual=residual, out_dtype=jnp.float32)
-        return layer_norm(y, *norm, epsilon=epsilon, out_dtype=output.float_dtype)
+    units = {}
+    # A norm would count the padding, and a plain product is left to XLA, which pads for itself.
+    is_fused = activation or residual is not None or isinstance(x, Quantized) or output.eight_bits
+    if is_fused and norm is None and x.ndim and weight.ndim:
+        product = Product(math.prod(x.shape[:-1]), x.shape[-1], weight.shape[-1], x.dtype)
+        units = product.units(output, "in", "out")
     results = _linear(
         {
             **inputs.by_row("x", x, "... in"),
@@ -256,7 +293,6 @@ def gemm(
     # With one b for all, the rows of a make a single tall matrix and can be sharded.
     tall = not transpose_a and b.ndim == 2 and (c is None or c.shape[:-2] == a.shape[:-2])
     rows = "..." if tall else "* m"
-    depth, contiguous = (a.shape[-2], ("m", "k", "n")) if transpose_a else (a.shape[-1], ("k", "n"))
     results = _gemm(
         {
             **inputs.by_row("a", a, "* k m" if transpose_a else f"{rows} k"),
@@ -267,7 +303,6 @@ def gemm(
             **output.operands,
         },
         output.results(f"{rows} n"),
-        units=products.units(a, b, output, depth, contiguous),
         transpose_a=bool(transpose_a),
         transpose_b=bool(transpose_b),
         tf32=allows_tf32(),

@@ -31,9 +31,10 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(wide_dtype(x.dtype))
 
 
-def contract(subscripts: str, a: jax.Array, b: jax.Array, tf32: bool) -> jax.Array:
-    """An einsum with a wide result."""
+def contract(
+    subscripts: str, a: jax.Array, b: jax.Array, tf32: bool, rounded: bool = False
+) -> jax.Array:
+    """An einsum with wide sums. Its result is wide too, unless it is `rounded` like `a`."""
+    dtype = a.dtype if rounded else wide_dtype(a.dtype)
     precision = "default" if tf32 or a.dtype.itemsize < 4 else "highest"
-    return jnp.einsum(
-        subscripts, a, b, precision=precision, preferred_element_type=wide_dtype(a.dtype)
-    )
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)

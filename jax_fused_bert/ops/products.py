@@ -1,56 +1,72 @@
-"""Which large products are faster some other way than straight through our kernels.
+"""Which products are faster some other way than straight through our kernels.
 
-Our fastest kernels take 8 or 16 bits, and rows that are whole units of 16 bytes. Small products
-stay with the portable ones, which fuse everything into one launch.
+Our fastest kernels take 8 or 16 bits, and rows that are whole units of 16 bytes. The limits here
+come from `benchmarks.corners` on an H100.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jax_fused_bert._primitive import forced_kernels
 from jax_fused_bert.ops.output import Output
 
-_UNIT_BYTES, _NARROWEST_TILE = 16, 64
-# In multiplications. On an H100, XLA's own product is faster from about there.
-_LARGE = 1 << 28
-# Our kernels split a product's depth at most four ways, and XLA's as often as it takes.
-_DEEP = 4096
+_UNIT_BYTES = 16
+# In multiplications. Below the first, a launch is all that any way costs.
+_SIZEABLE, _LARGE = 1 << 21, 1 << 30
+# A tile has at least so many rows and columns, however few the product has.
+_LEAST_EXTENT = 16
+# From this depth, cuBLAS's wider tiles gain 5 to 15% on large products.
+_DEEP = 1024
+# Such a weight takes longer to move than to multiply by few rows, and cuBLAS moves it faster.
+_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 1024
+_LEAST_COMPOSED_WIDTH = 256
 
 
-def _are_known(sizes: tuple[Any, ...]) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+class Product(NamedTuple):
+    """The sizes of `[rows, depth] @ [depth, width]`, and the dtype of its operands."""
 
+    rows: Any
+    depth: Any
+    width: Any
+    dtype: Any
 
-def _is_large(*sizes: Any) -> bool:
-    return _are_known(sizes) and math.prod(sizes) >= _LARGE
+    def _has(self, multiplications: int) -> bool:
+        sizes = self.rows, self.depth, self.width
+        if not all(isinstance(size, int) and size for size in sizes):
+            return False
+        return math.prod(max(size, _LEAST_EXTENT) for size in sizes) >= multiplications
 
+    def suits_xla(
+        self, out_dtype: Any, *, is_plain: bool, transposed: bool = False, training: bool = False
+    ) -> bool:
+        """Whether XLA's product, and its fusion of the rest, is the faster way.
 
-def leaves_to_xla(a: Any, depth: int, out: Any, transposed: bool = False) -> bool:
-    """Whether XLA's product, followed by its fusion of the rest, is the faster way to `out`."""
-    if a.dtype.itemsize == 1 or out.dtype.itemsize == 1:
-        return False
-    if not _is_large(depth, *out.shape):
-        return False
-    return jnp.float32 in (a.dtype, out.dtype) or (transposed and depth >= _DEEP)
+        One that `is_plain` has nothing to fuse but a bias.
+        """
+        if 1 in (self.dtype.itemsize, out_dtype.itemsize) or not self._has(_SIZEABLE):
+            return False
+        is_odd = any(size * 2 % _UNIT_BYTES for size in (self.depth, self.width))
+        if is_odd or jnp.float32 in (self.dtype, out_dtype):
+            return True
+        has_few_rows = self.rows <= (_FEW_ROWS_TO_TRAIN if training else _FEW_ROWS)
+        if has_few_rows and self.depth * self.width >= _HEAVY_WEIGHT:
+            return True
+        return is_plain and (transposed or (self.depth >= _DEEP and self._has(_LARGE)))
+
+    def units(self, out: Output, depth_axis: str, width_axis: str) -> dict[str, int]:
+        """What to pad its axes to, so that our kernels can fuse its epilogue.
+
+        The columns of an 8-bit result stay as they are.
+        """
+        if self.dtype.itemsize > 2 or forced_kernels.value or not self._has(_SIZEABLE):
+            return {}
+        columns = {} if out.eight_bits else {width_axis: _UNIT_BYTES // 2}
+        return {depth_axis: _UNIT_BYTES // self.dtype.itemsize} | columns
 
 
 def is_composed(x: Any) -> bool:
     """Whether layers on the tokens `x` run op by op, so that XLA gets their products."""
-    return x.dtype == jnp.float32 and not forced_kernels.value and _is_large(*x.shape, x.shape[-1])
-
-
-def units(a: Any, b: Any, out: Output, depth: int, axes: tuple[str, ...]) -> dict[str, int]:
-    """What to pad the `axes` of a product to, if it is large enough to pay for the copies.
-
-    The last is that of the result's columns. Those of an 8-bit result stay as they are.
-    """
-    sizes = *a.shape, *b.shape[-2:]
-    if a.dtype.itemsize > 2 or forced_kernels.value or not _are_known(sizes) or not depth:
-        return {}
-    width = math.prod(b.shape[-2:]) // depth
-    if not _is_large(*a.shape, max(width, _NARROWEST_TILE)):
-        return {}
-    columns = {} if out.eight_bits else {axes[-1]: _UNIT_BYTES // 2}
-    return dict.fromkeys(axes[:-1], _UNIT_BYTES // a.dtype.itemsize) | columns
+    is_wide = x.shape[-1] >= _LEAST_COMPOSED_WIDTH
+    return x.dtype == jnp.float32 and is_wide and not forced_kernels.value
