@@ -66,6 +66,7 @@ def test_every_block_has_a_language_that_is_tested(page):
     assert {language for language, _ in BLOCK.findall(read(page))} <= {"python", "sh"}
 
 
+@pytest.mark.any_device
 @each_page(lambda page: blocks(page, "python"))
 def test_the_python_examples_run(page, empty_folder):
     examples, names = blocks(page, "python"), {}
