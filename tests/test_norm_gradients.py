@@ -170,10 +170,11 @@ def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype):
     check(backend, fb.embedding_layer_norm, tables, ids, *norm, tables=EMBEDDING_TABLES, **DROPOUT)
 
 
+@support.cases(("height", "tokens"), {"tall": (1100, 200), "tiny": (3, 2100)})
 @pytest.mark.parametrize("mapped", [False, True], ids=["one table", "a table each"])
-def test_a_tall_table_s_gradient_under_vmap(backend, mapped):
-    (table,), (ids,), gamma, beta = test_embedding.operands([1100], (3, 200), 64, F32)
-    tables, cotangent = np.stack([table, 2 * table, -table]), normal(5, (3, 200, 64), F32)
+def test_a_table_s_gradient_under_vmap(backend, mapped, height, tokens):
+    (table,), (ids,), gamma, beta = test_embedding.operands([height], (3, tokens), 64, F16, F32)
+    tables, cotangent = np.stack([table, 2 * table, -table]), normal(5, (3, tokens, 64), F16)
 
     def pull(table, ids, gammas):
         def embed(table, ids, gamma):

@@ -5,7 +5,8 @@
 // and each block leaves one row of partial sums. Rows that are too wide for the registers are read
 // three times, and their partial sums stay in global memory.
 //
-// A Source also has `Prefetch(row, width)`, which all of a row's threads call.
+// A Source also has `Prefetch(row, width)`, which all of a row's threads call for the next row
+// that they will fetch.
 #pragma once
 
 #include "kernels/common/partial_sums.h"

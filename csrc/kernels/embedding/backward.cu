@@ -6,6 +6,7 @@
 // evenly spread, and so have the same position in a full batch.
 #include "kernels/common/clear.h"
 #include "kernels/common/elementwise.h"
+#include "kernels/common/partial_sums.h"
 #include "kernels/common/row_norm_backward.cuh"
 #include "kernels/embedding/sparse_gradient.cuh"
 #include "kernels/embedding/table_rows.cuh"
@@ -14,6 +15,12 @@ namespace fb {
 namespace {
 
 constexpr int kThreads = 64, kRun = 16;
+// Atomics on one address take turns, so runs spread those of a tiny table over copies of its sums.
+constexpr int kSpread = 32, kMostSpreadHeight = 16;
+
+FB_HOST_DEVICE bool Spreads(int height, int runs) {
+  return height <= kMostSpreadHeight && runs >= 4 * kSpread;
+}
 
 struct Arguments {
   EmbeddingParams p;
@@ -62,7 +69,9 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
   for (int table = 0; table < p.tables; ++table) {
     if (!args.sums[table]) continue;
     const EmbeddingParams::Lookup& lookup = p.lookups[table];
-    float* const sums = args.sums[table].Group<float>(group) + column;
+    const int copy = Spreads(lookup.height, args.runs) ? first % kSpread : 0;
+    float* const sums =
+        args.sums[table].Group<float>(group) + int64_t{copy * lookup.height} * width + column;
     constexpr unsigned kNone = ~0u;
     unsigned ids[kRun];
 #pragma unroll
@@ -118,6 +127,7 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
   auto size = [&](int i) { return int64_t{p.lookups[i].height} * width; };
   bool vectorizes = width % 4 == 0;
   Arguments args{.p = p, .sums = d_tables, .runs = CeilDiv(p.norm.rows, kRun)};
+  auto spreads = [&](int i) { return Spreads(p.lookups[i].height, args.runs); };
   TableGradients& sums = args.sums;
   for (int i = 0; i < p.tables; ++i) {
     if (!sums[i]) continue;
@@ -129,12 +139,13 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
       sums[i] = {args.sparse[i].sums};
       continue;
     }
-    if (sums[i].dtype != DType::kFloat32) {
-      sums[i].data = context.ScratchArray(copies(i), size(i), DType::kFloat32).data;
-      sums[i].dtype = DType::kFloat32;
+    const int64_t floats = size(i) * (spreads(i) ? kSpread : 1);
+    if (spreads(i) || sums[i].dtype != DType::kFloat32) {
+      sums[i] = context.ScratchArray(copies(i), floats, DType::kFloat32);
+      if (copies(i) == 1) sums[i].group_stride = 0;
     }
     vectorizes &= sums[i].IsAligned();
-    ClearArray(sums[i], copies(i) * size(i), context);
+    ClearArray(sums[i], copies(i) * floats, context);
   }
   RunWithScratch(EmbeddingBackwardKernels(), params, context);
   if (!params.d.z) return;
@@ -148,6 +159,9 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
     if (args.sparse[i].uses) {
       const int rows = copies(i) * p.lookups[i].height;
       FinishSparseGradient(args.sparse[i], args.d_z, d_tables[i], rows, width, context);
+    } else if (sums[i] && spreads(i)) {
+      AddUp({{static_cast<float*>(sums[i].data), copies(i), kSpread, size(i), d_tables[i]}},
+            context);
     } else if (sums[i].dtype != d_tables[i].dtype) {
       Elementwise({.groups = copies(i), .size = size(i), .x = sums[i], .out = d_tables[i]},
                   context);

@@ -20,14 +20,14 @@ class TableRows {
   }
 
   FB_DEVICE void Fetch(int row, const Columns<Shape>&) {
-    if (ids_) id_ = ids_[row];
+    if (ids_) id_ = has_next_ ? next_id_ : ids_[row];
+    has_next_ = false;
   }
 
-  // Short tables are in L2 anyway.
-  FB_DEVICE void Prefetch(int row, int width) const {
-    if (Shape::Thread() >= tables_ || height_ <= 1024) return;
-    const unsigned id = ids_[row];
-    if (id < height_) PrefetchRow(table_ + int64_t{id} * width, width * sizeof(T));
+  // Only loads the ids, for the next Fetch. AddTo asks for their rows once they have arrived.
+  FB_DEVICE void Prefetch(int row, int) {
+    if (ids_) next_id_ = ids_[row];
+    has_next_ = true;
   }
 
   // The embedding has no bias, so z starts from nothing.
@@ -35,6 +35,10 @@ class TableRows {
   FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>& columns, Drop) const {
     if (__any_sync(kAllLanes, id_ >= height_)) return z.Set(0, NAN);
     VisitCombine(kGeneral ? combine_ : Combine::kAdd, [&]<class F>(F) { Join<F>(z, columns); });
+    // Short tables are in L2 anyway.
+    if (has_next_ && Shape::Thread() < tables_ && height_ > 1024 && next_id_ < height_) {
+      PrefetchRow(table_ + int64_t{next_id_} * columns.width, columns.width * sizeof(T));
+    }
   }
 
  private:
@@ -64,7 +68,8 @@ class TableRows {
   const Combine combine_;
   const T* table_ = nullptr;
   const int* ids_ = nullptr;
-  unsigned height_ = 1, id_ = 0;  // Unsigned, so that negative ids are too large.
+  unsigned height_ = 1, id_ = 0, next_id_ = 0;  // Unsigned, so that negative ids are too large.
+  bool has_next_ = false;
 };
 
 }  // namespace fb
