@@ -7,6 +7,7 @@ import sys
 
 import data_parallel
 import jax
+import models
 import oracles
 import pytest
 import stand_in
@@ -31,6 +32,15 @@ def test_inference_through_the_custom_calls_has_no_collective(axis_type):
     with stand_in.enabled() as calls:
         assert not data_parallel.check(infer, axis_type)
         assert calls
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_mesh_of_one_device(masked):
+    model, ids = models.random_model(models.TINY), support.int32([[1, 2, 3], [4, 5, 0]])
+    run = jax.jit(lambda ids: model(ids, ids != 0 if masked else None).last_hidden_state)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), devices=jax.devices("cpu")[:1])):
+        states = run(jax.device_put(ids, P("data")))
+    support.assert_close(states, run(ids))
 
 
 def test_two_processes_equal_one_device():

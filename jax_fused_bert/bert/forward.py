@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from jax_fused_bert import packing
 from jax_fused_bert.bert import heads
@@ -101,9 +102,13 @@ def _encode_padded(
 
     options = {"remat": remat, "zero_spare_rows": False, "length_limit": length * (pieces > 1)}
 
+    # Where there is one piece, a reshape would otherwise take the rows for what is sharded.
+    sharding = jax.typeof(like).sharding
+    by_piece = sharding.update(spec=P(sharding.spec[0])) if sharding.spec[0] else None
+
     def cut(x: jax.Array) -> jax.Array:
         x = packing.shard_like(jnp.broadcast_to(x, like.shape), like, axes=1)
-        return x.reshape(pieces, rows, length)
+        return x.reshape(pieces, rows, length, out_sharding=by_piece)
 
     def one_piece(ids: Ids, mask: jax.Array | None, row_numbers: Any) -> jax.Array:
         if mask is None:
@@ -120,7 +125,7 @@ def _encode_padded(
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
     states = jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask, row_numbers)))
-    return states.reshape(batch, length, width)
+    return states.reshape(batch, length, width, out_sharding=by_piece)
 
 
 def _pieces(input_ids: jax.Array) -> int:
