@@ -1,6 +1,7 @@
 """The backward of the three attentions, with and without dropout."""
 
 import gradients
+import jax
 import numpy as np
 import oracles
 import pytest
@@ -236,8 +237,9 @@ def check_between_malformed(backend, array, cu_seqlens, **options):
     targets, failures = Backward(fb.packed_attention, array, cu_seqlens[1], **options).targets(), []
     for _, bound in targets.values():
         bound[::2] = np.inf
-    for label, _, found in gradients.results(backend, call):
-        failures += call.complaints(label, found, targets)
+    with jax.default_matmul_precision("highest"):
+        for label, _, found in gradients.results(backend, call):
+            failures += call.complaints(label, found, targets)
     support.fail_on(failures, call)
 
 

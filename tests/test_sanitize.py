@@ -39,6 +39,8 @@ from jax_fused_bert import _primitive
 
 LENGTHS = [1, 0, 131, 17]
 ROTATED = FORMS["rotated and floats"]
+# The scale is traced, since initcheck does not see XLA write its constants.
+TO_FP8 = FORMS["static fp8"] | {"out_scale": np.array(0.006, F32)}
 BAD_IDS = [
     int32([3, 10, -1, INT32_MAX, 9, 0, -INT32_MAX - 1, 3]),
     int32([0, 1, 1, 1, 2, 3, 1, 2]),
@@ -181,7 +183,7 @@ CASES = {
     "linear with a long sum": case("gemm", linear, Call, 3, 776, 384, BF16, with_norm=True),
     "int8 linear": case("gemm", linear, Call, 131, 80, 384, INT8, **FORMS["rotated"]),
     "fp8 linear": case("gemm", linear, Call, 131, 80, 384, FP8, with_norm=True, **ROTATED),
-    "odd int8 linear": case("gemm", linear, Call, 3, 37, 5, INT8, **FORMS["static fp8"]),
+    "odd int8 linear": case("gemm", linear, Call, 3, 37, 5, INT8, **TO_FP8),
     "gemm": case("gemm", product, 72, 40, 24, F16),
     "odd gemm": case("gemm", product, 5, 37, 3, F32),
     "linear's gradient": case(

@@ -50,8 +50,8 @@ class Product(NamedTuple):
         is_odd = any(size * 2 % _UNIT_BYTES for size in (self.depth, self.width))
         if is_odd or jnp.float32 in (self.dtype, out_dtype):
             return True
-        has_few_rows = self.rows <= (_FEW_ROWS_TO_TRAIN if training else _FEW_ROWS)
-        if has_few_rows and self.depth * self.width >= _HEAVY_WEIGHT:
+        few_rows = _FEW_ROWS_TO_TRAIN if training else _FEW_ROWS if is_plain else 0
+        if self.rows <= few_rows and self.depth * self.width >= _HEAVY_WEIGHT:
             return True
         return is_plain and (transposed or (self.depth >= _DEEP and self._has(_LARGE)))
 
