@@ -48,16 +48,30 @@ __device__ __noinline__ float Slope(const EmbeddingParams& p, int group, int row
   return F::Slope(own, others);
 }
 
+constexpr unsigned kNoRow = ~0u;
+
+// The row of a table's sums that a token adds to, if any.
+FB_DEVICE unsigned RowOfSums(const Arguments& args, int table, int group, int token) {
+  const EmbeddingParams::Lookup& lookup = args.p.lookups[table];
+  const unsigned id = lookup.ids.Group<const int>(group)[token];
+  if (id >= unsigned(lookup.height)) return kNoRow;
+  if (!args.sparse[table].uses) return id;
+  const SparseGradient::Use use = args.sparse[table].Of(group, id);
+  return use.count > 1 ? use.second : kNoRow;
+}
+
 template <class F, int kSize>
 __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Arguments args) {
   using Floats = Vector<float, kSize>;
   const EmbeddingParams& p = args.p;
   const int width = p.norm.width, run = blockIdx.x / args.column_blocks;
-  const int column = (blockIdx.x % args.column_blocks * kThreads + threadIdx.x) * kSize;
+  // Lanes past the width repeat the last columns, since each lane also looks up a token.
+  const int own = (blockIdx.x % args.column_blocks * kThreads + threadIdx.x) * kSize;
+  const int column = min(own, width - kSize);
   const int group = run / args.runs, first = run % args.runs;
   const int rows = RowCount(p.norm.row_count, group, p.norm.rows), step = CeilDiv(rows, kRun);
   WaitForPreviousKernel();
-  if (column >= width || first >= step) return;
+  if (own - Lane() * kSize >= width || first >= step) return;
 
   auto row = [&](int i) { return min(first + i * step, rows - 1); };
   Floats d_z[kRun];
@@ -66,48 +80,41 @@ __global__ void __launch_bounds__(kThreads) Scatter(const __grid_constant__ Argu
     const float* at = args.d_z.Group<const float>(group) + int64_t{row(i)} * width + column;
     d_z[i] = *reinterpret_cast<const Floats*>(at);
   }
+  const bool has_token = Lane() < kRun && first + Lane() * step < rows;
+#pragma unroll 1
   for (int table = 0; table < p.tables; ++table) {
     if (!args.sums[table]) continue;
-    const EmbeddingParams::Lookup& lookup = p.lookups[table];
-    const int copy = Spreads(lookup.height, args.runs) ? first % kSpread : 0;
-    float* const sums =
-        args.sums[table].Group<float>(group) + int64_t{copy * lookup.height} * width + column;
-    constexpr unsigned kNone = ~0u;
-    unsigned ids[kRun];
+    const unsigned targets = has_token ? RowOfSums(args, table, group, row(Lane())) : kNoRow;
+    const int height = p.lookups[table].height;
+    const int64_t first_row = Spreads(height, args.runs) ? first % kSpread * height : 0;
+    float* const sums = args.sums[table].Group<float>(group) + first_row * width + column;
+    // Even and odd rows go apart, which serves a table of two token types in any order.
+    struct Open {
+      unsigned row = kNoRow;
+      Floats sum = {};
+    } even, odd;
+    auto send = [&](const Open& open) {
+      if (open.row != kNoRow && own < width)
+        AddAtomically(sums + int64_t{open.row} * width, open.sum);
+    };
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      ids[i] = first + i * step < rows ? lookup.ids.Group<const int>(group)[row(i)] : kNone;
-      if (ids[i] >= unsigned(lookup.height)) ids[i] = kNone;
-    }
-    if (const SparseGradient& sparse = args.sparse[table]; sparse.uses) {
+      const unsigned target = __shfl_sync(kAllLanes, targets, i);
+      if (target == kNoRow) continue;
+      Floats term = d_z[i];
+      if constexpr (!std::is_same_v<F, AddValues>) {
 #pragma unroll
-      for (unsigned& id : ids) {
-        const auto use = id == kNone ? SparseGradient::Use{} : sparse.Of(group, id);
-        id = use.count > 1 ? use.second : kNone;
+        for (int j = 0; j < kSize; ++j)
+          term.items[j] *= Slope<F>(p, group, row(i), column + j, table);
       }
-    }
-    auto term = [&](int i, int j) {
-      if constexpr (std::is_same_v<F, AddValues>) return d_z[i][j];
-      return d_z[i][j] * Slope<F>(p, group, row(i), column + j, table);
-    };
-    // Even and odd ids go apart, which serves a table of two token types in any order.
-#pragma unroll 1
-    for (unsigned parity = 0; parity < 2; ++parity) {
-      Floats sum = {};
-      unsigned open = kNone;
-      auto send = [&] {
-        if (open != kNone) AddAtomically(sums + int64_t{open} * width, sum);
-        sum = {};
+      auto add = [&](Open& open) {
+        if (target != open.row) send(open), open = {target};
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) open.sum.items[j] += term[j];
       };
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (ids[i] % 2 != parity) continue;
-        if (ids[i] != open) send(), open = ids[i];
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) sum.items[j] += term(i, j);
-      }
-      send();
+      target % 2 ? add(odd) : add(even);
     }
+    send(even), send(odd);
   }
 }
 
