@@ -562,7 +562,8 @@ def custom_calls(function, *args, platform="cuda"):
 
 @support.needs_extension
 @every_op
-def test_cuda_lowering_is_our_custom_call(subject):
+def test_cuda_lowering_is_our_custom_call(subject, monkeypatch):
+    monkeypatch.setattr(Product, "suits_xla", lambda *_, **__: False)
     operands = subject.operands(sizes=ALIGNED, dtype=np.float16)
     for function, argument in [(subject, operands), (jax.vmap(subject), stack([operands] * 2))]:
         handlers, text = custom_calls(function, argument)
