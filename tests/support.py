@@ -114,8 +114,10 @@ class Call:
         return getattr(oracles, self.function.__name__)(*args, **kwargs)
 
     def on_cpu(self, arrays=None):
-        # At these sizes, optimising takes longer than it saves.
-        quick = {"xla_backend_optimization_level": 0}
+        # At these sizes, optimising takes longer than it saves. Without it, though, tanh stops a
+        # step short of -1.
+        level = 2 if self.kwargs.get("activation") == "gelu_tanh" else 0
+        quick = {"xla_backend_optimization_level": level}
         with on_cpu():
             return jax.device_get(jax.jit(self, compiler_options=quick)(arrays or self.arrays))
 

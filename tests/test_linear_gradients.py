@@ -1,7 +1,6 @@
 """The backward of linear and gemm."""
 
 import gradients
-import jax
 import numpy as np
 import oracles
 import pytest
@@ -39,8 +38,6 @@ def test_each_dtype_on_every_kernel(backend, dtype):
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)
 @pytest.mark.parametrize("activation", [name for name in oracles.ACTIVATIONS if name])
 def test_activations(backend, activation, dtype):
-    # Unless it is optimised, the CPU's tanh stops a step short of -1.
-    jax.config.update("jax_disable_most_optimizations", False)
     # Sums of these are exact, so that no rounding takes relu across zero.
     x, weight, bias = (
         (np.round(8 * normal(seed, shape, F32)) / scale).astype(dtype)
