@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.bert.parameters import Embeddings, Head
-from jax_fused_bert.ops.encoder_layer import Layers
+from jax_fused_bert.ops.layers import Layers
 from jax_fused_bert.quantization import Quantized
 
 

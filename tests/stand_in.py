@@ -31,7 +31,8 @@ from subjects import encoder_layer_formula, unpack_formula
 import jax_fused_bert as fb
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.op import OPS
-from jax_fused_bert.ops.encoder_layer import DROPOUT_SITES, Layers
+from jax_fused_bert.ops.encoder_layer import DROPOUT_SITES
+from jax_fused_bert.ops.layers import Layers
 
 _SCRATCH_BYTES = 16
 _DTYPES = {"PRED": "?", "S8": "i1", "U8": "u1", "S32": "i4", "U32": "u4"}

@@ -9,7 +9,8 @@ import numpy as np
 import oracles
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops.encoder_layer import Layers, Stream, encoder_layer
+from jax_fused_bert.ops.encoder_layer import Stream, encoder_layer
+from jax_fused_bert.ops.layers import Layers
 from jax_fused_bert.ops.unpack import unpack_rows
 
 

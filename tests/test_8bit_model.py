@@ -23,7 +23,8 @@ from support_8bit import both_dtypes, float32_slack, quantized, rounding_complai
 
 import jax_fused_bert as fb
 from jax_fused_bert import _extension, _primitive
-from jax_fused_bert.ops.encoder_layer import WEIGHTS, Stream, encoder_layer
+from jax_fused_bert.ops.encoder_layer import Stream, encoder_layer
+from jax_fused_bert.ops.layers import WEIGHTS
 
 # On a token's relative error after two layers, where noise adds up like a random walk. Rounding to
 # fp8 errs by 2.7% in the mean square, and to int8 by 0.8%. Each layer rounds four operands, which

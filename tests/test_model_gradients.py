@@ -21,7 +21,7 @@ import support
 from support import BF16, F16, F32, Call, int32, normal
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops.encoder_layer import Layers
+from jax_fused_bert.ops.layers import Layers
 
 SHARES = {F16: 4 * 2**-10, BF16: 4 * 2**-7, F32: 2e-5}
 

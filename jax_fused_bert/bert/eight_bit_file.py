@@ -18,7 +18,7 @@ from jax_fused_bert.bert import parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.tensors import Tensors
 from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.encoder_layer import WEIGHTS, Layers
+from jax_fused_bert.ops.layers import WEIGHTS, Layers
 from jax_fused_bert.quantization import FP8, INT8, Quantized
 
 NAME = "model.8bit.safetensors"

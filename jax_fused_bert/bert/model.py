@@ -17,7 +17,7 @@ from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.parameters import Embeddings, Head
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.dropout import checked_key
-from jax_fused_bert.ops.encoder_layer import Layers
+from jax_fused_bert.ops.layers import Layers
 from jax_fused_bert.quantization import Quantized
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.ops.encoder_layer import AXES, Layers
+from jax_fused_bert.ops.layers import AXES, Layers
 
 RELATIVE_BUCKETS = 32
 # Three times as many as XLM-R XXL has.

@@ -20,15 +20,13 @@ from jax_fused_bert.ops import inputs, products
 from jax_fused_bert.ops.attention.packed import length_hint
 from jax_fused_bert.ops.dropout import split_seeds
 from jax_fused_bert.ops.encoder_layer import (
-    AXES,
     DROPOUT_SITES,
-    WEIGHTS,
     LayerDropout,
-    Layers,
     Stream,
     composed_layer,
     encoder_layer,
 )
+from jax_fused_bert.ops.layers import AXES, WEIGHTS, Layers
 from jax_fused_bert.ops.numerics import allows_tf32, widen
 
 # What a layer's backward reads besides its input, by the width of a token's row.

@@ -1,6 +1,7 @@
 // The launch and the registry rows of attention's gradients on Hopper.
 #include "kernels/attention_backward/hopper.cuh"
 #include "kernels/attention_backward/hopper_short.cuh"
+#include "kernels/attention_backward/hopper_teams.cuh"
 #include "kernels/common/clear.h"
 
 namespace fb::attention_backward {
