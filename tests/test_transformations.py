@@ -19,6 +19,7 @@ from support import BF16, F16, F32, assert_close, int32
 import jax_fused_bert as fb
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive import lowering
+from jax_fused_bert.ops import products
 from jax_fused_bert.ops.products import Product
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -162,6 +163,7 @@ def test_the_pieces_of_a_partitioned_call_on_one_device(path, subject):
     with (
         mock.patch.object(lowering, "_automatic_devices", return_value=4),
         mock.patch.object(Product, "suits_xla", return_value=False),
+        mock.patch.object(products, "is_composed", return_value=False),
     ):
         lowered = program.lower(operands, stack(examples))
     assert lowered.as_text().count("num_batch_dims") == 2
