@@ -141,7 +141,7 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
     if (!params.d.z) {
       params.d.z = context.ScratchArray(groups, int64_t{p.norm.rows} * width, DType::kFloat32);
     }
-    if (SparseGradient::Suits(p, p.lookups[i].height, copies(i))) {
+    if (SparseGradient::Suits(p, d_tables[i], p.lookups[i].height, copies(i))) {
       args.sparse[i] = StartSparseGradient(p.norm, p.lookups[i], copies(i), context);
       sums[i] = {args.sparse[i].sums};
       continue;

@@ -23,8 +23,10 @@ struct SparseGradient {
   float* sums;          // [tokens, width]
   int group_rows;       // 0 if the groups share one copy.
 
-  // A short table's sums are cheap to clear, and stay in L2.
-  static bool Suits(const EmbeddingParams& p, int height, int copies) {
+  // A short table's sums are cheap to clear, and stay in L2. In float32 the gradient can hold the
+  // sums itself, which on an H100 is as fast.
+  static bool Suits(const EmbeddingParams& p, const Array& out, int height, int copies) {
+    if (out.dtype == DType::kFloat32) return false;
     const int64_t rows = int64_t{copies} * height;
     return p.combine == Combine::kAdd && height > 1024 && rows <= kMaxExtent &&
            rows >= int64_t{p.norm.groups} * p.norm.rows;
