@@ -1,6 +1,7 @@
 """The README and docs/: their examples run, their links resolve, and their lists are whole."""
 
 import functools
+import importlib
 import inspect
 import os
 import re
@@ -53,6 +54,16 @@ def link_checkpoints(code):
             Path(name).symlink_to(source)
 
 
+def can_run(code):
+    """Whether this install has what the page says that an example needs."""
+    if "import nnx" in code:
+        try:
+            importlib.import_module("flax.nnx")
+        except ImportError:
+            return False
+    return fb.list_kernels() or "force_kernel" not in code
+
+
 @pytest.fixture
 def empty_folder(tmp_path, monkeypatch):
     if folder := os.environ.get(models.LOCAL_MODELS):
@@ -74,7 +85,7 @@ def test_the_python_examples_run(page, empty_folder):
         pytest.skip("the examples use bfloat16, for which this GPU has no kernels")
     link_checkpoints("".join(examples))
     for code in examples:
-        if fb.list_kernels() or "force_kernel" not in code:
+        if can_run(code):
             exec(compile(code, page, "exec"), names)
 
 
