@@ -67,12 +67,12 @@ class _Untimed(NamedTuple):
         return self.compiled.result()(source)
 
 
-def _types(tree: Any) -> Any:
+def types_of(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def _untimed(function: Callable[[Any], Any], source: Any, pool: Executor) -> _Untimed:
-    leaves, structure = jax.tree.flatten(_types(source))
+    leaves, structure = jax.tree.flatten(types_of(source))
     return _compile_once(function, structure, tuple(leaves), pool)
 
 
@@ -80,7 +80,7 @@ def _untimed(function: Callable[[Any], Any], source: Any, pool: Executor) -> _Un
 def _compile_once(function: Any, structure: Any, leaves: Any, pool: Executor) -> _Untimed:
     lowered = jax.jit(function).lower(structure.unflatten(leaves))
     compiled = pool.submit(lowered.compile, NO_AUTOTUNING | _NO_CUDA_GRAPHS)
-    return _Untimed(compiled, _types(lowered.out_info))
+    return _Untimed(compiled, types_of(lowered.out_info))
 
 
 def _decoded_rows(decode: Callable[[Any], jax.Array], output: Any) -> jax.Array:
@@ -99,7 +99,7 @@ class Job:
             _untimed(*x, pool) if isinstance(x, Converted) else None for x in program.args
         ]
         self.types = tuple(
-            convert.types if convert else _types(x)
+            convert.types if convert else types_of(x)
             for x, convert in zip(program.args, self.conversions, strict=True)
         )
         start = time.perf_counter()
@@ -108,7 +108,7 @@ class Job:
         lowered = repeated.lower([self.types] * self.sets)
         self.compile_seconds = time.perf_counter() - start
         self.compiled = pool.submit(self._compile, lowered, options)
-        self.output = _types(lowered.out_info[0])
+        self.output = types_of(lowered.out_info[0])
         self.decode = None
         if program.decode:
             self.decode = _untimed(bound(_decoded_rows, program.decode), self.output, pool)

@@ -20,7 +20,6 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import support
 from gradient_oracles import Dropout, Formulas, sum_to
 from support import F32, Call
@@ -192,8 +191,7 @@ class Backward(Call):
 def on_each_kernel(call, tables, run):
     """Yields a label, the rows and `run()`, for the registry's choice and then for other rows."""
     names = [name for table in tables for name in support.kernel_names(table, call.dtype)]
-    if not support.kernel_names("gemm", call.dtype):
-        pytest.skip(f"this GPU has no {call.dtype} kernels")
+    support.skip_without_kernels(call.dtype)
     chosen = used(call)
     for name in [None, *(name for name in names if name not in chosen)]:
         label = f"forced {name}" if name else f"default {chosen}"

@@ -204,6 +204,11 @@ def kernel_names(table, dtype=None):
     ]
 
 
+def skip_without_kernels(dtype):
+    if not kernel_names("gemm", dtype):
+        pytest.skip(f"this GPU has no {dtype} kernels")
+
+
 def on_each_kernel(table, dtype, run):
     """Yields `(name, run())` for the registry's choice, then for each row that takes the call."""
     names = kernel_names(table, dtype)

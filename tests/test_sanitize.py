@@ -239,8 +239,7 @@ def disagreements(case, name, found, expected):
 @support.cases("case", CASES)
 def test_the_rows_agree(case):
     call = case.make()
-    if not support.kernel_names("gemm", call.dtype):
-        pytest.skip(f"this GPU has no {call.dtype} kernels")
+    support.skip_without_kernels(call.dtype)
     results = {name: x.lower().compile()(call.arrays) for name, _, x in programs(case, call)}
     expected = results.pop("default")
     assert results, "no row could be forced"
@@ -271,8 +270,7 @@ WELL_FORMED = {name: case for name, case in CASES.items() if "malformed" not in 
 @support.cases("case", WELL_FORMED)
 def test_the_rows_give_the_same_twice(case):
     call = case.make()
-    if not support.kernel_names("gemm", call.dtype):
-        pytest.skip(f"this GPU has no {call.dtype} kernels")
+    support.skip_without_kernels(call.dtype)
     for rows, traced in unread_programs(case, call):
         program = traced.lower().compile()
         first, second = (jax.block_until_ready(program(call.arrays)) for _ in range(2))

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import data, method
 from benchmarks.corners.contenders import Contender, Pair
+from benchmarks.jax_runner import types_of
 
 _MAPPED = 3
 # A program repeats a small call, as a model would, so that dispatch is not all that is timed.
@@ -22,10 +23,6 @@ Put = Callable[[Any], Any]
 
 def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
-
-
-def _types(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def _mapped(contender: Contender) -> Contender:
@@ -88,7 +85,7 @@ class Trial:
     def _lower(self, contender: Contender) -> jax.stages.Lowered:
         call = jax.jit(contender.function)
         repeated = jax.jit(lambda sets: [call(*inputs) for inputs in sets])
-        return repeated.lower([_types(contender[1:])] * self.repeats)
+        return repeated.lower([types_of(contender[1:])] * self.repeats)
 
     def run(self, put: Put) -> dict[str, float]:
         """The microseconds and temporary megabytes of each, and the distance of their results."""
