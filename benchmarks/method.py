@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,12 +14,15 @@ from benchmarks.cases import Case, Encoder
 # How often a program runs under the profiler.
 PROFILED_RUNS = 3
 
-_SAMPLES = 5
-_SAMPLE_SECONDS = 0.04
+_SAMPLES, _SAMPLE_SECONDS = 5, 0.04
+_ROUNDS, _BRIEF_SECONDS = 7, 0.004
 # One call that takes so long is sample enough.
 _SLOW_SECONDS = 0.3
 # A GPU at its power limit slows as it heats, so every contender starts from rest.
 _REST_SECONDS = 0.5
+
+Call = Callable[[], Any]
+Wait = Callable[[Any], Any]
 
 
 class Sample(NamedTuple):
@@ -76,23 +79,36 @@ def input_sets(case: Case) -> int:
     return 1 if isinstance(case, Encoder) else 8
 
 
-def wall_microseconds(
-    call: Callable[[], Any], wait: Callable[[Any], Any], patience: float = 1
-) -> float:
-    """The sustained time of `call`, which may return before `wait` finds its work done.
+def _seconds_each(call: Call, wait: Wait, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        call()
+    wait(call())
+    return (time.perf_counter() - start) / calls
 
-    `patience` scales the length of a sample, and its square that of the rest before.
+
+def _sampler(call: Call, wait: Wait, seconds: float, fewest: int) -> Callable[[], float]:
+    """Gives the microseconds of one call, among as many as fill `seconds`."""
+    calls = min(max(round(seconds / _seconds_each(call, wait, 2)), fewest), 100)
+    return lambda: 1e6 * _seconds_each(call, wait, calls)
+
+
+def wall_microseconds(call: Call, wait: Wait) -> float:
+    """The sustained time of `call`, which may return before `wait` finds its work done."""
+    time.sleep(_REST_SECONDS)
+    if _seconds_each(call, wait, 2) > _SLOW_SECONDS:
+        return 1e6 * _seconds_each(call, wait, 1)
+    sample = _sampler(call, wait, _SAMPLE_SECONDS, fewest=3)
+    return statistics.median(sample() for _ in range(_SAMPLES))
+
+
+def best_microseconds(calls: Sequence[Call], wait: Wait) -> list[float]:
+    """The best of several brief samples of each call.
+
+    The calls take turns, so that a busy host or a change of clock speed meets them all.
     """
-
-    def seconds_each(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            call()
-        wait(call())
-        return (time.perf_counter() - start) / calls
-
-    time.sleep(patience**2 * _REST_SECONDS)
-    if seconds_each(2) > patience * _SLOW_SECONDS:
-        return 1e6 * seconds_each(1)
-    calls = min(max(round(patience * _SAMPLE_SECONDS / seconds_each(2)), 3), 100)
-    return 1e6 * statistics.median(seconds_each(calls) for _ in range(_SAMPLES))
+    samplers = [_sampler(call, wait, _BRIEF_SECONDS, fewest=2) for call in calls]
+    rounds, start = [], time.perf_counter()
+    while len(rounds) < _ROUNDS and time.perf_counter() - start < _SLOW_SECONDS:
+        rounds.append([sample() for sample in samplers])
+    return np.min(rounds, axis=0).tolist()

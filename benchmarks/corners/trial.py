@@ -15,8 +15,7 @@ from benchmarks.jax_runner import types_of
 
 _MAPPED = 3
 # A program repeats a small call, as a model would, so that dispatch is not all that is timed.
-_MOST_REPEATS, _BYTES_TO_REPEAT = 8, 1 << 27
-_PATIENCE = 0.12
+_MOST_REPEATS, _BYTES_TO_REPEAT = 8, 1 << 29
 
 Put = Callable[[Any], Any]
 
@@ -89,15 +88,18 @@ class Trial:
 
     def run(self, put: Put) -> dict[str, float]:
         """The microseconds and temporary megabytes of each, and the distance of their results."""
-        figures, results = {}, []
-        for name, x, future in zip(("ours", "peer"), self.contenders, self.programs, strict=True):
-            program = future.result()
-            call = functools.partial(program, [jax.tree.map(put, x[1:])] * self.repeats)
-            results.append(call()[0])
-            total = method.wall_microseconds(call, jax.block_until_ready, _PATIENCE)
+        programs = [future.result() for future in self.programs]
+        calls = [
+            functools.partial(program, [jax.tree.map(put, x[1:])] * self.repeats)
+            for program, x in zip(programs, self.contenders, strict=True)
+        ]
+        results = jax.block_until_ready([call()[0] for call in calls])
+        times = method.best_microseconds(calls, jax.block_until_ready)
+        figures = {"ratio": times[1] / times[0]}
+        for name, program, total in zip(("ours", "peer"), programs, times, strict=True):
             figures[f"{name}_us"] = total / self.repeats
             if not self.eager:
                 figures[f"{name}_mb"] = program.memory_analysis().temp_size_in_bytes / 1e6
         if self.agreement:
             figures["distance"] = float(self.agreement.result()(*results))
-        return figures | {"ratio": figures["peer_us"] / figures["ours_us"]}
+        return figures
