@@ -1,6 +1,7 @@
 """Moves tokens between padded batches and packed buffers, on the device and in static shapes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.unpack import unpack_rows
+from jax_fused_bert.ops.unpack import take_rows, unpack_rows
+
+# The kernel gives each row a warp.
+_LEAST_KERNEL_WIDTH = 32
+_KERNEL_DTYPES = jnp.float16, jnp.bfloat16, jnp.float32
 
 
 class Packing:
@@ -43,17 +48,14 @@ class Packing:
         """`[size, ...]` as `[batch, length, ...]`."""
         return _take(packed, self._rows, self._real).reshape(self.mask.shape + packed.shape[1:])
 
-    def unpack_states(self, states: jax.Array) -> jax.Array:
-        """`unpack` in a kernel, for floating-point `[size, width]` that holds every token."""
-        return unpack_rows(states, self._rows).reshape(self.mask.shape + states.shape[1:])
-
 
 def _take(x: jax.Array, index: jax.Array, keep: jax.Array) -> jax.Array:
     """Rows of `x` where `keep`, and else zeros. A kept row that `x` lacks is NaN, or its like."""
-    if x.shape[0] == 0:  # A gather needs a row to read, so it is given one that is missing.
-        x = jnp.zeros((1, *x.shape[1:]), x.dtype).at[jnp.ones(1, jnp.int32)].get(mode="fill")
-    rows = x.at[index].get(mode="fill", wrap_negative_indices=False)
-    return jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), rows, jnp.zeros((), x.dtype))
+    rows, width = jnp.where(keep, index, -1), math.prod(x.shape[1:])
+    is_wide = isinstance(width, int) and width >= _LEAST_KERNEL_WIDTH
+    if is_wide and x.dtype in _KERNEL_DTYPES and not any(jax.typeof(x).sharding.spec):
+        return unpack_rows(x.reshape(x.shape[0], width), rows).reshape(rows.shape + x.shape[1:])
+    return take_rows(x, rows)
 
 
 def zero_unless(keep: jax.Array, x: jax.Array) -> jax.Array:

@@ -55,8 +55,9 @@ class Draw:
         return self.rng.integers(limit, size=(self.batch, *shape), dtype=np.int32)
 
     def places(self, count):
-        """Rows that are all different, of which some are out of range."""
-        rows = np.tile(np.arange(-1, max(self.tokens, count) + 1, dtype=np.int32), (self.batch, 1))
+        """Rows that are all different, of which some are negative."""
+        rows = np.arange(min(self.tokens - count, 0) - 2, self.tokens, dtype=np.int32)
+        rows = np.tile(rows, (self.batch, 1))
         return self.rng.permuted(rows, axis=1)[:, :count]
 
     def offsets(self):
@@ -122,10 +123,10 @@ def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, ep
 
 
 def unpack_formula(packed, rows):
-    """Rows that are out of range pick the zeros that are appended."""
-    padded = np.concatenate([packed, np.zeros_like(packed[..., :1, :])], -2)
-    index = np.where((rows >= 0) & (rows < packed.shape[-2]), rows, -1)
-    return np.take_along_axis(padded, index[..., None], -2)
+    """Rows that are out of range pick the NaN or the zeros that are appended."""
+    zeros = np.zeros((*packed.shape[:-2], 1, packed.shape[-1]), packed.dtype)
+    padded = np.concatenate([packed, np.full_like(zeros, np.nan), zeros], -2)
+    return np.take_along_axis(padded, rows.clip(-1, packed.shape[-2])[..., None], -2)
 
 
 def _layers(d):

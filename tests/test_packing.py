@@ -96,10 +96,43 @@ def test_gradients_move_the_other_way():
     assert_array_equal(d_packed, np.nan_to_num(cotangent))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.any_device
+def test_wide_rows_of_floats_move_in_the_kernel_both_ways(dtype):
+    x = np.random.default_rng(0).standard_normal((5, 4, 3, 23)).astype(dtype)
+    real = REAL[..., None, None]
+
+    def round_trip(x):
+        packed, _ = fb.pack(x, MASK, size=11)
+        return packed, fb.unpack(packed, MASK)
+
+    (packed, back), pull = jax.vjp(round_trip, np.where(real, x, np.nan))
+    assert list(fb.kernels_used(round_trip, x)) == ["unpack"]
+    assert_array_equal(packed, np.concatenate([x[REAL], np.zeros((2, 3, 23))]))
+    assert_array_equal(back, x * real)
+    assert_array_equal(pull((packed, np.where(real, x, np.nan)))[0], 2 * x * real)
+    assert np.isnan(jitted_pack(x, MASK, size=8)[0]).all()
+    for size in (0, 8):
+        missing = np.isnan(jax.jit(fb.unpack)(packed[:size], MASK))
+        assert_array_equal(missing.all((2, 3)), REAL & (REAL.cumsum().reshape(5, 4) > size))
+
+
+def test_sharded_features_stay_sharded():
+    mesh = jax.make_mesh((4,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu")[:4])
+    x = np.tile(X, 64)
+    sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec(None, None, "model")))
+    with jax.set_mesh(mesh):
+        back = fb.unpack(fb.pack(sharded, MASK)[0], MASK)
+    assert back.sharding == sharded.sharding
+    assert_array_equal(back, x * MASK[..., None])
+
+
+@pytest.mark.parametrize("width", [3, 96])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_groups_are_packed_apart_and_on_their_own_devices(axis_type):
+def test_groups_are_packed_apart_and_on_their_own_devices(axis_type, width):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu")[:4])
     x, mask = np.stack([X + i for i in range(4)]), np.stack([MASK, 1 - MASK, MASK[::-1], 0 * MASK])
+    x = np.tile(x, width // 3)
     sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("data")))
 
     def round_trip(x, mask):

@@ -1,4 +1,4 @@
-"""The kernel that puts the model's packed states back in a padded batch."""
+"""The kernel that moves rows between packed buffers and padded batches."""
 
 import jax
 import numpy as np
@@ -10,8 +10,8 @@ from jax_fused_bert.ops.unpack import unpack_rows
 
 
 @support.every_dtype
-@pytest.mark.parametrize("width", [7, 768])
-def test_rows_are_copied_exactly_and_all_others_are_zero(backend, dtype, width):
+@pytest.mark.parametrize("width", [7, 768, 769, 1030])
+def test_rows_are_copied_exactly_and_others_are_zero_or_nan(backend, dtype, width):
     packed = support.normal(0, (2, 6, width), dtype)
     packed[:, 5] = np.nan
     rows = support.int32([[4, 0, 6, -1, 2, -1, support.INT32_MAX, 1, 3], [6] * 8 + [0]])

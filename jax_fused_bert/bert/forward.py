@@ -121,7 +121,7 @@ def _encode_padded(
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
         states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=hint, **options)
-        return states.reshape(rows, length, width) if mask is None else plan.unpack_states(states)
+        return states.reshape(rows, length, width) if mask is None else plan.unpack(states)
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
     states = jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask, row_numbers)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 
 from jax_fused_bert import packing
 from jax_fused_bert.ops.dropout import dropout
@@ -20,8 +21,9 @@ def per_sequence(
     model: Bert, states: jax.Array, first: jax.Array, key: jax.Array | None
 ) -> jax.Array:
     """The logits of the rows `first` of `[..., tokens, width]`, and zeros for rows past its end."""
-    logits = _logits(model, unpack_rows(states, first), key)
-    return packing.zero_unless(first < states.shape[-2], logits)
+    exists = first < states.shape[-2]
+    logits = _logits(model, unpack_rows(states, jnp.where(exists, first, -1)), key)
+    return packing.zero_unless(exists, logits)
 
 
 def per_token(

@@ -1,4 +1,4 @@
-"""Puts packed rows of hidden states in their places in a padded batch."""
+"""Moves whole rows: packed ones to their places in a padded batch, or the other way."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,16 @@ import jax.numpy as jnp
 from jax_fused_bert._primitive import Arrays, Op
 
 
+def take_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`x[rows]` in any dtype. A negative row gives zeros, and one past the end NaN or its like."""
+    if x.shape[0] == 0:  # A gather needs a row to read, so it is given one that is missing.
+        x = jnp.zeros((1, *x.shape[1:]), x.dtype).at[jnp.ones(1, jnp.int32)].get(mode="fill")
+    found = x.at[rows].get(mode="fill", wrap_negative_indices=False)
+    return jnp.where(jnp.expand_dims(rows >= 0, range(1, x.ndim)), found, jnp.zeros((), x.dtype))
+
+
 def _reference(operands: Arrays) -> Arrays:
-    rows = operands["packed"].at[operands["rows"]]
-    return {"out": rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)}
+    return {"out": take_rows(operands["packed"], operands["rows"])}
 
 
 def _backward(operands: Arrays, cotangents: Arrays) -> Arrays:
@@ -22,7 +29,7 @@ _unpack = Op("unpack", _reference, _backward)
 
 
 def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
-    """Computes `packed[rows]`, with zeros wherever `rows` is not a row of `packed`.
+    """`take_rows` in a kernel.
 
     Args:
       packed: `[..., tokens, width]`, in a floating-point dtype.
@@ -31,8 +38,6 @@ def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
     Returns:
       `[..., cells, width]`.
     """
-    if packed.shape[-2] == 0:  # A gather needs a row to read.
-        packed = jnp.pad(packed, [(0, 0)] * (packed.ndim - 2) + [(0, 1), (0, 0)])
     return _unpack(
         {"packed": (packed, "* tokens width"), "rows": (rows, "* cells")},
         {"out": (packed.dtype, "* cells width")},

@@ -18,18 +18,36 @@ __global__ void __launch_bounds__(32 * kWarps) UnpackKernel(UnpackParams p, int 
   const bool real = 0 <= source && source < p.packed_rows;
   const int64_t row_bytes = int64_t{p.width} * SizeOf(p.packed.dtype);
   const int64_t packed_row = (p.packed.group_stride ? int64_t{group} * p.packed_rows : 0) + source;
-  const int64_t units = row_bytes / sizeof(Unit);
+  const int units = row_bytes / sizeof(Unit);
   const Unit* __restrict__ from = static_cast<const Unit*>(p.packed.data) + packed_row * units;
   Unit* __restrict__ to =
       static_cast<Unit*>(p.out.data) + (int64_t{group} * p.out_rows + row) * units;
-#pragma unroll 4
-  for (int64_t i = threadIdx.x % 32; i < units; i += 32) to[i] = real ? from[i] : Unit{};
+  // Bytes of 255 are NaN in every floating-point dtype.
+  Unit filler;
+  memset(&filler, source < 0 ? 0 : 255, sizeof filler);
+  constexpr int kAtOnce = sizeof(Unit) == 16 ? 4 : 16;
+  for (int first = threadIdx.x % 32; first < units; first += 32 * kAtOnce) {
+    Unit values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      values[i] = real && first + 32 * i < units ? from[first + 32 * i] : filler;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + 32 * i < units) to[first + 32 * i] = values[i];
+    }
+  }
 }
 
 void LaunchUnpack(const UnpackParams& p, Context& context) {
   const int group_blocks = CeilDiv(p.out_rows, kWarps);
-  const bool aligned = p.packed.IsAligned(p.width) && p.out.IsAligned();
-  Launch(context, aligned ? UnpackKernel<uint4> : UnpackKernel<uint16_t>,
+  auto has_units = [&](int bytes) {
+    return p.packed.IsAligned(p.width, bytes) && p.out.IsAligned(0, bytes);
+  };
+  Launch(context,
+         has_units(16)  ? UnpackKernel<uint4>
+         : has_units(4) ? UnpackKernel<uint32_t>
+                        : UnpackKernel<uint16_t>,
          {int64_t{p.groups} * group_blocks, 32 * kWarps}, p, group_blocks);
 }
 

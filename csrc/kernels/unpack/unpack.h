@@ -1,4 +1,4 @@
-// out[i] = packed[rows[i]], or zeros where rows[i] is not a row of packed.
+// out[i] = packed[rows[i]], or zeros where rows[i] is negative, or NaN where it is past the end.
 #pragma once
 
 #include "kernels/common/registry.h"
