@@ -69,7 +69,7 @@ class RowNormTable {
     Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
       auto launch = [&]<class Shape>(Shape) { LaunchShape<T, Shape, true, kMode>(p, context); };
       const int width = p.norm.width;
-      if constexpr (kMode != kEightBits && Params::kSharesWarps) {
+      if constexpr (!Byte<T> && Params::kSharesWarps) {
         if (width <= 128) return launch(RowShape<8, 1, 8, 2>{});
       }
       if constexpr (kMode == kPlain) {
