@@ -89,6 +89,8 @@ def _seconds_each(call: Call, wait: Wait, calls: int) -> float:
 
 def _sampler(call: Call, wait: Wait, seconds: float, fewest: int) -> Callable[[], float]:
     """Gives the microseconds of one call, among as many as fill `seconds`."""
+    if (first := _seconds_each(call, wait, 1)) > _SLOW_SECONDS:
+        return lambda: 1e6 * first
     calls = min(max(round(seconds / _seconds_each(call, wait, 2)), fewest), 100)
     return lambda: 1e6 * _seconds_each(call, wait, calls)
 
@@ -96,8 +98,7 @@ def _sampler(call: Call, wait: Wait, seconds: float, fewest: int) -> Callable[[]
 def wall_microseconds(call: Call, wait: Wait) -> float:
     """The sustained time of `call`, which may return before `wait` finds its work done."""
     time.sleep(_REST_SECONDS)
-    if _seconds_each(call, wait, 2) > _SLOW_SECONDS:
-        return 1e6 * _seconds_each(call, wait, 1)
+    wait(call())
     sample = _sampler(call, wait, _SAMPLE_SECONDS, fewest=3)
     return statistics.median(sample() for _ in range(_SAMPLES))
 

@@ -4,7 +4,6 @@
 // result, which is [pieces, bytes] of scratch. Every other attribute is an option.
 #include <algorithm>
 #include <array>
-#include <sstream>
 #include <utility>
 
 #include "ffi/ops.h"
@@ -23,10 +22,11 @@ std::string_view NameOf(ffi::DataType dtype) {
   return known == std::end(kInOrder) ? "this dtype" : kDTypeNames[known - kInOrder];
 }
 
-std::vector<std::string> Split(const std::string& list) {
+std::vector<std::string> Split(std::string_view list) {
   std::vector<std::string> items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
+  for (size_t start = 0; start < list.size(); start += items.back().size() + 1) {
+    items.emplace_back(list.substr(start, list.find(',', start) - start));
+  }
   return items;
 }
 

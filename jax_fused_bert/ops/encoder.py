@@ -84,30 +84,36 @@ def _for_training(
     max_seqlen: int | None,
     length_limit: int = 0,
 ) -> jax.Array:
-    depth, rows = len(layers.qkv_bias), "* tokens width"
-    operands: inputs.Operands = {"x": (x, rows), "cu_seqlens": (cu_seqlens, "* offsets")}
-    for name, array in layers._asdict().items():
-        axes = " ".join(["layers", *AXES[name]]).replace("attended", "width")
-        operands[name] = array, axes
-        if name in WEIGHTS and array.dtype != x.dtype:
-            # The kernels read this copy, and give the original its gradient unrounded.
-            operands[f"rounded_{name}"] = jax.lax.stop_gradient(array).astype(x.dtype), axes
+    depth = len(layers.qkv_bias)
     if relative_bias is not None:
         # A copy for each layer gives each a gradient of its own to write.
-        stack = jax.lax.broadcast(widen(relative_bias), [depth])
-        operands["relative_bias"] = stack, "layers heads distances"
-    operands["dropout_seeds"] = seeds, f"* layers {len(DROPOUT_SITES)} 2"
-    saves: dict[str, Any] = {"states": (x.dtype, f"* {depth - 1} tokens width")}
-    if not remat:
-        saves |= {name: (x.dtype, f"* layers tokens {size}") for name, size in _ACTIVATIONS.items()}
-        saves["statistics"] = jnp.float32, f"* layers tokens {heads} 2"
+        relative_bias = jax.lax.broadcast(widen(relative_bias), [depth])
+    arrays: Arrays = {"x": x, "cu_seqlens": cu_seqlens, **layers._asdict()}
+    arrays |= {"relative_bias": relative_bias, "dropout_seeds": seeds}
     options: dict[str, Any] = {f"{x}_rate": r for x, r in zip(DROPOUT_SITES, rates, strict=True)}
     options |= {"heads": heads, "activation": activation, "epsilon": float(epsilon)}
     options |= {"max_seqlen": length_hint(_encoder.name, max_seqlen), "length_limit": length_limit}
     options |= {"remat": remat, "tf32": allows_tf32()}
-    if products.is_composed(x):
-        return _op_by_op({name: x for name, (x, _) in operands.items()}, options)
-    return _encoder(operands, {"out": (x.dtype, rows)}, saves=saves, **options)["out"]
+    return (_op_by_op if products.is_composed(x) else _in_one_call)(arrays, options)
+
+
+def _in_one_call(arrays: Arrays, options: dict[str, Any]) -> jax.Array:
+    dtype, depth, rows = arrays["x"].dtype, len(arrays["qkv_bias"]), "* tokens width"
+    axes = {"x": rows, "cu_seqlens": "* offsets", "relative_bias": "layers heads distances"}
+    axes["dropout_seeds"] = f"* layers {len(DROPOUT_SITES)} 2"
+    for name, own in AXES.items():
+        axes[name] = " ".join(["layers", *own]).replace("attended", "width")
+    operands: inputs.Operands = {name: (x, axes[name]) for name, x in arrays.items()}
+    for name in WEIGHTS:
+        if arrays[name].dtype != dtype:
+            # The kernels read this copy, and give the original its gradient unrounded.
+            rounded = jax.lax.stop_gradient(arrays[name]).astype(dtype)
+            operands[f"rounded_{name}"] = rounded, axes[name]
+    saves: dict[str, Any] = {"states": (dtype, f"* {depth - 1} tokens width")}
+    if not options["remat"]:
+        saves |= {name: (dtype, f"* layers tokens {size}") for name, size in _ACTIVATIONS.items()}
+        saves["statistics"] = jnp.float32, f"* layers tokens {options['heads']} 2"
+    return _encoder(operands, {"out": (dtype, rows)}, saves=saves, **options)["out"]
 
 
 def _op_by_op(operands: Arrays, options: dict[str, Any]) -> jax.Array:

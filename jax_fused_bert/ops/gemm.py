@@ -53,7 +53,8 @@ def _linear_reference(
     if "bias" in operands:
         y += per_row(operands["bias"], y)
     if activation != "none":
-        saved["slopes"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])[1]
+        if xla:
+            saved["slopes"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])[1]
         y = saved["activated"] = ACTIVATIONS[activation](y)
     if "residual" in operands:
         y += widen(operands["residual"])
