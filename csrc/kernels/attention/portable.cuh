@@ -81,14 +81,7 @@ __global__ void __launch_bounds__(kThreads)
 
     auto score = [&](float (&scores)[kKeys / 2], int key) {
       Sum<T> products[kKeys / 2] = {};
-#pragma unroll(sizeof(T) <= 2 ? 8 : 1)
-      for (int k = 0; k < kColumns; k += Mma::kDepth) {
-        const auto a = Mma::LoadA({shared.query, kPitch, true}, row, k);
-#pragma unroll
-        for (int n = 0; n < kKeys; n += 16) {
-          Mma::Multiply(a, Mma::LoadB({key_tile, kPitch, true}, n, k), products + n / 2);
-        }
-      }
+      MultiplyRows<Mma, kColumns>(shared.query, row, key_tile, kPitch, products);
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
       masking.Apply(scores, item.first + row, key);

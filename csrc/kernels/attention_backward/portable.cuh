@@ -116,20 +116,13 @@ struct Block {
 
   // products = an own tile @ the streamed one^T
   FB_DEVICE void Multiply(int which, int stage, float (&products)[kValues]) const {
-#pragma unroll(sizeof(T) == 2 ? 8 : std::is_same_v<Mma, Tf32Mma> ? 4 : 1)
-    for (int k = 0; k < kColumns; k += Mma::kDepth) {
-      const auto a = Mma::LoadA({shared.own[which], kPitch, true}, row, k);
-#pragma unroll
-      for (int n = 0; n < kStreamed; n += 16) {
-        Mma::Multiply(a, Mma::LoadB({shared.streamed[stage][which], kPitch, true}, n, k),
-                      products + n / 2);
-      }
-    }
+    MultiplyRows<Mma, kColumns>(shared.own[which], row, shared.streamed[stage][which], kPitch,
+                                products);
   }
 
-  // sums += values @ a streamed tile. In float32 the values move up a loop, which keeps it short.
+  // sums += values @ a streamed tile. The values move up the loop, so that it need not unroll.
   FB_DEVICE void Sum(float (&values)[kValues], int which, int stage, Sums& sums) const {
-#pragma unroll(sizeof(T) == 2 ? 4 : std::is_same_v<Mma, Tf32Mma> ? 2 : 1)
+#pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 4)
     for (int k = 0; k < kStreamed; k += Mma::kDepth) {
       const auto a = Mma::FromResults(values);
 #pragma unroll

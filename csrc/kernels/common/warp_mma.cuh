@@ -35,7 +35,7 @@ struct SharedMatrix {
   }
 };
 
-// The operands of 8- and 16-bit products, which are 32 bytes deep.
+// Operands that are 32 bytes deep.
 template <class Element>
 struct PackedOperands {
   using T = Element;
@@ -55,7 +55,7 @@ struct PackedOperands {
       cute::SM75_U32x4_LDSM_N::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
     } else if constexpr (Byte<T>) {
       LoadTransposedBytes(&m(i, k + Lane()), a.r);
-    } else {
+    } else if constexpr (sizeof(T) == 2) {
       auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i, block_k + Lane() % 8));
       cute::SM75_U16x8_LDSM_T::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
     }
@@ -156,11 +156,9 @@ struct Tf32Mma {
   };
   using B = A;
 
-  // Adds half a step, since the instruction drops the lower bits. That is quicker than cvt.rna.
-  FB_DEVICE static uint32_t Round(float x) {
-    const float power = __uint_as_float(__float_as_uint(x) & 0xff800000);
-    return __float_as_uint(fmaf(power, 0x1p-11f, x));
-  }
+  // The instruction drops the lower bits, so this adds 0.35 to 0.7 of a step: a half on average.
+  // That takes one operation, and unlike an integer sum it keeps NaN.
+  FB_DEVICE static uint32_t Round(float x) { return __float_as_uint(x * (1 + 0x1p-11f / 1.44f)); }
 
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
     float c[4];
@@ -182,6 +180,17 @@ struct Tf32Mma {
                                                a.r[3], b.r[n], b.r[n + 2], c[0], c[1], c[2], c[3]);
     }
   }
+};
+
+// The instruction's own order of depths, in which an operand is one ldmatrix.
+struct Tf32RowMma : Tf32Mma {
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    const auto words = PackedOperands<T>::LoadA(m, i, k);
+    auto word = [&](int j) { return Round(__uint_as_float(words.r[j])); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
 };
 
 // Full float32 precision, without tensor cores: a lane holds its two rows and four columns whole.
@@ -232,6 +241,20 @@ struct Float32Mma {
     }
   }
 };
+
+// products += 16 rows of `a`, from `row` on, @ all of `b`^T. Both have kDepth contiguous depths.
+template <class AnyMma, int kDepth, class T, int N>
+FB_DEVICE void MultiplyRows(const T* a, int row, const T* b, int pitch, Sum<T> (&products)[N]) {
+  using Mma = std::conditional_t<std::is_same_v<AnyMma, Tf32Mma>, Tf32RowMma, AnyMma>;
+#pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 8)
+  for (int k = 0; k < kDepth; k += Mma::kDepth) {
+    const auto own = Mma::LoadA({a, pitch, true}, row, k);
+#pragma unroll
+    for (int n = 0; n < 2 * N; n += 16) {
+      Mma::Multiply(own, Mma::LoadB({b, pitch, true}, n, k), products + n / 2);
+    }
+  }
+}
 
 // Calls `f(Mma{})` with the product that suits a dtype.
 template <class Arch, class F>
