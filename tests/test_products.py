@@ -66,10 +66,12 @@ def test_rows_that_vmap_adds_count_towards_the_size():
 
 def test_only_what_has_something_to_fuse_stays_with_the_kernels_at_odd_or_great_sizes():
     fused = functools.partial(fb.linear, activation="gelu")
-    odd, even, deep = (shaped(F16, (4096, size), (size, size)) for size in (769, 776, 2048))
-    assert routes(fb.linear, *odd) == routes(fb.linear, *deep) == [("linear", "xla")]
+    sizes = 769, 776, 784, 2048
+    odd, within_sector, even, deep = (shaped(F16, (4096, size), (size, size)) for size in sizes)
+    for plain in (odd, within_sector, deep):
+        assert routes(fb.linear, *plain) == [("linear", "xla")]
     assert routes(fused, *odd) == routes(fused, *even) == routes(fb.linear, *even)
-    assert routes(fused, *deep) == routes(fused, *even) != [("linear", "xla")]
+    assert routes(fused, *deep) == routes(fused, *within_sector) != [("linear", "xla")]
 
 
 @pytest.mark.usefixtures("all_are_large")

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax_fused_bert._primitive import forced_kernels
 from jax_fused_bert.ops.output import Output
 
-_UNIT_BYTES = 16
+# TMA is slower where rows start within a sector, and fastest where they start a cache line.
+_UNIT_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
 # In multiplications. Below the first, a launch is all that any way costs.
 _SIZEABLE, _LARGE = 1 << 21, 1 << 30
 # A tile has at least so many rows and columns, however few the product has.
@@ -47,7 +48,8 @@ class Product(NamedTuple):
         """
         if 1 in (self.dtype.itemsize, out_dtype.itemsize) or not self._has(_SIZEABLE):
             return False
-        is_odd = any(size * 2 % _UNIT_BYTES for size in (self.depth, self.width))
+        unit = _SECTOR_BYTES if is_plain and not training else _UNIT_BYTES
+        is_odd = any(size * 2 % unit for size in (self.depth, self.width))
         if is_odd or jnp.float32 in (self.dtype, out_dtype):
             return True
         few_rows = _FEW_ROWS_TO_TRAIN if training else _FEW_ROWS if is_plain else 0
@@ -62,8 +64,10 @@ class Product(NamedTuple):
         """
         if self.dtype.itemsize > 2 or forced_kernels.value or not self._has(_SIZEABLE):
             return {}
-        columns = {} if out.eight_bits else {width_axis: _UNIT_BYTES // 2}
-        return {depth_axis: _UNIT_BYTES // self.dtype.itemsize} | columns
+        axes = {depth_axis: (self.depth, self.dtype.itemsize)}
+        axes |= {} if out.eight_bits else {width_axis: (self.width, 2)}
+        odd = {axis: item for axis, (size, item) in axes.items() if size * item % _UNIT_BYTES}
+        return {axis: _LINE_BYTES // item for axis, item in odd.items()}
 
 
 def is_composed(x: Any) -> bool:

@@ -18,8 +18,9 @@ constexpr int kStep = 64;  // Splits are whole steps of this many rows.
 // What the choice of splits needs to know of a kernel.
 struct Tiling {
   int rows, columns, blocks_per_sm;
-  int step_cycles;     // Of a block.
-  int bias_parts = 1;  // How many partial sums of each column a block leaves.
+  int step_cycles;          // Of a block.
+  int bias_parts = 1;       // How many partial sums of each column a block leaves.
+  int block_cycles = 9000;  // Of its start and end.
 };
 
 struct Division {
@@ -53,12 +54,12 @@ inline Division Divide(const WeightGradientParams& p, const Tiling& tiling, cons
   const int64_t steps = int64_t{p.groups / d.sums} * CeilDiv(p.rows, kStep),
                 tiles = d.sums * d.Tiles();
   d.most_splits = std::max<int64_t>(std::min(steps / 4, 3 * kMostMultiprocessors / tiles), 1);
-  // Estimates for an H100: a block's start and end, and the launch and traffic of adding up.
-  constexpr int kBlockCycles = 9000, kAddingCycles = 4000, kFloatsPerCycle = 500;
+  // Estimates for an H100: the launch and traffic of adding up.
+  constexpr int kAddingCycles = 4000, kFloatsPerCycle = 500;
   for (int splits = 1; splits <= d.most_splits; ++splits) {
     const int64_t waves = CeilDiv(tiles * splits, gpu.multiprocessors * tiling.blocks_per_sm);
     const int64_t cycles =
-        waves * (CeilDiv(steps, splits) * tiling.step_cycles + kBlockCycles) +
+        waves * (CeilDiv(steps, splits) * tiling.step_cycles + tiling.block_cycles) +
         (splits > 1) * (kAddingCycles + d.sums * (splits + 1) * size / kFloatsPerCycle);
     if (cycles < d.cycles) d.splits = splits, d.cycles = cycles;
   }

@@ -32,6 +32,10 @@ struct Shape {
 // For widths that are multiples of 384, and of 256.
 using Square = Shape<3, 192>;
 using Wide = Shape<2, 256>;
+// For few rows, where storing the sums is most of the time. Loads bound its steps.
+struct Small : Shape<1, 128> {
+  static constexpr Tiling kTiling{kRows, kColumns, 1, 550, 1, 3500};
+};
 
 struct Arguments {
   RaggedMap<false> x[2], d_y[2];
@@ -179,9 +183,16 @@ void LaunchShape(const WeightGradientParams& p, Context& context) {
 }
 
 // The shapes differ in their scratch, so the choice must not depend on where an export runs.
-bool PrefersSquare(const WeightGradientParams& p, const Gpu&) {
-  constexpr Gpu kH100{90, 132};
-  return Divide(p, Square::kTiling, kH100).cycles <= Divide(p, Wide::kTiling, kH100).cycles;
+template <class S>
+bool Prefers(const WeightGradientParams& p, const Gpu&) {
+  auto cycles = [&](const Tiling& tiling) { return Divide(p, tiling, Gpu{90, 132}).cycles; };
+  return cycles(S::kTiling) ==
+         std::min({cycles(Square::kTiling), cycles(Wide::kTiling), cycles(Small::kTiling)});
+}
+
+template <class S>
+fb::Kernel<WeightGradientParams> Row(const char* name) {
+  return {{name, kHalfDTypes, 90, 90}, LaunchShape<S>, Accepts, Prefers<S>};
 }
 
 }  // namespace
@@ -190,10 +201,8 @@ bool PrefersSquare(const WeightGradientParams& p, const Gpu&) {
 fb::Table<fb::WeightGradientParams> fb::WeightGradientKernelsSm90() {
   using namespace weight_gradient;
   return {
-      {{"weight_gradient_sm90_192x192", kHalfDTypes, 90, 90},
-       LaunchShape<Square>,
-       Accepts,
-       PrefersSquare},
-      {{"weight_gradient_sm90_128x256", kHalfDTypes, 90, 90}, LaunchShape<Wide>, Accepts},
+      Row<Square>("weight_gradient_sm90_192x192"),
+      Row<Wide>("weight_gradient_sm90_128x256"),
+      Row<Small>("weight_gradient_sm90_64x128"),
   };
 }
