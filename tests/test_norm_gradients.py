@@ -163,11 +163,16 @@ def test_any_number_of_tokens(backend, tokens, width):
     check_embedding(backend, [1000, 512, 2], (tokens,), width, F32, **DROPOUT)
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(7, F16), (264, BF16), (776, F32)], ids=str)
-def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype):
+@pytest.mark.parametrize(
+    ("width", "dtype", "combine"),
+    [(7, F16, "add"), (264, BF16, "add"), (776, F32, "add"), (72, F16, "multiply")],
+    ids=str,
+)
+def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype, combine):
     tables, ids, *norm = test_embedding.operands([1100, 1500, 2], (3, 300), width, dtype, F32)
     ids[0][1, 20:90] = ids[0][2, ::7] = 1099
-    check(backend, fb.embedding_layer_norm, tables, ids, *norm, tables=EMBEDDING_TABLES, **DROPOUT)
+    options = {"tables": EMBEDDING_TABLES, "combine": combine, **DROPOUT}
+    check(backend, fb.embedding_layer_norm, tables, ids, *norm, **options)
 
 
 @support.cases(("height", "tokens"), {"tall": (1100, 200), "tiny": (3, 2100)})

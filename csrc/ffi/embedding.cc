@@ -36,7 +36,7 @@ void EmbeddingBackwardOp(const Call& call, Context& context) {
   for (int i = 0; i < p.tables; ++i) {
     d_tables[i] = call.Gradient(Indexed("tables", i), {p.lookups[i].height, p.norm.width});
   }
-  EmbeddingBackward({p, ReadRowNormGradients(call, p.norm)}, d_tables, context);
+  EmbeddingBackward({{p, ReadRowNormGradients(call, p.norm)}}, d_tables, context);
 }
 
 }  // namespace fb

@@ -26,13 +26,16 @@ struct PerScore : Array {
   int64_t head_stride = 0, query_stride = 0, key_stride = 0;
   // Whether entries have at most 16 bits, and each row is made of aligned pairs of them.
   bool paired = false;
+
+  bool HasEachScore() const { return data && query_stride && key_stride; }
 };
 
 // What a kernel is compiled for. Each includes the one before.
 enum class Features {
-  kPlain,  // Lengths and a positive scale.
-  kMasks,  // The key mask and the window.
-  kAll,    // Biases, a mask for each score, and any scale.
+  kPlain,   // Lengths and a positive scale.
+  kMasks,   // The key mask and the window.
+  kStrips,  // A bias or a mask whose entries lie side by side; both, if the bias has 16 bits.
+  kAll,     // Any biases, any mask and any scale.
 };
 
 // The launches of a call that each claim their items from a counter.
@@ -79,10 +82,14 @@ struct AttentionParams {
 
   DType dtype() const { return query.dtype; }
 
+  bool SkipsTiles() const { return key_mask || window_left < tokens || window_right < key_tokens; }
+
   Features features() const {
-    if (scale <= 0 || traced_scale || bias || mask || relative_bias) return Features::kAll;
-    const bool windowed = window_left < tokens || window_right < key_tokens;
-    return key_mask || windowed ? Features::kMasks : Features::kPlain;
+    if (scale <= 0 || traced_scale || relative_bias) return Features::kAll;
+    if (!bias && !mask) return SkipsTiles() ? Features::kMasks : Features::kPlain;
+    const bool broadcasts_keys = (bias && !bias.key_stride) || (mask && !mask.key_stride);
+    const bool is_too_much = bias && mask && SizeOf(bias.dtype) > 2;
+    return broadcasts_keys || is_too_much ? Features::kAll : Features::kStrips;
   }
 
   // The length that a sequence has room for, on average.
@@ -97,7 +104,7 @@ struct AttentionParams {
   // Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
   bool NeedsBalancing() const {
     if (cu_seqlens && !IsDense()) return true;
-    return key_tokens > 128 && !(IsDense() && features() == Features::kPlain);
+    return key_tokens > 128 && (!IsDense() || SkipsTiles());
   }
 
   // An upper bound on the (query tile, head) pairs of well-formed input.

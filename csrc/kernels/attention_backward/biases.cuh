@@ -111,7 +111,7 @@ void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int
   constexpr int64_t kMostCopiedFloats = 1 << 24;
   const AttentionParams& p = b.forward;
   const PerScore& bias = b.d_bias;
-  const bool per_score = bias && bias.query_stride && bias.key_stride;
+  const bool per_score = bias.HasEachScore();
   const Array summed = per_score ? Array(bias) : b.d_relative_bias;
   const int groups = summed.group_stride ? p.groups : 1;
   BiasGradients gradients;
@@ -130,7 +130,7 @@ void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int
   Array copies;
   if (summed) {
     copies = context.ScratchArray(groups, assignment.copies * size, DType::kFloat32);
-    ClearArray(copies, groups * copies.group_stride, context);
+    ClearSpans({{copies, groups * copies.group_stride}}, context);
     if (groups == 1) copies.group_stride = 0;
     if (per_score) gradients.per_score = {copies, bias.head_stride, bias.query_stride};
     if (!per_score) gradients.relative = copies;
@@ -152,7 +152,7 @@ void RunKeysPass(const AttentionBackwardParams& b, Context& context, F run) {
   const bool by_key = bias && bias.key_stride && !bias.query_stride;
   if (bias && !bias.key_stride) {
     const int64_t rows = int64_t{bias.group_stride ? p.groups : 1} * heads;
-    ClearArray(bias, rows * (bias.query_stride ? p.tokens : 1), context);
+    ClearSpans({{bias, rows * (bias.query_stride ? p.tokens : 1)}}, context);
   }
   AttentionParams keys = p;
   keys.tokens = p.key_tokens;

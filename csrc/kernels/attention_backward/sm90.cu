@@ -27,8 +27,7 @@ template <class Shape>
 bool Accepts(const Params& b, const Gpu&) {
   const AttentionParams& p = b.forward;
   auto maps = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
-  const bool is_per_score = b.d_bias.query_stride && b.d_bias.key_stride;
-  if ((b.d_bias && !is_per_score) || b.d_relative_bias || b.d_traced_scale) return false;
+  if ((b.d_bias && !b.d_bias.HasEachScore()) || b.d_relative_bias || b.d_traced_scale) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns &&
          p.features() <= Shape::kFeatures && maps(p.query, p.key, p.value, p.out, b.d_out) &&
          b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();

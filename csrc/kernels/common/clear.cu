@@ -17,12 +17,32 @@ __global__ void ClearRegion(Region region) {
 template <class Unit>
 __global__ void ClearRows(Unit* data, int rows, int64_t row_units, Array count, int group_blocks) {
   const int group = blockIdx.x / group_blocks;
-  const int64_t first = count ? RowCount(count, group, rows) * row_units : 0,
-                size = rows * row_units;
+  const int64_t first = RowCount(count, group, rows) * row_units, size = rows * row_units;
   WaitForPreviousKernel();
   for (int64_t i = first + blockIdx.x % group_blocks * kThreads + threadIdx.x; i < size;
        i += group_blocks * kThreads) {
     data[group * size + i] = {};
+  }
+}
+
+struct Spans {
+  static constexpr int kCount = 4;
+  Span spans[kCount] = {};
+};
+
+// A span's ends may lie within a unit of 16 bytes.
+__global__ void ClearSome(const __grid_constant__ Spans all) {
+  const int thread = blockIdx.x * kThreads + threadIdx.x;
+  WaitForPreviousKernel();
+#pragma unroll
+  for (const Span& span : all.spans) {
+    auto* const halves = static_cast<uint16_t*>(span.array.data);
+    const int64_t size = span.size * SizeOf(span.array.dtype) / 2;
+    const int head = min(int64_t(-reinterpret_cast<uintptr_t>(halves) % 16 / 2), size);
+    const int64_t units = (size - head) / 8, tail = head + 8 * units;
+    if (thread < head) halves[thread] = 0;
+    Clear({reinterpret_cast<uint4*>(halves + head), units}, thread, gridDim.x * kThreads);
+    if (tail + thread < size) halves[tail + thread] = 0;
   }
 }
 
@@ -35,11 +55,10 @@ void ClearScratch(Context& context) {
   Launch(context, ClearRegion, {blocks, kThreads}, region);
 }
 
-// Without a count, this clears all rows.
-static void LaunchRows(const Array& array, int groups, int rows, int64_t width, const Array& count,
-                       Context& context) {
+void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
+                    Context& context) {
   auto launch = [&]<class Unit>(Unit* data) {
-    const int64_t row_units = width * SizeOf(array.dtype) / sizeof(Unit);
+    const int64_t row_units = int64_t{width} * SizeOf(array.dtype) / sizeof(Unit);
     const int group_blocks = std::min<int64_t>(CeilDiv(rows * row_units, kThreads),
                                                CeilDiv(8 * context.gpu().multiprocessors, groups));
     Launch(context, ClearRows<Unit>, {int64_t{groups} * group_blocks, kThreads}, data, rows,
@@ -52,13 +71,18 @@ static void LaunchRows(const Array& array, int groups, int rows, int64_t width, 
   }
 }
 
-void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
-                    Context& context) {
-  LaunchRows(array, groups, rows, width, count, context);
-}
-
-void ClearArray(const Array& array, int64_t size, Context& context) {
-  LaunchRows({array.data, array.dtype}, 1, 1, size, {}, context);
+void ClearSpans(const std::vector<Span>& spans, Context& context) {
+  for (auto next = spans.begin(); next != spans.end();) {
+    Spans some;
+    int64_t bytes = 0;
+    for (Span& span : some.spans) {
+      if (next != spans.end()) span = *next++;
+      bytes = std::max(bytes, span.size * SizeOf(span.array.dtype));
+    }
+    const int64_t blocks =
+        std::min<int64_t>(CeilDiv(bytes, 16 * kThreads), 8 * context.gpu().multiprocessors);
+    Launch(context, ClearSome, {blocks, kThreads}, some);
+  }
 }
 
 }  // namespace fb

@@ -12,7 +12,13 @@ void ClearScratch(Context& context);
 void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,
                     Context& context);
 
-// Zeroes the first `size` elements, of 16 or 32 bits.
-void ClearArray(const Array& array, int64_t size, Context& context);
+// The first `size` elements of an array, of 16 or 32 bits.
+struct Span {
+  Array array;
+  int64_t size;
+};
+
+// Zeroes several in one launch.
+void ClearSpans(const std::vector<Span>& spans, Context& context);
 
 }  // namespace fb

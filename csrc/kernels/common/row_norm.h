@@ -50,6 +50,7 @@ struct RowNormBackward {
   RowNormGradients d;
 
   DType dtype() const { return forward.dtype(); }
+  bool ResultsAreAligned() const { return HaveVectors({d.z, d.dropped}); }
 };
 
 }  // namespace fb

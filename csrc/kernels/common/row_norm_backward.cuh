@@ -6,7 +6,8 @@
 // three times, and their partial sums stay in global memory.
 //
 // A Source also has `Prefetch(row, width)`, which all of a row's threads call for the next row
-// that they will fetch.
+// that they will fetch. A Sink takes the gradient of z where no array could: `Aim(row)` starts its
+// loads, `Take(d_z, columns, row)` gets each segment, and `Finish(columns)` comes last.
 #pragma once
 
 #include "kernels/common/partial_sums.h"
@@ -15,8 +16,18 @@
 
 namespace fb {
 
+template <class Shape, bool kResident>
+struct NoSink {
+  static constexpr int kSharedBytes = 0;
+
+  FB_DEVICE NoSink(const auto&, int, void*) {}
+  FB_DEVICE void Aim(int) {}
+  FB_DEVICE void Take(const Segment<float, Shape>&, const Columns<Shape>&, int) {}
+  FB_DEVICE void Finish(const Columns<Shape>&) {}
+};
+
 // `partials` is [3, blocks, width], for gamma, beta and the bias.
-template <class Params, class Source, class Shape, bool kResident, int kMinBlocks>
+template <class Params, class Source, class Sink, class Shape, bool kResident, int kMinBlocks>
 __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     RowNormBackwardKernel(const __grid_constant__ Params params, int group_blocks,
                           float* partials) {
@@ -33,16 +44,18 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   WaitForPreviousKernel();
 
   Source source(params.forward, group);
+  Sink sink(params, group, &shared + 1);
   RowDropout<Shape> dropout(p, group);
   Columns<Shape> columns{0, p.width};
-  Floats z, d_out, sums[3] = {};
+  constexpr int kSums = 2 + decltype(params.forward)::kHasBias;
+  Floats z, d_out, sums[kSums] = {};
   auto keep_parameters = [&] {
     shared.Keep(Storage::kGamma, p.gamma, group, columns);
     shared.Keep(Storage::kBias, p.bias, group, columns);
   };
   auto for_each_sum = [&](auto f) {
 #pragma unroll
-    for (int which = 0; which < 3; ++which) f(sums[which], typename Storage::Parameter(which));
+    for (int which = 0; which < kSums; ++which) f(sums[which], typename Storage::Parameter(which));
   };
   auto store_sums = [&] {
     for_each_sum([&](const Floats& sum, int which) {
@@ -95,6 +108,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
           PrefetchRow(static_cast<char*>(d.out.data) + start * size, p.width * size);
       });
     }
+    sink.Aim(row);
     float sum = 0, squares = 0, d_sum = 0, along = 0;
     for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
     const float mean = shared.OverRow(sum, 0, std::plus()) / p.width;
@@ -128,12 +142,17 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       });
       if (d.sum) add(z, d.sum);
       if (d.z) columns.Store(z, d.z, group, row);
-      dropout.Apply(z, true);
-      if (d.dropped) columns.Store(z, d.dropped, group, row);
-      ForEachValue<Shape>([&](int i) { accumulate(Storage::kBias, i, z[i]); });
+      sink.Take(z, columns, row);
+      if constexpr (kSums > Storage::kBias) {
+        dropout.Apply(z, true);
+        if (d.dropped) columns.Store(z, d.dropped, group, row);
+        ForEachValue<Shape>([&](int i) { accumulate(Storage::kBias, i, z[i]); });
+      }
       if constexpr (!kResident) store_sums();
     });
   }
+
+  sink.Finish(columns);
 
   for (int apart = Shape::kLanes; apart < 32; apart *= 2) {
     for_each_sum([&](Floats& sum, int) {
@@ -160,9 +179,10 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   if (kResident && warp < Shape::kWarps) store_sums();
 }
 
-template <class Forward, template <class, class> class Source>
+template <class Params, template <class, class> class Source,
+          template <class, bool> class Sink = NoSink>
 class RowNormBackwardTable {
-  using Params = RowNormBackward<Forward>;
+  using Forward = decltype(Params::forward);
 
  public:
   // A warp for each row, a block for each row, and any alignment.
@@ -178,7 +198,7 @@ class RowNormBackwardTable {
  private:
   static bool Vectorizes(const Params& p, const Gpu&) {
     return p.forward.norm.HasVectors() && p.forward.InputsAreAligned() &&
-           HaveVectors({p.d.out, p.d.sum, p.d.z, p.d.dropped});
+           HaveVectors({p.d.out, p.d.sum}) && p.ResultsAreAligned();
   }
 
   static void LaunchWarps(const Params& p, Context& context) {
@@ -215,10 +235,13 @@ class RowNormBackwardTable {
     auto* partials = static_cast<float*>(context.Scratch(3 * blocks_for(INT_MAX) * row_bytes));
     const int group_blocks = blocks_for(context.gpu().multiprocessors);
     const int64_t blocks = int64_t{n.groups} * group_blocks;
+    using OwnSink = Sink<Shape, kResident>;
     VisitFloat(p.dtype(), [&]<class T>(T) {
-      Launch(context,
-             RowNormBackwardKernel<Params, Source<T, Shape>, Shape, kResident, kBlocksPerSm>,
-             {blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)}, p, group_blocks, partials);
+      Launch(
+          context,
+          RowNormBackwardKernel<Params, Source<T, Shape>, OwnSink, Shape, kResident, kBlocksPerSm>,
+          {blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>) + OwnSink::kSharedBytes}, p,
+          group_blocks, partials);
     });
     auto sum = [&](int which, const Array& out) {
       return PartialSums{partials + which * blocks * n.width, n.groups, group_blocks, n.width, out};

@@ -16,7 +16,7 @@ struct EmbeddingParams {
   // One for each lane of a warp.
   static constexpr int kMaxTables = 32;
   static constexpr DTypeSet kDTypes = kFloatDTypes;
-  static constexpr bool kSharesWarps = false;
+  static constexpr bool kSharesWarps = false, kHasBias = false;
 
   struct Lookup {
     Array table;  // Dense [height, width]. All tables have one dtype.
@@ -45,7 +45,33 @@ inline void Embedding(const EmbeddingParams& params, Context& context) {
 // Optional, dense [height, width]. They are summed in float32 by atomics, in no fixed order.
 using TableGradients = std::array<Array, EmbeddingParams::kMaxTables>;
 
-using EmbeddingBackwardParams = RowNormBackward<EmbeddingParams>;
+// How many tokens have a row's id, and the second of them.
+struct alignas(8) RowUse {
+  int count, second;
+};
+
+// Atomics on one address take turns, so warps spread those of a tiny table over copies of its sums.
+inline constexpr int kSpread = 32;
+
+// Where the kernel sends one table's gradient. Unless it is shared, each group has a copy.
+struct TableTarget {
+  float* sums = nullptr;  // Zeroed [copies, 1 or kSpread, height, width]. Null if it is not wanted.
+  // Optional [copies, height]. With it, `sums` and `out` are as in sparse_gradient.cuh.
+  RowUse* uses = nullptr;
+  void* out = nullptr;
+  DType dtype = DType::kFloat32;  // Of out.
+  bool is_shared = false, spreads = false;
+};
+
+struct EmbeddingBackwardParams : RowNormBackward<EmbeddingParams> {
+  TableTarget targets[EmbeddingParams::kMaxTables];  // Set by EmbeddingBackward.
+
+  bool ResultsAreAligned() const {
+    return RowNormBackward::ResultsAreAligned() &&
+           std::ranges::all_of(targets,
+                               [](const TableTarget& x) { return Array{x.out}.IsAligned(); });
+  }
+};
 
 const Table<EmbeddingBackwardParams>& EmbeddingBackwardKernels();
 

@@ -4,7 +4,7 @@
 namespace fb {
 
 const Table<LayerNormBackwardParams>& LayerNormBackwardKernels() {
-  static const auto table = RowNormBackwardTable<LayerNormParams, ResidualSum>::Make(
+  static const auto table = RowNormBackwardTable<LayerNormBackwardParams, ResidualSum>::Make(
       "layer_norm_backward_warp", "layer_norm_backward_block", "layer_norm_backward_scalar");
   return table;
 }

@@ -8,7 +8,7 @@ namespace fb {
 
 struct LayerNormParams {
   static constexpr DTypeSet kDTypes = kFloatDTypes | kByteDTypes;
-  static constexpr bool kSharesWarps = true;
+  static constexpr bool kSharesWarps = true, kHasBias = true;
 
   Array x;  // Dense [rows, width]. It may be the memory of norm.out, if that is the only result.
   Array residual;                    // Optional, like x.
