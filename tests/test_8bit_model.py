@@ -128,6 +128,7 @@ def test_a_ragged_batch_on_each_generation_of_kernels(backend, dtype):
     ("width", "name", "floats"),
     [
         (312, "short", F16),
+        (312, "long", BF16),
         (384, "short", F32),
         (384, "query", F16),
         (384, "mostly_spare", BF16),

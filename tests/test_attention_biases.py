@@ -1,4 +1,4 @@
-"""Biases and masks that Hopper's kernels read in pairs, and their gradients there."""
+"""Biases and masks that Hopper's kernels read in strips or in pairs, and their gradients there."""
 
 import gradients
 import numpy as np
@@ -55,6 +55,36 @@ def test_results_and_gradients(backend, dtype, head_size, options):
     if backend.is_gpu:
         rows = set(support.kernel_names("attention_backward", dtype))
         assert rows & {"attention_backward_sm90_wide_general"} <= ran
+
+
+@support.cases(
+    ("head_size", "keys", "bias", "masked"),
+    {
+        "bias": (64, 208, BF16, False),
+        "float32 bias": (64, 208, F32, False),
+        "float32 bias at odd keys": (128, 197, F32, False),
+        "mask": (64, 208, None, True),
+        "both": (128, 208, F16, True),
+        "both in units of four bytes": (32, 196, F16, True),
+        "both at odd keys": (64, 197, BF16, True),
+    },
+)
+def test_strips_at_any_alignment(backend, head_size, keys, bias, masked):
+    options = {"mask": coin_flips(B, 1, T, keys)} if masked else {}
+    options |= {"bias": normal(4, (N, T, keys), bias)} if bias else {}
+    args = qkv(F16, tokens=T, key_tokens=keys, head_size=head_size)
+    ran = backend.check(fb.dot_product_attention, *args, **options)
+    if backend.is_gpu:
+        assert set(support.kernel_names("attention")) & {"attention_sm90_wide_biased"} <= ran
+
+
+@pytest.mark.gpu
+def test_a_block_takes_strips_of_several_items_between_hidden_tiles():
+    args = (normal(seed, (150, 160, 2, 64), F16) for seed in range(3))
+    visible = np.arange(160) // 32 != np.arange(150)[:, None] % 6
+    visible[::7, 64:] = False
+    options = {"bias": normal(4, (2, 160, 160), F16), "mask": visible[:, None, None]}
+    KERNELS.check(fb.dot_product_attention, *args, **options)
 
 
 @support.cases(

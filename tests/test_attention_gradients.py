@@ -221,6 +221,7 @@ def test_packed_runs_give_the_same_bits(backend, options):
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for head_size, spare, dropout in [
+        (26, 3, DROPOUT),
         (32, 0, DROPOUT),
         (64, 3, {}),
         (64, 0, DROPOUT),

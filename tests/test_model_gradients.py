@@ -102,7 +102,7 @@ RAGGED = packed([17, 0, 1, 130, 65, 30], 700)
 CASES = {
     "packed": Case(MINI, RAGGED, [HALF, SINGLE], dropout=False),
     "packed with dropout": Case(
-        BASE, packed([200, 0, 1, 70], 400), [MIXED, (F16, F32)], {"vocab_size": 1100}
+        BASE, packed([200, 0, 1, 70], 400), [MIXED, (F16, F32), HALF], {"vocab_size": 1100}
     ),
     "padded with a head": Case(
         SMALL, padded([70, 0, 9, 33], 70), [MIXED, SINGLE], {"head": "sequence_classification"}
@@ -157,6 +157,18 @@ def test_gradients_match_float64(backend, case):
         assert {x.dtype for name, x in found.items() if name != "states"} <= {param_dtype}
         failures += complaints(f"{dtype}, {label}", found, expected, dtype)
     support.fail_on(failures, "The model's gradients:")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("varied", [(), ("layers",)], ids=["inference", "training"])
+def test_heads_that_are_padded_for_hopper(varied):
+    if not (rows := {"attention_sm90_padded"} & set(support.kernel_names("attention"))):
+        pytest.skip("needs Hopper")
+    batch = packed([[40, 0, 90], [0, 0, 0], [1, 139, 0]], 140)
+    case = Case(ODD, batch, [], dropout=bool(varied), varied=varied)
+    with fb.force_kernel(*rows, "attention_backward_sm90_padded"):
+        found = case.call(*HALF).on_gpu()
+    support.fail_on(complaints("padded", found, oracle(case), F16), "The model:")
 
 
 @pytest.mark.parametrize("name", ["padded with a head", "mpnet", "groups", "frozen layers"])

@@ -250,7 +250,7 @@ def test_any_call(backend, lengths, spare, heads, head_size, dtype, reach, optio
 
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
-    for head_size, spare in [(32, 0), (64, 3), (128, 0)]:
+    for head_size, spare in [(26, 3), (32, 0), (64, 3), (128, 0)]:
         ran |= backend.check(fb.packed_attention, *batch([1, 0, 131, 17], F16, 2, head_size, spare))
     backend.assert_all_ran("attention", ran)
 

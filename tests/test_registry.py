@@ -43,7 +43,7 @@ def layer_norm(dtype=F16, width=768):
 
 # Each table's call, and the head sizes or widths that real models give it.
 STANDARD = {
-    "attention": (attention, [32, 64, 128]),
+    "attention": (attention, [26, 32, 64, 128]),
     "embedding": (embedding, [768, 4096]),
     "gemm": (linear, [768]),
     "layer_norm": (layer_norm, [768, 4096]),

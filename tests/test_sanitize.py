@@ -142,12 +142,16 @@ ATTENTION, ITS_BACKWARD = "attention", "attention_backward"
 NORMS, EMBEDDINGS = "layer_norm layer_norm_backward", "embedding embedding_backward"
 
 CASES = {
+    "attention, 26": case(ATTENTION, attend, Call, 26, spare=3),
     "attention, 32": case(ATTENTION, attend, Call, 32),
     "attention, 64": case(ATTENTION, attend, Call, 64, spare=3),
     "attention, 128": case(ATTENTION, attend, Call, 128),
     "attention, malformed": malformed(ATTENTION, attend_malformed, Call),
     "attention, key mask": case(ATTENTION, attend_padded, Call, F16, 64, return_residual=True),
     "attention, bias": case(ATTENTION, attend_padded, Call, BF16, 64, per_score=True),
+    "attention, strips": case(
+        ATTENTION, attend_padded, Call, F16, 64, per_score=True, keys=80, bias_dtype=F16
+    ),
     "int8 attention, 32": case(ATTENTION, attend_in_int8, 32),
     "int8 attention, 64": case(ATTENTION, attend_in_int8, 64, spare=3),
     "int8 attention, 128": case(ATTENTION, attend_in_int8, 128),
@@ -155,6 +159,7 @@ CASES = {
     "int8 attention, malformed": malformed(ATTENTION, attend_malformed, Call, INT8),
     "attention with dropout, 32": case(ATTENTION, attend, Call, 32, **DROPOUT),
     "attention with dropout, 64": case(ATTENTION, attend, Call, 64, **DROPOUT),
+    "attention's gradient, 26": case(ITS_BACKWARD, attend, Backward, 26, spare=3),
     "attention's gradient, 32": case(ITS_BACKWARD, attend, Backward, 32, **DROPOUT),
     "attention's gradient, 64": case(ITS_BACKWARD, attend, Backward, 64, spare=3),
     "attention's gradient, 128": case(ITS_BACKWARD, attend, Backward, 128, **DROPOUT),
@@ -251,6 +256,10 @@ def stores_by_tma(row):
     return row.startswith(("attention_sm90", "gemm_sm90"))
 
 
+# It reads by itself what another kernel has stored by TMA.
+READS_BACK = "attention_sm90_padded"
+
+
 def unread_programs(case, call):
     """The programs in which no kernel follows one that stores by TMA."""
     generation = "sm80" if "attention_sm80" in support.kernel_names("attention") else "sm75"
@@ -272,6 +281,8 @@ def test_the_rows_give_the_same_twice(case):
     call = case.make()
     support.skip_without_kernels(call.dtype)
     for rows, traced in unread_programs(case, call):
+        if READS_BACK in rows:
+            continue
         program = traced.lower().compile()
         first, second = (jax.block_until_ready(program(call.arrays)) for _ in range(2))
         if not stores_by_tma(rows[-1]):

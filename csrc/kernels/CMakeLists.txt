@@ -24,7 +24,7 @@ foreach(generation sm90 sm80 sm75)
   set(${generation}_files attention attention_backward gemm weight_gradient)
   list(TRANSFORM ${generation}_files APPEND /${generation}.cu)
 endforeach()
-add_kernels(sm90 ${sm90_files} gemm/sm90_training.cu)
+add_kernels(sm90 ${sm90_files} attention/copy_heads.cu gemm/sm90_training.cu)
 add_kernels(sm80 ${sm80_files})
 add_kernels(sm75 ${sm75_files} common/clear.cu common/elementwise.cu common/partial_sums.cu
             embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu

@@ -1,11 +1,19 @@
 #include "kernels/attention/attention.h"
 
+#include "kernels/attention/padded_heads.h"
+
 namespace fb {
+
+void PadArrays(AttentionParams& p, PaddedHeads& padded) {
+  padded.Input(p.query, p.tokens, p.heads);
+  for (Heads* x : {&p.key, &p.value}) padded.Input(*x, p.key_tokens, p.key_heads);
+  padded.Result(p.out, p.tokens, p.copies * p.heads);
+}
 
 const Table<AttentionParams>& AttentionKernels() {
   static const auto table = Concatenate<AttentionParams>({
 #if FB_HOPPER
-      AttentionKernelsSm90(),
+      WithPaddedRow<AttentionParams, AttentionKernelsSm90>("attention_sm90_padded"),
 #endif
 #if FB_AMPERE
       AttentionKernelsSm80(),
@@ -30,7 +38,7 @@ void CheckLimits(const AttentionParams& p, int tile_rows) {
 
 void Attention(const AttentionParams& p, Context& context) {
   CheckLimits(p);
-  Run(Select(AttentionKernels(), p, context), p, context);
+  RunWithScratch(AttentionKernels(), p, context);
 }
 
 }  // namespace fb

@@ -19,6 +19,7 @@
 #include <array>
 
 #include "kernels/attention/dropout.cuh"
+#include "kernels/attention/entry_strip.cuh"
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/ragged_map.cuh"
@@ -71,6 +72,7 @@ struct Block {
   using KeyTile = Tile<T, kKeys>;
   using TransposedTile = SwizzledTile<1, kColumns, kKeys>;
   using Mask = Masking<kKeys, Shape::kFeatures>;
+  static constexpr bool kStrips = Shape::kFeatures == Features::kStrips;
 
   struct Arguments {
     RaggedMap<Shape::kInterleaved> query, key, value, out;
@@ -83,6 +85,7 @@ struct Block {
     KeyTile key[kStages], value[kStages];
     Tile<Half, 16> staging[kConsumerWarps];
     std::array<TransposedTile, kInteger ? kSummedStages : 0> transposed_value;
+    EntryStrip<kStrips ? kKeys : 0> strips[kConsumerWarps];
     WorkItem items[2];
     Ring<2> queries;
     Ring<kStages> keys, values;
@@ -241,7 +244,8 @@ struct Block {
     auto& scores = Pick<kInteger>(converted, products);
     uint32_t weights[kKeys / kDepth][4];
     const ScoreDropout dropout(p, item);
-    EntryPairs<kKeys / 2, false> entries;
+    EntryPairs<kKeys / 2, false> pairs;
+    auto& entries = Pick<kStrips>(shared.strips[warp], pairs);
     auto start_scores = [&] {
       shared.keys.AwaitFull(key_at);
       cute::warpgroup_arrive();
@@ -271,8 +275,9 @@ struct Block {
       Pin(products);
       shared.keys.Release(key_at);
       masking.Apply(products, item.first + 16 * warp, key, entries);
-      if (Shape::kFeatures == Features::kAll && key + kKeys < masking.End()) {
-        masking.Fetch(entries, item.first + 16 * warp, masking.Next(key));
+      if constexpr (Shape::kFeatures >= Features::kStrips) {
+        const int next = masking.Next(key);
+        if (next < masking.End()) masking.Fetch(entries, item.first + 16 * warp, next);
       }
       if (kInteger && is_first) softmax.Survey(products), softmax.template Settle<Sum<T>>();
 #pragma unroll
@@ -297,7 +302,7 @@ struct Block {
       Pin(sums), Pin(weights);
     };
 
-    ForEachSurveyed(masking, [&](int key) {
+    ForEachSurveyed(masking, [&](auto key) {
       start_scores();
       cute::warpgroup_wait<0>();
       Pin(products);

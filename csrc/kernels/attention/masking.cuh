@@ -1,6 +1,6 @@
 // Which keys a work item visits, and what happens to their scores before the softmax.
 //
-// Options beyond kFeatures are compiled out. Short of all features, the scale is left to the
+// Options beyond kFeatures are compiled out. Where there can be no bias, the scale is left to the
 // softmax, which applies it for free.
 #pragma once
 
@@ -11,6 +11,7 @@ namespace fb {
 template <int kTileKeys, Features kFeatures>
 class Masking {
   static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
+  static constexpr bool kStrips = kFeatures == Features::kStrips;
   static constexpr int kWords = kTileKeys / 32;
 
  public:
@@ -51,28 +52,33 @@ class Masking {
   }
 
   // What turns the scores that Apply leaves into exponents of 2.
-  FB_DEVICE float Log2Scale() const { return kAll ? kLog2E : p_.scale * kLog2E * input_scale_; }
+  FB_DEVICE float Log2Scale() const {
+    return kAll || kStrips ? kLog2E : p_.scale * kLog2E * input_scale_;
+  }
 
-  // Starts to load what Apply needs of the bias, or else of the mask.
+  // Starts to load what Apply needs of the bias and the mask. EntryPairs take only one of them.
   template <class Pairs>
   FB_DEVICE void Fetch(Pairs& fetched, int query, int key) const {
-    if (kAll && (p_.bias.paired || p_.mask.paired)) {
+    if constexpr (kStrips) {
+      fetched.Load(p_, item_, query, key);
+    } else if (kAll && (p_.bias.paired || p_.mask.paired)) {
       fetched.Load(p_.bias.paired ? p_.bias : p_.mask, p_, item_, query, key);
     }
   }
 
   // Finishes a warp's strip of products, for the queries from position `query` and the keys from
   // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further. It may
-  // be given the EntryPairs that were fetched for the strip.
+  // be given the entries that were fetched for the strip.
   template <class Score, class Pairs = std::nullptr_t>
   FB_DEVICE void Apply(Score (&scores)[kTileKeys / 2], int query, int key,
-                       Pairs fetched = {}) const {
+                       Pairs&& fetched = {}) const {
     Score hidden = 1u << 31;  // The least integer.
     if constexpr (std::is_same_v<Score, float>) hidden = -INFINITY;
     auto hide_unless = [&](auto visible) {
       ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : hidden; });
     };
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
+    if constexpr (kStrips) fetched.Apply(scores, p_);
     if constexpr (kAll) {
       const float scale = input_scale_ * Scale();
       ForEach([&](int i) { scores[i] *= scale; });

@@ -26,11 +26,18 @@ struct Narrow : Serves<32, Features::kPlain> {
 struct Tall : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 3, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
 };
+// TMA is slow with rows that do not fill the tile, so these share their keys among more queries.
+struct Medium : Serves<64, Features::kPlain> {
+  static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
+};
 struct Long : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 1, kKeys = 128, kStages = 2, kBlocksPerSm = 2;
 };
 struct Masked : Serves<64, Features::kMasks> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
+};
+struct Biased : Serves<64, Features::kStrips> {
+  static constexpr int kConsumers = 1, kKeys = 64, kStages = 2, kBlocksPerSm = 3;
 };
 struct General : Serves<64, Features::kAll> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
@@ -40,6 +47,9 @@ struct Wide : Serves<128, Features::kPlain> {
 };
 struct WideMasked : Serves<128, Features::kMasks> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
+};
+struct WideBiased : Serves<128, Features::kStrips> {
+  static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 1;
 };
 struct WideGeneral : Serves<128, Features::kAll> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
@@ -94,9 +104,14 @@ bool PrefersTallInt8(const AttentionParams& p, const Gpu& gpu) {
 
 bool PrefersMedium(const AttentionParams& p, const Gpu&) { return p.MeanLength() > 64; }
 
+bool PrefersMediumForPartialRows(const AttentionParams& p, const Gpu& gpu) {
+  return p.head_size < 64 && PrefersMedium(p, gpu);
+}
+
 template <class B>
 void LaunchBlocks(const AttentionParams& p, Context& context) {
   static_assert((sizeof(typename B::Storage) + 1024) * B::Shape::kBlocksPerSm <= 228 << 10);
+  if (context.planning()) return;
   typename B::Arguments args{.p = p, .max_items = int(p.MaxWorkItems(B::kRows))};
   auto map = [&]<class Tile>(const Heads& x, int tokens, int heads) {
     return decltype(args.out)::template Make<Tile>(x, p.groups, tokens, heads, p.head_size);
@@ -144,14 +159,17 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<Narrow>("attention_sm90_narrow"),
       Row<Tall>("attention_sm90_tall", PrefersTall),
       Row<Long>("attention_sm90_long", PrefersLong),
+      Row<Medium>("attention_sm90_medium", PrefersMediumForPartialRows),
       Row<Short>("attention_sm90_short"),
       Row<Masked>("attention_sm90_masked"),
       Row<Dropping<Narrow>>("attention_sm90_narrow_dropout"),
       Row<Dropping<Short>>("attention_sm90_short_dropout"),
       Row<Dropping<Masked>>("attention_sm90_masked_dropout"),
+      Row<Biased>("attention_sm90_biased"),
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),
       Row<WideMasked>("attention_sm90_wide_masked"),
+      Row<WideBiased>("attention_sm90_wide_biased"),
       Row<WideGeneral>("attention_sm90_wide_general"),
       Int8Row<ShortInt8<32>>("attention_sm90_int8_narrow"),
       Int8Row<Tall>("attention_sm90_int8_tall", PrefersTallInt8),

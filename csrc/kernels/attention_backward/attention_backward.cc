@@ -1,6 +1,16 @@
 #include "kernels/attention_backward/attention_backward.h"
 
+#include "kernels/attention/padded_heads.h"
+
 namespace fb {
+
+void PadArrays(AttentionBackwardParams& b, PaddedHeads& padded) {
+  AttentionParams& p = b.forward;
+  for (Heads* x : {&p.query, &p.out, &b.d_out}) padded.Input(*x, p.tokens, p.heads);
+  for (Heads* x : {&p.key, &p.value}) padded.Input(*x, p.key_tokens, p.key_heads);
+  padded.Result(b.d_query, p.tokens, p.heads);
+  for (Heads* x : {&b.d_key, &b.d_value}) padded.Result(*x, p.key_tokens, p.key_heads);
+}
 
 AttentionParams Transposed(AttentionParams p) {
   std::swap(p.tokens, p.key_tokens);
@@ -18,7 +28,8 @@ AttentionParams Transposed(AttentionParams p) {
 const Table<AttentionBackwardParams>& AttentionBackwardKernels() {
   static const auto table = Concatenate<AttentionBackwardParams>({
 #if FB_HOPPER
-      AttentionBackwardKernelsSm90(),
+      WithPaddedRow<AttentionBackwardParams, AttentionBackwardKernelsSm90>(
+          "attention_backward_sm90_padded"),
 #endif
 #if FB_AMPERE
       AttentionBackwardKernelsSm80(),

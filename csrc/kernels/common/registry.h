@@ -51,16 +51,22 @@ const Kernel<Params>* Forced(const Table<Params>& table, const Context& context)
   return nullptr;
 }
 
-// The forced row if the table has one, else the first that suits the call. Null if it cannot run.
+// The first row that suits a call, if any.
+template <class Params>
+const Kernel<Params>* Preferred(const Table<Params>& table, const Params& params, const Gpu& gpu) {
+  for (const auto& row : table) {
+    if (CanRun(row, params, gpu) && (!row.prefers || row.prefers(params, gpu))) return &row;
+  }
+  return nullptr;
+}
+
+// The forced row if the table has one, else the preferred one. Null if it cannot run.
 template <class Params>
 const Kernel<Params>* Find(const Table<Params>& table, const Params& params,
                            const Context& context) {
   const Gpu& gpu = context.gpu();
   if (const auto* row = Forced(table, context)) return CanRun(*row, params, gpu) ? row : nullptr;
-  for (const auto& row : table) {
-    if (CanRun(row, params, gpu) && (!row.prefers || row.prefers(params, gpu))) return &row;
-  }
-  return nullptr;
+  return Preferred(table, params, gpu);
 }
 
 // The same, or an error that says why there is none.

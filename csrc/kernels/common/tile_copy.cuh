@@ -34,7 +34,8 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
     static_assert(kThreads % kAcross == 0 && kUnits % kAcross == 0 && kRows % kDown == 0);
 #pragma unroll 1
     for (int turn = 0; turn < kUnits; turn += kAcross) {
-      const int first_row = threadIdx.x / kAcross, column = (turn + threadIdx.x % kAcross) * kSize;
+      const int first_row = threadIdx.x % kThreads / kAcross;
+      const int column = (turn + threadIdx.x % kAcross) * kSize;
       const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
 #pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
       for (int row = first_row, i = 0; i < kRows / kDown; ++i) {

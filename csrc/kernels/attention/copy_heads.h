@@ -1,0 +1,23 @@
+// Copies arrays of heads in one launch, cutting each head short or padding it with zeros.
+#pragma once
+
+#include "kernels/common/context.h"
+#include "kernels/common/heads.h"
+
+namespace fb {
+
+struct CopyHeadsParams {
+  struct Copy {
+    Heads from, to;  // In one dtype, and not interleaved. If groups share one, they share both.
+    int tokens, heads;
+  };
+
+  int groups = 1, from_size = 0, to_size = 0;
+  Array token_count;  // Optional int32 scalar: later tokens are left alone.
+  int count = 0;
+  Copy copies[5];  // Their dtypes have one size.
+};
+
+void CopyHeads(const CopyHeadsParams& params, Context& context);
+
+}  // namespace fb

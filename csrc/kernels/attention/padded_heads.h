@@ -1,0 +1,94 @@
+// Lends Hopper's kernels to heads that TMA cannot move, such as TinyBERT's of 26: the inputs are
+// copied to scratch with zeros after each head, and the results back. On an H100 that is still up
+// to three times as fast as the portable kernels.
+#pragma once
+
+#include <utility>
+
+#include "kernels/attention/copy_heads.h"
+#include "kernels/attention_backward/attention_backward.h"
+
+namespace fb {
+
+class PaddedHeads {
+ public:
+  // Turns `params` into those of the padded call.
+  template <class Params>
+  PaddedHeads(Params& params, Context& context) : context_(context) {
+    AttentionParams& p = Forward(params);
+    // Spare rows that nothing writes are not worth copying either.
+    const Array count = p.zero_spare_rows ? Array{} : p.cu_seqlens.Offset(p.sequences);
+    const int size = CeilDiv(p.head_size, 16) * 16;
+    inputs_ = {p.groups, p.head_size, size, count};
+    results_ = {p.groups, size, p.head_size, count};
+    PadArrays(params, *this);
+    p.head_size = size;
+  }
+
+  // These put an array in scratch in the place of `x`.
+  void Input(Heads& x, int tokens, int heads) {
+    const Heads original = Replace(x, tokens, heads);
+    inputs_.copies[inputs_.count++] = {original, x, tokens, heads};
+  }
+  void Result(Heads& x, int tokens, int heads) {
+    if (!x) return;
+    const Heads original = Replace(x, tokens, heads);
+    results_.copies[results_.count++] = {x, original, tokens, heads};
+  }
+
+  void CopyInputs() const { CopyHeads(inputs_, context_); }
+  void CopyResults() const { CopyHeads(results_, context_); }
+
+  template <class Params>
+  static auto& Forward(Params& params) {
+    if constexpr (requires { params.forward; }) {
+      return params.forward;
+    } else {
+      return params;
+    }
+  }
+
+ private:
+  Heads Replace(Heads& x, int tokens, int heads) {
+    const int64_t size = inputs_.to_size, width = heads * size;
+    Array array =
+        context_.ScratchArray(x.group_stride ? inputs_.groups : 1, tokens * width, x.dtype);
+    if (!x.group_stride) array.group_stride = 0;
+    return std::exchange(x, {array, width, size});
+  }
+
+  Context& context_;
+  CopyHeadsParams inputs_, results_;
+};
+
+// Calls Input or Result on each array of heads.
+void PadArrays(AttentionParams& params, PaddedHeads& padded);
+void PadArrays(AttentionBackwardParams& params, PaddedHeads& padded);
+
+// Hopper's rows, and after them one that pads the calls they refuse, if one then suits it.
+template <class Params, Table<Params> (*kRows)()>
+Table<Params> WithPaddedRow(const char* name) {
+  static const Table<Params> rows = kRows();
+  auto launch = [](const Params& original, Context& context) {
+    Params params = original;
+    const PaddedHeads padded(params, context);
+    padded.CopyInputs();
+    Preferred(rows, params, context.gpu())->launch(params, context);
+    padded.CopyResults();
+  };
+  auto accepts = [](const Params& original, const Gpu& gpu) {
+    if (Preferred(rows, original, gpu)) return false;
+    Params params = original;
+    Context planning(gpu, {});
+    const PaddedHeads padded(params, planning);
+    return Preferred(rows, params, gpu) != nullptr;
+  };
+  // For fewer, two more launches cost more than they gain.
+  auto prefers = [](const Params& params, const Gpu&) {
+    const AttentionParams& p = PaddedHeads::Forward(params);
+    return int64_t{p.groups} * p.tokens * p.heads >= 8192;
+  };
+  return Concatenate<Params>({rows, {{{name, kHalfDTypes, 90, 90}, launch, accepts, prefers}}});
+}
+
+}  // namespace fb
