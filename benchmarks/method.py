@@ -1,5 +1,6 @@
 """How every contender is timed, whatever its framework."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from benchmarks.cases import Case, Encoder
 PROFILED_RUNS = 3
 
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.04
-_ROUNDS, _BRIEF_SECONDS = 7, 0.004
+_BRIEF_SECONDS, _MOST_SECONDS, _RATIO_ERROR = 0.004, 0.6, 0.02
 # One call that takes so long is sample enough.
 _SLOW_SECONDS = 0.3
 # A GPU at its power limit slows as it heats, so every contender starts from rest.
@@ -103,13 +104,18 @@ def wall_microseconds(call: Call, wait: Wait) -> float:
     return statistics.median(sample() for _ in range(_SAMPLES))
 
 
-def best_microseconds(calls: Sequence[Call], wait: Wait) -> list[float]:
-    """The best of several brief samples of each call.
+def paired_microseconds(calls: Sequence[Call], wait: Wait) -> tuple[float, float]:
+    """The times of two calls, from the round of brief samples in which their ratio is the median.
 
-    The calls take turns, so that a busy host or a change of clock speed meets them all.
+    A host's speed can halve from one moment to the next, but neighbouring samples mostly share it.
+    Rounds go on until the ratio is well known, or time is up.
     """
-    samplers = [_sampler(call, wait, _BRIEF_SECONDS, fewest=2) for call in calls]
-    rounds, start = [], time.perf_counter()
-    while len(rounds) < _ROUNDS and time.perf_counter() - start < _SLOW_SECONDS:
-        rounds.append([sample() for sample in samplers])
-    return np.min(rounds, axis=0).tolist()
+    first, second = (_sampler(call, wait, _BRIEF_SECONDS, fewest=2) for call in calls)
+    rounds: list[tuple[float, float]] = []
+    start, error = time.perf_counter(), math.inf
+    while error > _RATIO_ERROR and time.perf_counter() - start < _MOST_SECONDS:
+        # Each goes first in turn.
+        rounds.append((first(), second()) if len(rounds) % 2 else (second(), first())[::-1])
+        if len(rounds) >= _SAMPLES:
+            error = statistics.stdev(math.log(a / b) for a, b in rounds) / math.sqrt(len(rounds))
+    return sorted(rounds, key=lambda x: x[0] / x[1])[len(rounds) // 2]

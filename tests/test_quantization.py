@@ -122,7 +122,9 @@ def test_rotation_cancels_in_a_product_and_spreads_an_outlier():
 @both_dtypes
 @pytest.mark.parametrize("rotate", [False, True])
 @pytest.mark.parametrize(
-    ("width", "floats"), [(72, F32), (128, BF16), (312, F16), (768, BF16), (8192, F16)], ids=str
+    ("width", "floats"),
+    [(72, F32), (128, BF16), (257, F32), (312, F16), (768, BF16), (8192, F16)],
+    ids=str,
 )
 def test_wide_rows_on_every_kernel(backend, width, floats, rotate, dtype):
     x = uneven(0, (3, 3, width), floats)

@@ -94,7 +94,7 @@ class Trial:
             for program, x in zip(programs, self.contenders, strict=True)
         ]
         results = jax.block_until_ready([call()[0] for call in calls])
-        times = method.best_microseconds(calls, jax.block_until_ready)
+        times = method.paired_microseconds(calls, jax.block_until_ready)
         figures = {"ratio": times[1] / times[0]}
         for name, program, total in zip(("ours", "peer"), programs, times, strict=True):
             figures[f"{name}_us"] = total / self.repeats

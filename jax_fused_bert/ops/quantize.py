@@ -13,8 +13,8 @@ from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.output import Output, finish
 from jax_fused_bert.quantization import Quantized, checked_scale, eight_bit_dtype, encode
 
-# XLA reads rows twice to find their scales. The kernel is faster on long ones of whole vectors.
-_LEAST_KERNEL_WIDTH, _VECTOR = 64, 8
+# XLA reads rows twice to find their scales. So does the kernel, if they are odd and very long.
+_LEAST_KERNEL_WIDTH, _VECTOR, _MOST_ODD_WIDTH = 64, 8, 1024
 
 
 def _reference(operands: Arrays, **output: Any) -> Arrays:
@@ -22,6 +22,12 @@ def _reference(operands: Arrays, **output: Any) -> Arrays:
 
 
 _quantize_rows = Op("quantize", _reference)
+
+
+def _suits_kernel(x: jax.Array) -> bool:
+    if not isinstance(width := x.shape[-1], int) or x.dtype.itemsize > 4:
+        return False
+    return width >= _LEAST_KERNEL_WIDTH and (width % _VECTOR == 0 or width <= _MOST_ODD_WIDTH)
 
 
 def quantize(
@@ -52,9 +58,7 @@ def quantize(
     if not isinstance(axis, int | np.integer | None) or not -x.ndim <= (axis or 0) < x.ndim:
         raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
     last = -1 if axis is None else int(axis) % x.ndim - x.ndim
-    width = x.shape[-1]
-    suits = isinstance(width, int) and width >= _LEAST_KERNEL_WIDTH and width % _VECTOR == 0
-    if scale is None and axis is not None and last == -1 and suits and x.dtype.itemsize < 8:
+    if scale is None and axis is not None and last == -1 and _suits_kernel(x):
         output = Output(x.dtype, dtype, rotate=bool(rotate))
         rows = "... width"
         return output.wrap(_quantize_rows({"x": (x, rows)}, output.results(rows), **output.options))

@@ -7,40 +7,40 @@
 namespace fb {
 namespace {
 
-constexpr int kThreads = 256, kTokens = 8;
+constexpr int kAcross = 64, kRuns = 4, kTokens = 8;
 
-// Each copy has blocks of its own for each group. They are numbered by copy, group, run of kTokens
-// tokens, and last the units of a token.
+// A block has kAcross units of kRuns runs of kTokens tokens. Blocks are numbered by copy, group,
+// tokens and units.
 template <class Unit>
-__global__ void __launch_bounds__(kThreads)
-    Kernel(const __grid_constant__ CopyHeadsParams p, int group_blocks) {
-  const int part = blockIdx.x / group_blocks, group = part % p.groups;
+__global__ void __launch_bounds__(kAcross* kRuns)
+    Kernel(const __grid_constant__ CopyHeadsParams p, unsigned token_blocks, unsigned unit_blocks) {
+  const unsigned line = blockIdx.x / unit_blocks, part = line / token_blocks;
+  const int group = part % p.groups;
   const CopyHeadsParams::Copy& copy = p.copies[part / p.groups];
   const int item_bytes = SizeOf(copy.to.dtype);
   const unsigned head_units = p.to_size * item_bytes / sizeof(Unit);
-  const int64_t token_units = int64_t{copy.heads} * head_units;
-  const int64_t index = int64_t{blockIdx.x % group_blocks} * kThreads + threadIdx.x;
-  const int64_t first = index / token_units * kTokens, unit = index % token_units;
+  const unsigned unit = blockIdx.x % unit_blocks * kAcross + threadIdx.x % kAcross;
   const int head = unit / head_units, offset = unit % head_units * sizeof(Unit);
-  const int tokens = RowCount(p.token_count, group, copy.tokens);
+  const int first = (line % token_blocks * kRuns + threadIdx.x / kAcross) * kTokens;
+  const int tokens = RowCount(p.token_count, group, copy.tokens) - first;
   ReleaseNextKernel();
   WaitForPreviousKernel();
-  if (first >= tokens || (group > 0 && copy.to.group_stride == 0)) return;
+  if (tokens <= 0 || head >= copy.heads || (group > 0 && copy.to.group_stride == 0)) return;
 
-  auto at = [&](const Heads& x, int i) {
-    const int64_t item =
-        group * x.group_stride + (first + i) * x.token_stride + head * x.head_stride;
-    return reinterpret_cast<Unit*>(static_cast<char*>(x.data) + item * item_bytes + offset);
+  auto for_each_token = [&](const Heads& x, auto f) {
+    const int64_t item = group * x.group_stride + first * x.token_stride + head * x.head_stride;
+    const int64_t step = x.token_stride * item_bytes;
+    char* at = static_cast<char*>(x.data) + item * item_bytes + offset;
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i, at += step) {
+      if (i < tokens) f(i, *reinterpret_cast<Unit*>(at));
+    }
   };
   Unit values[kTokens] = {};
-#pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    if (first + i < tokens && offset < p.from_size * item_bytes) values[i] = *at(copy.from, i);
+  if (offset < p.from_size * item_bytes) {
+    for_each_token(copy.from, [&](int i, const Unit& x) { values[i] = x; });
   }
-#pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    if (first + i < tokens) *at(copy.to, i) = values[i];
-  }
+  for_each_token(copy.to, [&](int i, Unit& x) { x = values[i]; });
 }
 
 }  // namespace
@@ -54,15 +54,18 @@ void CopyHeads(const CopyHeadsParams& p, Context& context) {
       return x.Array::IsAligned(x.token_stride | x.head_stride | p.from_size | p.to_size,
                                 sizeof(Unit));
     };
-    int64_t threads = 0;
+    int tokens = 0, heads = 0;
     for (const auto* copy = begin; copy < end; ++copy) {
       if (!has_units(copy->from) || !has_units(copy->to)) return false;
-      threads = std::max<int64_t>(threads, CeilDiv<int64_t>(copy->tokens, kTokens) * copy->heads *
-                                               (p.to_size * item_bytes / sizeof(Unit)));
+      tokens = std::max(tokens, copy->tokens), heads = std::max(heads, copy->heads);
     }
-    const int64_t group_blocks = CeilDiv(threads, kThreads);
-    Launch(context, Kernel<Unit>, {group_blocks * p.groups * p.count, kThreads}, p,
-           int(group_blocks));
+    const int64_t units = int64_t{heads} * p.to_size * item_bytes / sizeof(Unit);
+    if (units > UINT32_MAX - kAcross) throw NoKernel("a token has over 2^32 units of heads");
+    const int64_t token_blocks = CeilDiv(tokens, kRuns * kTokens),
+                  unit_blocks = CeilDiv(units, kAcross);
+    Launch(context, Kernel<Unit>,
+           {token_blocks * unit_blocks * p.groups * p.count, kAcross * kRuns}, p,
+           unsigned(token_blocks), unsigned(unit_blocks));
     return true;
   };
   launch(uint32_t{}) || launch(uint16_t{}) || launch(uint8_t{});

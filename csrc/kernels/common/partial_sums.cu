@@ -1,5 +1,6 @@
 // Each thread adds every `slices`-th row of its columns, and the block then adds the slices.
 #include <algorithm>
+#include <span>
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/numeric.cuh"
@@ -8,7 +9,7 @@
 namespace fb {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kJobs = 4;
 
 struct Job {
   PartialSums sums;
@@ -17,7 +18,7 @@ struct Job {
 };
 
 struct Jobs {
-  Job jobs[4];
+  Job jobs[kJobs];
 };
 
 template <int kSize>
@@ -32,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
   };
   __shared__ Floats by_thread[kThreads];
   int index = 0;
-  while (index < 3 && blockIdx.x >= all.jobs[index + 1].first_block) ++index;
+  while (index < kJobs - 1 && blockIdx.x >= all.jobs[index + 1].first_block) ++index;
   const Job& job = all.jobs[index];
   const PartialSums& p = job.sums;
   const unsigned block = blockIdx.x - job.first_block, group = block / job.group_blocks;
@@ -61,20 +62,16 @@ __global__ void __launch_bounds__(kThreads) Kernel(const __grid_constant__ Jobs 
   }
 }
 
-}  // namespace
-
-void AddUp(const PartialSums (&sums)[4], Context& context) {
+void LaunchJobs(std::span<const PartialSums> sums, Context& context) {
   bool vectorizes = true;
   for (const PartialSums& p : sums) {
-    vectorizes &=
-        !p.out || (p.out.IsAligned(p.size, 4 * SizeOf(p.out.dtype)) && Array{p.parts}.IsAligned());
+    vectorizes &= p.out.IsAligned(p.size, 4 * SizeOf(p.out.dtype)) && Array{p.parts}.IsAligned();
   }
   Jobs all;
   for (Job& job : all.jobs) job.first_block = UINT32_MAX;
   Job* job = all.jobs;
   int64_t blocks = 0;
   for (PartialSums p : sums) {
-    if (!p.out) continue;
     if (p.out.group_stride == 0) p.rows *= p.groups, p.groups = 1;
     const int64_t vectors = p.size / (vectorizes ? 4 : 1);
     // Threads keep to whole sectors of a row, if it has any.
@@ -85,6 +82,15 @@ void AddUp(const PartialSums (&sums)[4], Context& context) {
     blocks += p.groups * group_blocks;
   }
   Launch(context, vectorizes ? Kernel<4> : Kernel<1>, {blocks, kThreads}, all);
+}
+
+}  // namespace
+
+void AddUp(std::vector<PartialSums> sums, Context& context) {
+  std::erase_if(sums, [](const PartialSums& p) { return !p.out; });
+  for (size_t first = 0; first < sums.size(); first += kJobs) {
+    LaunchJobs({&sums[first], std::min<size_t>(sums.size() - first, kJobs)}, context);
+  }
 }
 
 }  // namespace fb

@@ -13,7 +13,7 @@ struct PartialSums {
   Array out;  // [size], in any floating-point dtype. If it is absent, nothing is done.
 };
 
-// In one launch.
-void AddUp(const PartialSums (&sums)[4], Context& context);
+// One launch takes four.
+void AddUp(std::vector<PartialSums> sums, Context& context);
 
 }  // namespace fb

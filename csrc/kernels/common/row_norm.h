@@ -1,7 +1,10 @@
 // The part of Params that the layer norm and the embedding share: normalising rows.
 #pragma once
 
+#include <span>
+
 #include "kernels/common/dropout.h"
+#include "kernels/common/partial_sums.h"
 #include "kernels/common/quantized.h"
 
 namespace fb {
@@ -48,6 +51,8 @@ template <class Forward>
 struct RowNormBackward {
   Forward forward;
   RowNormGradients d;
+  // On the host: more that the kernel leaves, to be added up along with the parameters' sums.
+  std::span<const PartialSums> other_sums;
 
   DType dtype() const { return forward.dtype(); }
   bool ResultsAreAligned() const { return HaveVectors({d.z, d.dropped}); }

@@ -10,7 +10,6 @@
 // loads, `Take(d_z, columns, row)` gets each segment, and `Finish(columns)` comes last.
 #pragma once
 
-#include "kernels/common/partial_sums.h"
 #include "kernels/common/registry.h"
 #include "kernels/common/row_norm.cuh"
 
@@ -206,10 +205,14 @@ class RowNormBackwardTable {
     if constexpr (Forward::kSharesWarps) {
       if (width <= 128) return LaunchShape<RowShape<8, 1, 8, 2>, true, 3>(p, context);
       if (width <= 256) return LaunchShape<RowShape<16, 1, 8, 2>, true, 3>(p, context);
+    } else {
+      if (width <= 256) return LaunchShape<RowShape<32, 1, 8, 1>, true, 5>(p, context);
     }
     if (width <= 512) return LaunchShape<RowShape<32, 1, 8, 2>, true, 3>(p, context);
-    // A third block would spill. On an H100 that is 18 us slower at 16,384 rows.
-    if (width <= 768) return LaunchShape<RowShape<32, 1, 8, 3>, true, 2>(p, context);
+    // With a bias's sums, a third block would spill. On an H100 that is 18 us slower at 16,384
+    // rows.
+    if (width <= 768)
+      return LaunchShape<RowShape<32, 1, 8, 3>, true, 3 - Forward::kHasBias>(p, context);
     LaunchShape<RowShape<32, 1, 8, 4>, true, 2>(p, context);
   }
 
@@ -246,7 +249,9 @@ class RowNormBackwardTable {
     auto sum = [&](int which, const Array& out) {
       return PartialSums{partials + which * blocks * n.width, n.groups, group_blocks, n.width, out};
     };
-    AddUp({sum(0, p.d.gamma), sum(1, p.d.beta), sum(2, p.d.bias)}, context);
+    std::vector sums{sum(0, p.d.gamma), sum(1, p.d.beta), sum(2, p.d.bias)};
+    sums.insert(sums.end(), p.other_sums.begin(), p.other_sums.end());
+    AddUp(std::move(sums), context);
   }
 };
 

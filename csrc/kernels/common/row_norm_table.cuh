@@ -90,9 +90,7 @@ class RowNormTable {
       if constexpr (kMode == kPlain) {
         if (width <= Narrow::kColumns) return LaunchShape<T, Narrow, true, kMode>(p, context);
       }
-      if constexpr (kMode == kPlain || kSize > 1) {
-        if (width <= Shape::kColumns) return LaunchShape<T, Shape, true, kMode>(p, context);
-      }
+      if (width <= Shape::kColumns) return LaunchShape<T, Shape, true, kMode>(p, context);
       LaunchShape<T, std::conditional_t<kMode == kPlain, Shape, Narrow>, false, kMode>(p, context);
     });
   }

@@ -1,7 +1,6 @@
 // The embedding's gradients. The norm's kernel sends each token's straight to the tables', or to
 // float32 sums that are then added up or rounded into them.
 #include "kernels/common/clear.h"
-#include "kernels/common/partial_sums.h"
 #include "kernels/common/row_norm_backward.cuh"
 #include "kernels/embedding/sparse_gradient.cuh"
 #include "kernels/embedding/table_rows.cuh"
@@ -36,7 +35,7 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
       zeros.push_back(sparse.emplace_back(target, p.lookups[i], p.norm, context).Counts());
       continue;
     }
-    target.spreads = height <= 16 && tokens / copies >= 64 * kSpread;
+    target.spreads = height <= 16 && tokens / copies >= 4 * kSpread;
     const int64_t size = int64_t{height} * p.norm.width, parts = target.spreads ? kSpread : 1;
     Array sums = out;
     if (target.spreads || out.dtype != DType::kFloat32) {
@@ -47,15 +46,11 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
     zeros.push_back({sums, copies * parts * size});
   }
 
+  params.other_sums = partial;
   ClearSpans(zeros, context);
   for (const SparseGradient& gradient : sparse) gradient.TakeCensus(context);
   RunWithScratch(EmbeddingBackwardKernels(), params, context);
   for (const SparseGradient& gradient : sparse) gradient.WriteOtherRows(context);
-  for (size_t first = 0; first < partial.size(); first += 4) {
-    PartialSums some[4] = {};
-    std::copy_n(&partial[first], std::min<size_t>(partial.size() - first, 4), some);
-    AddUp(some, context);
-  }
 }
 
 }  // namespace fb

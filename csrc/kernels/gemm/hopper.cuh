@@ -34,6 +34,8 @@ struct Block {
   using Position = RingPosition<Shape::kStages>;
   static constexpr int kDepth = kSliceBytes / kItemBytes;
   static constexpr bool kMaySplit = Shape::kConsumers == 1, kScaled = kItemBytes == 1;
+  // Whether a slice of a has only the rows that exist, if one tile holds them all.
+  static constexpr bool kTrimsA = kMaySplit && !kTransposeA;
   using Finisher = Epilogue<T, Shape, kScaled, kSteps>;
   using Strip = typename Finisher::Strip;
   using Results = typename Finisher::Results;
@@ -79,11 +81,12 @@ struct Block {
 
   FB_DEVICE void Produce() {
     auto depth = [&](int step) { return (schedule.first_step + step) * kDepth; };
+    const int a_bytes = kTrimsA ? min(p.m, SliceA::kRows) * kSliceBytes : sizeof(SliceA);
     auto start_slice = [&](Position at, const Tile& tile, int step) {
       shared.ring.AwaitEmpty(at);
       shared.b[at.stage].Load(args.b, GroupCoordinate(p.b, tile.group), tile.column, depth(step),
                               Sharers(), schedule.rank,
-                              shared.ring.Expect(at, sizeof(SliceA) + sizeof(SliceB)));
+                              shared.ring.Expect(at, a_bytes + sizeof(SliceB)));
     };
     if (schedule.tiles == 0) return;
 

@@ -23,8 +23,10 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
   const int early_steps = !context.NextLaunchOverlaps() ? 0
                           : Shape::kColumns == 64       ? Shape::kStages
                                                         : 2;
-  Arguments args{B::SliceA::Map(p, p.a, p.m, 1),
-                 B::SliceB::Map(p, p.b, p.n, cluster.rows),
+  // TMA is slow to fill rows with zeros, and no result needs them.
+  const int a_rows = B::kTrimsA ? std::min(p.m, B::SliceA::kRows) : B::SliceA::kRows;
+  Arguments args{B::SliceA::Map(p, p.a, p.m, a_rows),
+                 B::SliceB::Map(p, p.b, p.n, B::SliceB::kRows / cluster.rows),
                  strips(p.c),
                  strips(p.out),
                  strips.template operator()<typename B::Finisher::ByteStrip>({p.quantized, p.n}),

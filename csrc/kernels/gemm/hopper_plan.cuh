@@ -57,13 +57,10 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
 
   Cluster cluster;
   if (Shape::kConsumers == 1) {
-    // One row of tiles only streams b, which two blocks on a multiprocessor do faster than one.
-    const int most_sharing = row_tiles == 1 && !spans ? Shape::kBlocksPerSm : 1;
-    auto pays = [&](int splits) {
-      const int64_t sharing = CeilDiv(splits * tiles, sms);
-      return sharing <= most_sharing && p.k >= sharing * splits * kMinSplitDepth;
-    };
-    while (cluster.splits < 4 && pays(2 * cluster.splits)) cluster.splits *= 2;
+    while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
+           p.k >= 2 * cluster.splits * kMinSplitDepth) {
+      cluster.splits *= 2;
+    }
   } else if (p.k >= kMinSharingDepth && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
              (!spans || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;

@@ -8,13 +8,13 @@ namespace fb::hopper_gemm {
 // Maps a matrix of each group. One that the groups share is at coordinate 0 for them all.
 template <class Tile>
 CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns,
-                      int sharers = 1) {
+                      int box_rows = Tile::kRows) {
   // On an H100, wider fetches make BERT-base 2% faster at 4,096 tokens, and 3% slower at 128.
   const auto fetch =
       p.m >= 2048 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return MakeTensorMap(matrix, fetch,
                        {{columns, 1, Tile::kChunkColumns},
-                        {rows, matrix.stride, Tile::kRows / sharers},
+                        {rows, matrix.stride, box_rows},
                         {matrix.group_stride == 0 ? 1 : p.groups, matrix.group_stride}});
 }
 
@@ -28,9 +28,9 @@ struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, kDepth,
                                   SwizzledTile<kItemBytes, kExtent, kDepth>> {
   static constexpr bool kTransposed = kDepthIsRows;
 
-  static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int sharers) {
+  static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int box_rows) {
     return MapMatrix<Slice>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
-                            sharers);
+                            box_rows);
   }
 
   // Calls `f(box, x, y)` for this block's share of the slice at `position` and depth `k`.
