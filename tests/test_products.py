@@ -107,6 +107,10 @@ class TestWithTheSameResults:
         gradients.check(backend, fb.gemm, *args, tables=(), **options)
         backend.check(fb.gemm, *args, support.normal(2, (21, 13), F16), beta=0.5, **options)
 
+    @pytest.mark.usefixtures("routed")
+    def test_rows_that_are_padded_to_whole_lines(self, backend):
+        gradients.check(backend, fb.linear, *layer(9, 257, 261, F16), tables=(), activation="gelu")
+
     def test_8_bits(self, backend):
         support_8bit.check(backend, fb.linear, *gemm_8bit.layer(9, 37, 13, INT8))
 

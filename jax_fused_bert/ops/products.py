@@ -66,8 +66,12 @@ class Product(NamedTuple):
             return {}
         axes = {depth_axis: (self.depth, self.dtype.itemsize)}
         axes |= {} if out.eight_bits else {width_axis: (self.width, 2)}
-        odd = {axis: item for axis, (size, item) in axes.items() if size * item % _UNIT_BYTES}
-        return {axis: _LINE_BYTES // item for axis, item in odd.items()}
+        return {
+            # Short rows would grow too much in whole lines.
+            axis: (_LINE_BYTES if size * item >= 4 * _LINE_BYTES else _UNIT_BYTES) // item
+            for axis, (size, item) in axes.items()
+            if size * item % _UNIT_BYTES
+        }
 
 
 def is_composed(x: Any) -> bool:
