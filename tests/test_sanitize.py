@@ -172,6 +172,7 @@ CASES = {
         ITS_BACKWARD, attend_padded, Backward, F16, 64, per_score=True, keys=66, bias_dtype=F16
     ),
     "norm, 7": case(NORMS, normalize, Backward, 7, F32, **DROPOUT),
+    "norm, 37": case(NORMS, normalize, Backward, 37, BF16),
     "norm, 120": case(NORMS, normalize, Backward, 120, F16, **DROPOUT),
     "norm, 264": case(NORMS, normalize, Backward, 264, F16, **DROPOUT),
     "norm, 3592": case(NORMS, normalize, Backward, 3592, BF16),

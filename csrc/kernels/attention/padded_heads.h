@@ -1,6 +1,6 @@
 // Lends Hopper's kernels to heads that TMA cannot move, such as TinyBERT's of 26: the inputs are
-// copied to scratch with zeros after each head, and the results back. On an H100 that is still up
-// to three times as fast as the portable kernels.
+// copied to scratch with zeros after each head, and the results back. On an H100 that takes up to
+// half the portable kernels' time off the forward pass, and two thirds off a gradient.
 #pragma once
 
 #include <utility>

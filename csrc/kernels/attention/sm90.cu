@@ -26,7 +26,8 @@ struct Narrow : Serves<32, Features::kPlain> {
 struct Tall : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 3, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
 };
-// TMA is slow with rows that do not fill the tile, so these share their keys among more queries.
+// TMA is slow with rows that do not fill the tile, so these share their keys among more queries. On
+// an H100, 45 us against 55 at head size 40, though so few registers make its products take turns.
 struct Medium : Serves<64, Features::kPlain> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
 };

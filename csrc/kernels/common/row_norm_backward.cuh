@@ -209,10 +209,8 @@ class RowNormBackwardTable {
       if (width <= 256) return LaunchShape<RowShape<32, 1, 8, 1>, true, 5>(p, context);
     }
     if (width <= 512) return LaunchShape<RowShape<32, 1, 8, 2>, true, 3>(p, context);
-    // With a bias's sums, a third block would spill. On an H100 that is 18 us slower at 16,384
-    // rows.
-    if (width <= 768)
-      return LaunchShape<RowShape<32, 1, 8, 3>, true, 3 - Forward::kHasBias>(p, context);
+    // A third block would spill. On an H100 that is 18 us slower at 16,384 rows.
+    if (width <= 768) return LaunchShape<RowShape<32, 1, 8, 3>, true, 2>(p, context);
     LaunchShape<RowShape<32, 1, 8, 4>, true, 2>(p, context);
   }
 

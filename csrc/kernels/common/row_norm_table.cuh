@@ -37,7 +37,26 @@ class RowNormTable {
             [](const Params& p, const Gpu&) { return p.norm.rows >= 4096; }};
   }
 
+  // For many rows of floats that are not whole vectors. A warp to each keeps more loads in flight.
+  static Kernel<Params> ScalarWarps(const char* name) {
+    auto launch = [](const Params& p, Context& context) {
+      Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
+        if constexpr (!Byte<T> && kMode != kGeneral)
+          LaunchShape<T, ScalarWarp, true, kMode>(p, context);
+      });
+    };
+    auto accepts = [](const Params& p, const Gpu& gpu) {
+      return p.norm.width <= ScalarWarp::kColumns && !p.IsGeneral() && NeedsNoButterflies(p, gpu);
+    };
+    auto prefers = [](const Params& p, const Gpu& gpu) {
+      return !Vectorizes(p, gpu) && int64_t{p.norm.groups} * p.norm.rows >= 4096;
+    };
+    return {{name, kFloatDTypes, 75, kAnyLaterSm}, launch, accepts, prefers};
+  }
+
  private:
+  using ScalarWarp = RowShape<32, 1, 1, 32>;
+
   static bool Vectorizes(const Params& p, const Gpu&) {
     return p.norm.HasVectors() && p.InputsAreAligned();
   }
@@ -99,6 +118,7 @@ class RowNormTable {
   template <class T, class Shape, RowMode kMode>
   static constexpr int BlocksPerSm() {
     if (sizeof(T) <= 2 && Shape::kValues == 24) return kMode == kPlain ? 6 : 5;
+    if (std::is_same_v<Shape, ScalarWarp>) return 3;
     if (!Byte<T>) return 1;
     return Shape::kValues < 24 ? 5 : Shape::kThreads == 32 ? 4 : 3;
   }
@@ -108,7 +128,7 @@ class RowNormTable {
     constexpr int kMinBlocks = BlocksPerSm<T, Shape, kMode>();
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
     const int sms = context.gpu().multiprocessors;
-    if (Byte<T>) {
+    if (Byte<T> || std::is_same_v<Shape, ScalarWarp>) {
       // Short rows need many turns to pay for the parameters, so blocks are persistent. On an H100,
       // 111 us at 131,072 x 768, against 116 with eight rows each.
       group_blocks = std::min(group_blocks, CeilDiv(kMinBlocks * sms, p.norm.groups));

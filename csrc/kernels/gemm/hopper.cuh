@@ -34,8 +34,6 @@ struct Block {
   using Position = RingPosition<Shape::kStages>;
   static constexpr int kDepth = kSliceBytes / kItemBytes;
   static constexpr bool kMaySplit = Shape::kConsumers == 1, kScaled = kItemBytes == 1;
-  // Whether a slice of a has only the rows that exist, if one tile holds them all.
-  static constexpr bool kTrimsA = kMaySplit && !kTransposeA;
   using Finisher = Epilogue<T, Shape, kScaled, kSteps>;
   using Strip = typename Finisher::Strip;
   using Results = typename Finisher::Results;
@@ -81,12 +79,16 @@ struct Block {
 
   FB_DEVICE void Produce() {
     auto depth = [&](int step) { return (schedule.first_step + step) * kDepth; };
-    const int a_bytes = kTrimsA ? min(p.m, SliceA::kRows) * kSliceBytes : sizeof(SliceA);
+    // No result needs the rows past the end of a, so they keep what the stage held. On an H100,
+    // filling them with zeros makes one row times 4,096 x 4,096 take 20 us, against 10.
+    auto rows_of = [&](const Tile& tile) {
+      return kTransposeA ? Shape::kRows : min(max(p.m - tile.row, 0), Shape::kRows);
+    };
     auto start_slice = [&](Position at, const Tile& tile, int step) {
       shared.ring.AwaitEmpty(at);
       shared.b[at.stage].Load(args.b, GroupCoordinate(p.b, tile.group), tile.column, depth(step),
                               Sharers(), schedule.rank,
-                              shared.ring.Expect(at, a_bytes + sizeof(SliceB)));
+                              shared.ring.Expect(at, rows_of(tile) * kSliceBytes + sizeof(SliceB)));
     };
     if (schedule.tiles == 0) return;
 
@@ -99,11 +101,14 @@ struct Block {
     Position at;
     for (int i = 0; i < schedule.tiles; ++i) {
       if (i > 0) tile = schedule.At(i);
+      const int rows = rows_of(tile);
+      const CUtensorMap& a = rows == Shape::kRows ? args.a : args.last_a;
 #pragma unroll 1
       for (int step = 0; step < schedule.steps; ++step, at.Advance()) {
         if (i > 0 || step >= early_steps) start_slice(at, tile, step);
-        shared.a[at.stage].Load(args.a, GroupCoordinate(p.a, tile.group), tile.row, depth(step), 1,
-                                0, Address(shared.ring.full[at.stage]));
+        if (rows == 0) continue;
+        shared.a[at.stage].Load(a, GroupCoordinate(p.a, tile.group), tile.row, depth(step), 1, 0,
+                                Address(shared.ring.full[at.stage]));
       }
     }
   }
@@ -282,6 +287,8 @@ __global__ void __launch_bounds__(B::Shape::kThreads, B::Shape::kBlocksPerSm)
   } else if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&args.b);
     cute::prefetch_tma_descriptor(&args.a);
+    if (!B::SliceA::kTransposed && args.p.m % B::Shape::kRows)
+      cute::prefetch_tma_descriptor(&args.last_a);
     if (args.p.out) cute::prefetch_tma_descriptor(&args.out);
     if (args.p.quantized) cute::prefetch_tma_descriptor(&args.quantized);
   }

@@ -23,9 +23,9 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
   const int early_steps = !context.NextLaunchOverlaps() ? 0
                           : Shape::kColumns == 64       ? Shape::kStages
                                                         : 2;
-  // TMA is slow to fill rows with zeros, and no result needs them.
-  const int a_rows = B::kTrimsA ? std::min(p.m, B::SliceA::kRows) : B::SliceA::kRows;
-  Arguments args{B::SliceA::Map(p, p.a, p.m, a_rows),
+  const int last_rows = B::SliceA::kTransposed ? 0 : p.m % Shape::kRows;
+  Arguments args{B::SliceA::Map(p, p.a, p.m, B::SliceA::kRows),
+                 last_rows ? B::SliceA::Map(p, p.a, p.m, last_rows) : CUtensorMap{},
                  B::SliceB::Map(p, p.b, p.n, B::SliceB::kRows / cluster.rows),
                  strips(p.c),
                  strips(p.out),

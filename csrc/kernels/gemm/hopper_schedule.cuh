@@ -43,7 +43,8 @@ struct Division {
 };
 
 struct Arguments {
-  CUtensorMap a, b, c, out, quantized, slopes;
+  // The boxes of `last_a` have only the rows of the last tile, if that is not whole.
+  CUtensorMap a, last_a, b, c, out, quantized, slopes;
   GemmParams p;
   Division division;
   int early_steps;  // How many slices of b to load while the previous kernel finishes.
