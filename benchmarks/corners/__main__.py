@@ -58,6 +58,12 @@ def _measure(row: Row, trial: Trial | Exception, put: Put) -> Row:
         return row | {"error": Result.failure("", error).error}
 
 
+def _median(passes: list[Row]) -> Row:
+    """The pass with the median ratio, or the lower of two. One that failed comes before all."""
+    failed = [row for row in passes if "error" in row]
+    return failed[0] if failed else sorted(passes, key=lambda x: x["ratio"])[(len(passes) - 1) // 2]
+
+
 def _line(row: Row) -> str:
     start = f"{row['name']:<52} {row['way']:<5} {row['pass']:<8}"
     if "error" in row:
@@ -87,23 +93,29 @@ def main() -> int:
     add = parser.add_argument
     add("patterns", nargs="*", default=["*"], metavar="PATTERN", help="as in 'linear/float32/*'")
     add("--json", type=Path, metavar="FILE", help="write the figures there too")
+    add("--passes", type=int, default=1, help="time all calls so often, and keep each one's median")
     add("--autotune", action="store_true", help="let XLA search for GEMM kernels, which is slow")
     options = parser.parse_args()
     corners = [x for x in CORNERS if any(fnmatch.fnmatch(x.name, y) for y in options.patterns)]
     if not corners:
         parser.error(f"no shape matches {options.patterns}")
+    if options.passes < 1:
+        parser.error(f"--passes must be at least 1, got {options.passes}")
 
-    start, rows = time.perf_counter(), []
+    start = time.perf_counter()
     with futures.ThreadPoolExecutor() as pool:
         compiler = {} if options.autotune else NO_AUTOTUNING
         trials = [list(_trials(corner, pool, compiler)) for corner in corners]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {len(corners)} shapes.")
     print(f"Set up in {time.perf_counter() - start:.0f} s.", flush=True)
-    for own in trials:
+    found = collections.defaultdict(list)
+    for own in trials * options.passes:
         put = _copying_once()
         for row, trial in own:
-            rows.append(_measure(row, trial, put))
-            print(_line(rows[-1]), flush=True)
+            measured = _measure(row, trial, put)
+            found[tuple(row.values())].append(measured)
+            print(_line(measured), flush=True)
+        rows = list(map(_median, found.values()))
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1), encoding="utf-8")
     _summarise(rows)
