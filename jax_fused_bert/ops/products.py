@@ -21,7 +21,7 @@ _LEAST_EXTENT = 16
 # From this depth, cuBLAS's wider tiles gain 5 to 15% on large products.
 _DEEP = 1024
 # Such a weight takes longer to move than to multiply by few rows, and cuBLAS moves it faster.
-_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 1024
+_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 3072
 _LEAST_COMPOSED_WIDTH = 256
 
 
