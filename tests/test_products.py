@@ -74,6 +74,22 @@ def test_only_what_has_something_to_fuse_stays_with_the_kernels_at_odd_or_great_
     assert routes(fused, *deep) == routes(fused, *within_sector) != [("linear", "xla")]
 
 
+def test_a_batch_of_plain_products_stays_with_the_kernels_only_if_it_shares_an_operand():
+    a, b = shaped(F16, (400, 128, 64), (400, 64, 128))
+    assert routes(fb.gemm, a, b) == routes(jax.vmap(fb.gemm), a, b) == [("gemm", "xla")]
+    assert routes(fb.gemm, a, *shaped(F16, (64, 128))) != [("gemm", "xla")]
+    assert routes(functools.partial(fb.gemm, alpha=0.5), a, b) != [("gemm", "xla")]
+
+
+def test_one_row_goes_to_xla_only_for_its_gradient():
+    def pull(x, weight):
+        return jax.vjp(fb.linear, x, weight)[1](x)
+
+    one, two = (shaped(F16, (rows, 768), (768, 768)) for rows in (1, 2))
+    assert routes(fb.linear, *one) != [("linear", "xla")]
+    assert routes(pull, *one)[-1] == ("linear_backward", "xla") != routes(pull, *two)[-1]
+
+
 @pytest.mark.usefixtures("all_are_large")
 class TestWithTheSameResults:
     @support.cases(

@@ -126,7 +126,9 @@ def _linear_for_xla(site: Site, *, activation: str, **_: Any) -> dict[str, Any] 
 def _gemm_for_xla(site: Site, *, transpose_a: bool, **_: Any) -> dict[str, Any] | None:
     product = _sizes(site, "a", -2 if transpose_a else -1)
     is_plain = not {"alpha", "c"} & site.operands.keys()
-    if not product.suits_xla(site.out.dtype, is_plain=is_plain, transposed=transpose_a):
+    matrices = math.prod(site.out.shape[:-2])
+    is_paired = matrices != 1 and all(math.prod(site.operands[x].shape[:-2]) == matrices for x in "ab")
+    if not product.suits_xla(site.out.dtype, is_plain=is_plain, awkward=transpose_a or is_paired):
         return None
     return {"rounded": is_plain and site.out.dtype == product.dtype}
 

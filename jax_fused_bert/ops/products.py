@@ -40,11 +40,12 @@ class Product(NamedTuple):
         return math.prod(max(size, _LEAST_EXTENT) for size in sizes) >= multiplications
 
     def suits_xla(
-        self, out_dtype: Any, *, is_plain: bool, transposed: bool = False, training: bool = False
+        self, out_dtype: Any, *, is_plain: bool, awkward: bool = False, training: bool = False
     ) -> bool:
         """Whether XLA's product, and its fusion of the rest, is the faster way.
 
-        One that `is_plain` has nothing to fuse but a bias.
+        One that `is_plain` has nothing to fuse but a bias. One that is `awkward` has a transposed
+        left operand, or a right one for each left one.
         """
         if 1 in (self.dtype.itemsize, out_dtype.itemsize) or not self._has(_SIZEABLE):
             return False
@@ -55,7 +56,9 @@ class Product(NamedTuple):
         few_rows = _FEW_ROWS_TO_TRAIN if training else _FEW_ROWS if is_plain else 0
         if self.rows <= few_rows and self.depth * self.width >= _HEAVY_WEIGHT:
             return True
-        return is_plain and (transposed or (self.depth >= _DEEP and self._has(_LARGE)))
+        # XLA fuses the gradients of a single row, which are too small for a launch each.
+        is_one_row = training and self.rows == 1
+        return is_plain and (awkward or is_one_row or (self.depth >= _DEEP and self._has(_LARGE)))
 
     def units(self, out: Output, depth_axis: str, width_axis: str) -> dict[str, int]:
         """What to pad its axes to, so that our kernels can fuse its epilogue.
