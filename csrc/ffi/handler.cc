@@ -4,6 +4,7 @@
 // result, which is [pieces, bytes] of scratch. Every other attribute is an option.
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <utility>
 
 #include "ffi/ops.h"
@@ -22,11 +23,10 @@ std::string_view NameOf(ffi::DataType dtype) {
   return known == std::end(kInOrder) ? "this dtype" : kDTypeNames[known - kInOrder];
 }
 
-std::vector<std::string> Split(std::string_view list) {
+std::vector<std::string> Split(const std::string& list) {
   std::vector<std::string> items;
-  for (size_t start = 0; start < list.size(); start += items.back().size() + 1) {
-    items.emplace_back(list.substr(start, list.find(',', start) - start));
-  }
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
   return items;
 }
 

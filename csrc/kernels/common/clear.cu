@@ -8,12 +8,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void ClearRegion(Region region) {
-  ReleaseNextKernel();
-  WaitForPreviousKernel();
-  Clear(region, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
-}
-
 template <class Unit>
 __global__ void ClearRows(Unit* data, int rows, int64_t row_units, Array count, int group_blocks) {
   const int group = blockIdx.x / group_blocks;
@@ -33,6 +27,7 @@ struct Spans {
 // A span's ends may lie within a unit of 16 bytes.
 __global__ void ClearSome(const __grid_constant__ Spans all) {
   const int thread = blockIdx.x * kThreads + threadIdx.x;
+  ReleaseNextKernel();
   WaitForPreviousKernel();
 #pragma unroll
   for (const Span& span : all.spans) {
@@ -50,9 +45,7 @@ __global__ void ClearSome(const __grid_constant__ Spans all) {
 
 void ClearScratch(Context& context) {
   const Region region = context.TakeUncleared();
-  const int64_t blocks =
-      std::min<int64_t>(CeilDiv(region.size, kThreads), context.gpu().multiprocessors);
-  Launch(context, ClearRegion, {blocks, kThreads}, region);
+  ClearSpans({{{region.data, DType::kInt32}, 4 * region.size}}, context);
 }
 
 void ClearSpareRows(const Array& array, int groups, int rows, int width, const Array& count,

@@ -25,7 +25,11 @@ struct NoSink {
   FB_DEVICE void Finish(const Columns<Shape>&) {}
 };
 
-// `partials` is [3, blocks, width], for gamma, beta and the bias.
+// The gradients that are summed over rows: those of gamma, beta and any bias.
+template <class Params>
+inline constexpr int kRowSums = 2 + decltype(Params::forward)::kHasBias;
+
+// `partials` is [kRowSums, blocks, width].
 template <class Params, class Source, class Sink, class Shape, bool kResident, int kMinBlocks>
 __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     RowNormBackwardKernel(const __grid_constant__ Params params, int group_blocks,
@@ -46,7 +50,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   Sink sink(params, group, &shared + 1);
   RowDropout<Shape> dropout(p, group);
   Columns<Shape> columns{0, p.width};
-  constexpr int kSums = 2 + decltype(params.forward)::kHasBias;
+  constexpr int kSums = kRowSums<Params>;
   Floats z, d_out, sums[kSums] = {};
   auto keep_parameters = [&] {
     shared.Keep(Storage::kGamma, p.gamma, group, columns);
@@ -233,7 +237,7 @@ class RowNormBackwardTable {
                       CeilDiv(kBlocksPerSm * std::min(sms, kMostMultiprocessors), n.groups));
     };
     const int64_t row_bytes = int64_t{n.groups} * n.width * sizeof(float);
-    auto* partials = static_cast<float*>(context.Scratch(3 * blocks_for(INT_MAX) * row_bytes));
+    auto* partials = static_cast<float*>(context.Scratch(kRowSums<Params> * blocks_for(INT_MAX) * row_bytes));
     const int group_blocks = blocks_for(context.gpu().multiprocessors);
     const int64_t blocks = int64_t{n.groups} * group_blocks;
     using OwnSink = Sink<Shape, kResident>;
@@ -247,7 +251,8 @@ class RowNormBackwardTable {
     auto sum = [&](int which, const Array& out) {
       return PartialSums{partials + which * blocks * n.width, n.groups, group_blocks, n.width, out};
     };
-    std::vector sums{sum(0, p.d.gamma), sum(1, p.d.beta), sum(2, p.d.bias)};
+    std::vector sums{sum(0, p.d.gamma), sum(1, p.d.beta)};
+    if (Forward::kHasBias) sums.push_back(sum(2, p.d.bias));
     sums.insert(sums.end(), p.other_sums.begin(), p.other_sums.end());
     AddUp(std::move(sums), context);
   }

@@ -183,16 +183,15 @@ void LaunchShape(const WeightGradientParams& p, Context& context) {
 }
 
 // The shapes differ in their scratch, so the choice must not depend on where an export runs.
-template <class S>
+template <class S, class... Later>
 bool Prefers(const WeightGradientParams& p, const Gpu&) {
   auto cycles = [&](const Tiling& tiling) { return Divide(p, tiling, Gpu{90, 132}).cycles; };
-  return cycles(S::kTiling) ==
-         std::min({cycles(Square::kTiling), cycles(Wide::kTiling), cycles(Small::kTiling)});
+  return (... && (cycles(S::kTiling) <= cycles(Later::kTiling)));
 }
 
-template <class S>
+template <class S, class... Later>
 fb::Kernel<WeightGradientParams> Row(const char* name) {
-  return {{name, kHalfDTypes, 90, 90}, LaunchShape<S>, Accepts, Prefers<S>};
+  return {{name, kHalfDTypes, 90, 90}, LaunchShape<S>, Accepts, Prefers<S, Later...>};
 }
 
 }  // namespace
@@ -201,8 +200,8 @@ fb::Kernel<WeightGradientParams> Row(const char* name) {
 fb::Table<fb::WeightGradientParams> fb::WeightGradientKernelsSm90() {
   using namespace weight_gradient;
   return {
-      Row<Square>("weight_gradient_sm90_192x192"),
-      Row<Wide>("weight_gradient_sm90_128x256"),
+      Row<Square, Wide, Small>("weight_gradient_sm90_192x192"),
+      Row<Wide, Small>("weight_gradient_sm90_128x256"),
       Row<Small>("weight_gradient_sm90_64x128"),
   };
 }
