@@ -57,7 +57,8 @@ def _linear_reference(
             saved["slopes"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])[1]
         y = saved["activated"] = ACTIVATIONS[activation](y)
     if "residual" in operands:
-        y += widen(operands["residual"])
+        # XLA would fold an addition into cuBLAS's call, which then needs a widened copy.
+        y -= -widen(operands["residual"])
     if "gamma" in operands:
         y = normalize(y, operands["gamma"], operands["beta"], epsilon)
     return finish(y, operands, **output) | (saved if xla else {})
@@ -127,7 +128,9 @@ def _gemm_for_xla(site: Site, *, transpose_a: bool, **_: Any) -> dict[str, Any] 
     product = _sizes(site, "a", -2 if transpose_a else -1)
     is_plain = not {"alpha", "c"} & site.operands.keys()
     matrices = math.prod(site.out.shape[:-2])
-    is_paired = matrices != 1 and all(math.prod(site.operands[x].shape[:-2]) == matrices for x in "ab")
+    is_paired = matrices != 1 and all(
+        math.prod(site.operands[x].shape[:-2]) == matrices for x in "ab"
+    )
     if not product.suits_xla(site.out.dtype, is_plain=is_plain, awkward=transpose_a or is_paired):
         return None
     return {"rounded": is_plain and site.out.dtype == product.dtype}
