@@ -114,28 +114,37 @@ class RowNormTable {
     });
   }
 
-  // So many fit in the registers, if the compiler is told to try. Elsewhere it matters little.
-  template <class T, class Shape, RowMode kMode>
-  static constexpr int BlocksPerSm() {
-    if (sizeof(T) <= 2 && Shape::kValues == 24) return kMode == kPlain ? 6 : 5;
-    if (std::is_same_v<Shape, ScalarWarp>) return 3;
-    if (!Byte<T>) return 1;
-    return Shape::kValues < 24 ? 5 : Shape::kThreads == 32 ? 4 : 3;
+  struct Occupancy {
+    int blocks;  // So many fit in a multiprocessor's registers, if the compiler is told to try.
+    bool is_persistent = false;
+  };
+
+  // Blocks are persistent where they need many turns to pay for the parameters. On an H100, 111 us
+  // against 116 for bytes at 131,072 x 768, and 32 against 36 for halves at 5,000 x 4,096.
+  template <class T, class Shape, bool kResident, RowMode kMode>
+  static constexpr Occupancy OccupancyOf() {
+    constexpr int kValues = Shape::kValues;
+    if (Byte<T>) return {kValues <= 24 ? 5 : Shape::kThreads == 32 ? 4 : 3, true};
+    if (std::is_same_v<Shape, ScalarWarp>) return {3, true};
+    if (Shape::kWarps > 1 && kValues >= 16 && kResident && kMode == kPlain) {
+      return {kValues == 16 ? 4 : sizeof(T) == 2 ? 3 : 2, true};
+    }
+    return {sizeof(T) > 2 || kValues != 24 ? 1 : kMode == kPlain ? 6 : 5};
   }
 
   template <class T, class Shape, bool kResident, RowMode kMode>
   static void LaunchShape(const Params& p, Context& context) {
-    constexpr int kMinBlocks = BlocksPerSm<T, Shape, kMode>();
+    constexpr Occupancy kOccupancy = OccupancyOf<T, Shape, kResident, kMode>();
+    constexpr int kMinBlocks = kOccupancy.blocks;
     int group_blocks = CeilDiv(p.norm.rows, kRowNormThreads / Shape::kThreads);
     const int sms = context.gpu().multiprocessors;
-    if (Byte<T> || std::is_same_v<Shape, ScalarWarp>) {
-      // Short rows need many turns to pay for the parameters, so blocks are persistent. On an H100,
-      // 111 us at 131,072 x 768, against 116 with eight rows each.
+    if (kOccupancy.is_persistent) {
       group_blocks = std::min(group_blocks, CeilDiv(kMinBlocks * sms, p.norm.groups));
     } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
       // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
       // 27.3 us at 16,384 x 768, against 28.0 with four.
-      const int turns = Shape::kThreads <= 32 && Shape::kCount > 1 ? 2 : 4;
+      const bool is_light = Shape::kWarps > 1 || (Shape::kThreads == 32 && Shape::kValues <= 16);
+      const int turns = is_light ? 4 : 2;
       // Parameters that load one by one cost more.
       group_blocks =
           CeilDiv(group_blocks, Shape::kSize == 1 && p.norm.rows >= 64 * sms ? 8 : turns);
