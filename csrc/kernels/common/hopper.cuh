@@ -21,6 +21,12 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
+// A lane's eight results of 16 rows and 16 columns, in 16 bits.
+template <class T>
+FB_DEVICE uint4 PackResults(const float* c) {
+  return {Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]), Pack<T>(c[6], c[7])};
+}
+
 // Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns
 // one after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as
 // they can be, up to kMostRowBytes.
@@ -56,6 +62,12 @@ struct alignas(1024) SwizzledTile {
     return kHigh | (start + (kChunkBytes / 16 << 16) + Offset(row, column) / 16);
   }
 
+  // A lane's unit of 16 x 16 halves. Written so that all chunks visibly share their addresses.
+  FB_DEVICE cute::uint128_t& LaneUnit(int row, int column) {
+    auto* const first = &Unit(row + Lane() % 16, column % kChunkColumns + Lane() / 16 * 8);
+    return first[column / kChunkColumns * kChunkBytes / 16];
+  }
+
   // A warp's results for 16 rows and the 16 columns from `column`, to and from the tile.
   template <class T>
   FB_DEVICE void StoreResults(int column, const float* c) {
@@ -70,17 +82,19 @@ struct alignas(1024) SwizzledTile {
         pairs[Lane() % 4 + offset / 2] = PackBytes<T>(c[i], c[i + 1]);
       }
     } else {
-      cute::SM90_U32x4_STSM_N::copy(Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]),
-                                    Pack<T>(c[6], c[7]),
-                                    Unit(Lane() % 16, column + Lane() / 16 * 8));
+      StoreResults(column, PackResults<T>(c));
     }
+  }
+
+  FB_DEVICE void StoreResults(int column, const uint4& halves) {
+    cute::SM90_U32x4_STSM_N::copy(halves.x, halves.y, halves.z, halves.w, LaneUnit(0, column));
   }
 
   template <class T>
   FB_DEVICE Vector<T, 8> LoadResults(int column, int row = 0) {
     Vector<T, 8> v;
-    cute::SM75_U32x4_LDSM_N::copy(Unit(row + Lane() % 16, column + Lane() / 16 * 8), v.items[0],
-                                  v.items[1], v.items[2], v.items[3]);
+    cute::SM75_U32x4_LDSM_N::copy(LaneUnit(row, column), v.items[0], v.items[1], v.items[2],
+                                  v.items[3]);
     return v;
   }
 };

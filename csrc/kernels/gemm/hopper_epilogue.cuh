@@ -136,12 +136,10 @@ struct Epilogue {
               [&](int value) { return parameter(brief.bias, value); });
 
     if constexpr (kSteps.training == Training::kSavesSlopes) {
-      await_staging();
-      ActivateAndSaveSlopes(acc, brief.tile, staging);
-    } else {
-      acc.template Activate<true>(steps.activation,
-                                  kScaled && !steps.stores_floats && !steps.norms);
+      StoreWithSlopes(acc, brief.tile, staging, await_staging);
+      return false;
     }
+    acc.template Activate<true>(steps.activation, kScaled && !steps.stores_floats && !steps.norms);
 
     if (const float beta = brief.beta; steps.adds && beta != 0) {
       await_staging();
@@ -199,24 +197,43 @@ struct Epilogue {
 
   // Saving slopes makes the backward's epilogue one multiplication. On an H100, with the derivative
   // there, BERT's product took 184 us.
-  FB_DEVICE void ActivateAndSaveSlopes(Results& acc, const Tile& tile, Strip* staging) const {
-    VisitActivation(p.activation, [&]<Activation kActivation>() {
+  template <class F>
+  FB_DEVICE void StoreWithSlopes(Results& acc, const Tile& tile, Strip* staging,
+                                 F await_staging) const {
+    constexpr int kLast = Shape::kStrips - 1;
+    auto drain = [] { cute::tma_store_wait<0>(), __syncwarp(); };
+    // Unrolled, this would take longer to fetch than a few tiles take to compute.
+#pragma unroll 1
+    for (int strip = 0; strip <= kLast; ++strip) {
+      // A result and its slope wait in one register, so the other team has the staging for longer.
+      auto& both = acc.values[0];
+      VisitActivation(p.activation, [&]<Activation kActivation>() {
+        using Fast = Activations<true>;
 #pragma unroll
-      for (int strip = 0; strip < Shape::kStrips; ++strip) {
-#pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += 16) {
-          float slopes[8];
-#pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            float& x = acc.values[strip][column / 2 + j];
-            slopes[j] = Activations<true>::Slope<kActivation>(x);
-            x = Activations<true>::Apply<kActivation>(x);
-          }
-          staging[strip].template StoreResults<T>(column, slopes);
+        for (int j = 0; j < Results::kValues; ++j) {
+          const float x = acc.values[0][j];
+          both[j] =
+              __uint_as_float(Pack<T>(Fast::Apply<kActivation>(x), Fast::Slope<kActivation>(x)));
         }
-        Send(staging[strip], strip, args.slopes, tile);
-      }
-    });
+        Pin(both);
+      });
+      auto store = [&](unsigned halves, Strip& to, const CUtensorMap& map) {
+        auto pair = [&](int j) {
+          return __byte_perm(__float_as_uint(both[j]), __float_as_uint(both[j + 1]), halves);
+        };
+#pragma unroll
+        for (int j = 0; j < Results::kValues; j += 8) {
+          to.StoreResults(2 * j, {pair(j), pair(j + 2), pair(j + 4), pair(j + 6)});
+        }
+        Send(to, strip, map, tile);
+      };
+      strip == 0 ? await_staging() : drain();
+      store(0x7632, staging[0], args.slopes);
+      if (kLast == 0) drain();
+      store(0x5410, staging[kLast], args.out);
+#pragma unroll
+      for (int j = 0; j < Results::kValues; ++j) acc.values[0][j] = acc.values[kLast][j];
+    }
   }
 
   FB_DEVICE void StoreRotated(Results& acc, const Tile& tile,
@@ -276,11 +293,6 @@ struct Epilogue {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
       auto& staged = reinterpret_cast<OutStrip&>(staging[strip]);
-      // The strip's slopes have left, though those of later strips may not have.
-      if (kSteps.training == Training::kSavesSlopes) {
-        cute::tma_store_wait<Shape::kStrips - 1>();
-        __syncwarp();
-      }
 #pragma unroll
       for (int column = 0; column < Shape::kColumns; column += 16) {
         staged.template StoreResults<Out>(column, acc.values[strip] + column / 2);

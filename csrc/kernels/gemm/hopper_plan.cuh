@@ -99,6 +99,11 @@ constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Sh
 template <class Shape>
 constexpr bool kTrains = kTransposesA<Shape> || std::is_same_v<Shape, Large>;
 
+// The largest tile leaves no registers to interleave their arithmetic: on an H100, 162 us against
+// 146.
+template <class Shape>
+constexpr bool kSavesSlopes = kTrains<Shape> && !std::is_same_v<Shape, Large>;
+
 // Whether only those can take a call.
 inline bool IsTraining(const GemmParams& p) {
   return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.slopes);
@@ -121,6 +126,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;
   }
+  if (p.slopes && !kSavesSlopes<Shape>) return false;
   if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
   if (p.quantized.rotated && !is_int8_by_row) return false;

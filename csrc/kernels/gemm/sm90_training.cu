@@ -11,9 +11,10 @@ constexpr Steps kMultiplying{
 template <class Shape>
 void LaunchTraining(const GemmParams& p, Context& context) {
   VisitHalf(p.dtype(), [&]<class T>(T) {
-    if (p.slopes) {
-      LaunchBlocks<Block<T, 2, Shape, false, false, kSaving>>(p, context);
-    } else if (!p.multiplies) {
+    if constexpr (kSavesSlopes<Shape>) {
+      if (p.slopes) return LaunchBlocks<Block<T, 2, Shape, false, false, kSaving>>(p, context);
+    }
+    if (!p.multiplies) {
       LaunchBlocks<Block<T, 2, Shape, false, true, kAdding>>(p, context);
     } else {
       LaunchBlocks<Block<T, 2, Shape, false, true, kMultiplying>>(p, context);
