@@ -205,6 +205,17 @@ FB_DEVICE Storage& SharedStorage() {
   return *reinterpret_cast<Storage*>(hopper_shared);
 }
 
+// What a whole warp has in common, in a form that the compiler keeps instead of deriving it again.
+FB_DEVICE int Held(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
+template <class Storage>
+FB_DEVICE Storage& Held(Storage& shared)
+  requires std::is_class_v<Storage>
+{
+  return *static_cast<Storage*>(
+      __cvta_shared_to_generic(unsigned(Held(cute::cast_smem_ptr_to_uint(&shared)))));
+}
+
 // Writes four floats to the same place in another block of the cluster, and counts their bytes on
 // that block's `barrier`.
 FB_DEVICE void SendToBlock(int rank, float4& to, const float* values, Barrier& barrier) {

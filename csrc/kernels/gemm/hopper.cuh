@@ -77,38 +77,55 @@ struct Block {
     return shared.staging[Splits() ? warp >> args.division.cluster.splits / 2 : warp];
   }
 
+  // The ring barely covers a load's latency, so little may stand between a free stage and its
+  // loads.
   FB_DEVICE void Produce() {
-    auto depth = [&](int step) { return (schedule.first_step + step) * kDepth; };
-    // No result needs the rows past the end of a, so they keep what the stage held. On an H100,
-    // filling them with zeros makes one row times 4,096 x 4,096 take 20 us, against 10.
-    auto rows_of = [&](const Tile& tile) {
-      return kTransposeA ? Shape::kRows : min(max(p.m - tile.row, 0), Shape::kRows);
-    };
-    auto start_slice = [&](Position at, const Tile& tile, int step) {
-      shared.ring.AwaitEmpty(at);
-      shared.b[at.stage].Load(args.b, GroupCoordinate(p.b, tile.group), tile.column, depth(step),
-                              Sharers(), schedule.rank,
-                              shared.ring.Expect(at, rows_of(tile) * kSliceBytes + sizeof(SliceB)));
-    };
     if (schedule.tiles == 0) return;
+    Storage& to = Held(shared);
+    Tile tile;
+    int rows, a_group, b_group;
+    const CUtensorMap* a;
+    auto aim = [&](int i) {
+      tile = schedule.At(i);
+      // No result needs the rows past the end of a, so they keep what the stage held. On an H100,
+      // filling them with zeros makes one row times 4,096 x 4,096 take 20 us, against 10.
+      rows = Held(kTransposeA ? Shape::kRows : min(max(p.m - tile.row, 0), Shape::kRows));
+      a = rows == Shape::kRows ? &args.a : &args.last_a;
+      a_group = Held(GroupCoordinate(p.a, tile.group));
+      b_group = Held(GroupCoordinate(p.b, tile.group));
+    };
+    const int sharers = Held(Sharers());
+    auto depth = [&](int step) { return (schedule.first_step + step) * kDepth; };
+    auto expect = [&](Position at) { to.ring.Expect(at, rows * kSliceBytes + sizeof(SliceB)); };
+    auto load_a = [&](Position at, int step) {
+      if (rows == 0) return;
+      to.a[at.stage].Load(*a, a_group, tile.row, depth(step), 1, 0,
+                          Address(to.ring.full[at.stage]));
+    };
+    auto load_b = [&](Position at, int step) {
+      to.b[at.stage].Load(args.b, b_group, tile.column, depth(step), sharers, schedule.rank,
+                          Address(to.ring.full[at.stage]));
+    };
 
-    Tile tile = schedule.At(0);
+    aim(0);
     const int early_steps = min(schedule.steps, args.early_steps);
 #pragma unroll 1
-    for (int step = 0; step < early_steps; ++step) start_slice({step, 0}, tile, step);
+    for (int step = 0; step < early_steps; ++step) {
+      if (Elect()) expect({step}), load_b({step}, step);
+    }
     WaitForPreviousKernel();
-
     Position at;
-    for (int i = 0; i < schedule.tiles; ++i) {
-      if (i > 0) tile = schedule.At(i);
-      const int rows = rows_of(tile);
-      const CUtensorMap& a = rows == Shape::kRows ? args.a : args.last_a;
+    int step = 0;
 #pragma unroll 1
-      for (int step = 0; step < schedule.steps; ++step, at.Advance()) {
-        if (i > 0 || step >= early_steps) start_slice(at, tile, step);
-        if (rows == 0) continue;
-        shared.a[at.stage].Load(a, GroupCoordinate(p.a, tile.group), tile.row, depth(step), 1, 0,
-                                Address(shared.ring.full[at.stage]));
+    for (; step < early_steps; ++step, at.Advance()) {
+      if (Elect()) load_a(at, step);
+    }
+    for (int i = 0; i < schedule.tiles; ++i, step = 0) {
+      if (i > 0) aim(i);
+#pragma unroll 1
+      for (; step < schedule.steps; ++step, at.Advance()) {
+        to.ring.AwaitEmpty(at);
+        if (Elect()) expect(at), load_a(at, step), load_b(at, step);
       }
     }
   }
@@ -219,9 +236,10 @@ struct Block {
     using Mma = Wgmma<Operand, Shape::kColumns, SliceA::kTransposed, SliceB::kTransposed>;
     Pin(acc.values);
     if (Shape::kTeams == 2 && i > 0) Sync(team, 2 * kWarpgroup);
+    const bool releases = Lane() < Sharers();
     auto release = [&](Position done) {
-      if (Sharers() == 1) return shared.ring.Release(done);
-      shared.ring.empty[done.stage].arrive(Lane(), Lane() < 2);
+      if constexpr (kMaySplit) return shared.ring.Release(done);
+      shared.ring.empty[done.stage].arrive(Lane(), releases);
     };
     Position at = Position::After(i * schedule.steps), previous;
     for (int step = 0; step < schedule.steps; ++step, previous = at, at.Advance()) {
@@ -302,7 +320,7 @@ __global__ void __launch_bounds__(B::Shape::kThreads, B::Shape::kBlocksPerSm)
   if (warp >= 4 * kConsumers) {
     if constexpr (kConsumers == 2) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 4 * kConsumers) {
-      if (Elect()) block.Produce();
+      block.Produce();
     } else if (warp == 4 * kConsumers + 1) {
       if (B::kMaySplit && block.schedule.tiles > 0 && Elect()) block.PrefetchWeights();
       __syncwarp();
