@@ -24,6 +24,12 @@ def test_widths(backend, dtype, width):
     backend.check(fb.layer_norm, *args, **extras, return_sum=True)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(1032, F16), (2056, F32)], ids=str)
+def test_more_wide_rows_than_the_gpu_has_blocks(backend, width, dtype):
+    args, extras = operands((1300, width), dtype)
+    backend.check(fb.layer_norm, *args, **extras)
+
+
 @pytest.mark.parametrize("given", [(), ("bias",), ("residual",)], ids=str)
 def test_bias_and_residual_are_optional(backend, given):
     args, extras = operands((2, 5, 256), F16)

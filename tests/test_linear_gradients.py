@@ -122,6 +122,11 @@ def test_more_tiles_than_the_gpu_has_blocks(rows, depth, width):
     check_linear(KERNELS, rows, depth, width, F16)
 
 
+@pytest.mark.gpu
+def test_slopes_of_several_tiles_for_each_team():
+    check_linear(KERNELS, 4500, 64, 2056, BF16, activation="gelu")
+
+
 def test_runs_give_the_same_bits(backend):
     args, extras = operands(3000, 128, 384, F16, ALL)
     gradients.assert_repeatable(backend, Backward(fb.linear, *args, **extras), runs=10)

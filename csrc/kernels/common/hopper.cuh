@@ -205,15 +205,12 @@ FB_DEVICE Storage& SharedStorage() {
   return *reinterpret_cast<Storage*>(hopper_shared);
 }
 
-// What a whole warp has in common, in a form that the compiler keeps instead of deriving it again.
-FB_DEVICE int Held(int x) { return __shfl_sync(kAllLanes, x, 0); }
-
+// For a whole warp: the same storage, at an address that the compiler keeps in a register instead
+// of deriving it from a special one at each use.
 template <class Storage>
-FB_DEVICE Storage& Held(Storage& shared)
-  requires std::is_class_v<Storage>
-{
-  return *static_cast<Storage*>(
-      __cvta_shared_to_generic(unsigned(Held(cute::cast_smem_ptr_to_uint(&shared)))));
+FB_DEVICE Storage& Held(Storage& shared) {
+  const uint32_t address = __shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(&shared), 0);
+  return *static_cast<Storage*>(__cvta_shared_to_generic(address));
 }
 
 // Writes four floats to the same place in another block of the cluster, and counts their bytes on

@@ -3,7 +3,7 @@
 // Needs operands and results of 8 or 16 bits, whose rows are whole units of 16 bytes. Only 8-bit
 // operands give 8-bit results.
 //
-// Blocks are persistent. A producer thread streams 128-byte slices of a and b through a ring with
+// Blocks are persistent. A producer warp streams 128-byte slices of a and b through a ring with
 // TMA. Two consumer warpgroups either take alternate tiles, so that one's epilogue hides behind the
 // other's products, or share each tile. The smallest tile has one consumer, and two blocks to a
 // multiprocessor. One more warp briefs the consumers: it fetches each tile's scalars and per-column
@@ -77,8 +77,8 @@ struct Block {
     return shared.staging[Splits() ? warp >> args.division.cluster.splits / 2 : warp];
   }
 
-  // The ring barely covers a load's latency, so little may stand between a free stage and its
-  // loads.
+  // The ring barely covers a load's latency, so a free stage must get its loads at once. A whole
+  // warp runs this, since that keeps TMA's operands in uniform registers.
   FB_DEVICE void Produce() {
     if (schedule.tiles == 0) return;
     Storage& to = Held(shared);
@@ -89,12 +89,11 @@ struct Block {
       tile = schedule.At(i);
       // No result needs the rows past the end of a, so they keep what the stage held. On an H100,
       // filling them with zeros makes one row times 4,096 x 4,096 take 20 us, against 10.
-      rows = Held(kTransposeA ? Shape::kRows : min(max(p.m - tile.row, 0), Shape::kRows));
+      rows = kTransposeA ? Shape::kRows : min(max(p.m - tile.row, 0), Shape::kRows);
       a = rows == Shape::kRows ? &args.a : &args.last_a;
-      a_group = Held(GroupCoordinate(p.a, tile.group));
-      b_group = Held(GroupCoordinate(p.b, tile.group));
+      a_group = GroupCoordinate(p.a, tile.group);
+      b_group = GroupCoordinate(p.b, tile.group);
     };
-    const int sharers = Held(Sharers());
     auto depth = [&](int step) { return (schedule.first_step + step) * kDepth; };
     auto expect = [&](Position at) { to.ring.Expect(at, rows * kSliceBytes + sizeof(SliceB)); };
     auto load_a = [&](Position at, int step) {
@@ -103,7 +102,7 @@ struct Block {
                           Address(to.ring.full[at.stage]));
     };
     auto load_b = [&](Position at, int step) {
-      to.b[at.stage].Load(args.b, b_group, tile.column, depth(step), sharers, schedule.rank,
+      to.b[at.stage].Load(args.b, b_group, tile.column, depth(step), Sharers(), schedule.rank,
                           Address(to.ring.full[at.stage]));
     };
 
@@ -241,6 +240,8 @@ struct Block {
       if constexpr (kMaySplit) return shared.ring.Release(done);
       shared.ring.empty[done.stage].arrive(Lane(), releases);
     };
+    // How far into a slice the one before is freed. On an H100, halfway gains 8-bit models 0.7%.
+    constexpr int kReleaseDepth = kScaled ? kDepth / 2 : kDepth;
     Position at = Position::After(i * schedule.steps), previous;
     for (int step = 0; step < schedule.steps; ++step, previous = at, at.Advance()) {
       shared.ring.AwaitFull(at);
@@ -252,10 +253,13 @@ struct Block {
           Mma::Multiply(shared.a[at.stage].Operand(Shape::StripStart(warp & ~3, strip), k),
                         shared.b[at.stage].Operand(0, k), acc.values[strip], true);
         }
+        if (k + Mma::kDepth == kReleaseDepth) {
+          cute::warpgroup_commit_batch();
+          cute::warpgroup_wait<1>();
+          if (step > 0) release(previous);
+        }
       }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step > 0) release(previous);
+      if (kReleaseDepth < kDepth) cute::warpgroup_commit_batch();
       if (Shape::kTeams == 1 && step == min(3, schedule.steps - 1)) midway();
     }
     if (Shape::kTeams == 2 && i + 1 < schedule.tiles) {

@@ -99,8 +99,8 @@ constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Sh
 template <class Shape>
 constexpr bool kTrains = kTransposesA<Shape> || std::is_same_v<Shape, Large>;
 
-// The largest tile leaves no registers to interleave their arithmetic: on an H100, 162 us against
-// 146.
+// The largest tile has no registers to interleave the slopes' arithmetic. On an H100, BERT's
+// product takes 162 us with it, and 146 with the square one.
 template <class Shape>
 constexpr bool kSavesSlopes = kTrains<Shape> && !std::is_same_v<Shape, Large>;
 
