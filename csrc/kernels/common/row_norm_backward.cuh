@@ -237,7 +237,8 @@ class RowNormBackwardTable {
                       CeilDiv(kBlocksPerSm * std::min(sms, kMostMultiprocessors), n.groups));
     };
     const int64_t row_bytes = int64_t{n.groups} * n.width * sizeof(float);
-    auto* partials = static_cast<float*>(context.Scratch(kRowSums<Params> * blocks_for(INT_MAX) * row_bytes));
+    auto* partials =
+        static_cast<float*>(context.Scratch(kRowSums<Params> * blocks_for(INT_MAX) * row_bytes));
     const int group_blocks = blocks_for(context.gpu().multiprocessors);
     const int64_t blocks = int64_t{n.groups} * group_blocks;
     using OwnSink = Sink<Shape, kResident>;
