@@ -21,12 +21,6 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// A lane's eight results of 16 rows and 16 columns, in 16 bits.
-template <class T>
-FB_DEVICE uint4 PackResults(const float* c) {
-  return {Pack<T>(c[0], c[1]), Pack<T>(c[2], c[3]), Pack<T>(c[4], c[5]), Pack<T>(c[6], c[7])};
-}
-
 // Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns
 // one after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as
 // they can be, up to kMostRowBytes.
@@ -82,7 +76,8 @@ struct alignas(1024) SwizzledTile {
         pairs[Lane() % 4 + offset / 2] = PackBytes<T>(c[i], c[i + 1]);
       }
     } else {
-      StoreResults(column, PackResults<T>(c));
+      auto pair = [&](int i) { return Pack<T>(c[i], c[i + 1]); };
+      StoreResults(column, {pair(0), pair(2), pair(4), pair(6)});
     }
   }
 

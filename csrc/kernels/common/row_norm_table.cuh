@@ -124,12 +124,25 @@ class RowNormTable {
   template <class T, class Shape, bool kResident, RowMode kMode>
   static constexpr Occupancy OccupancyOf() {
     constexpr int kValues = Shape::kValues;
-    if (Byte<T>) return {kValues <= 24 ? 5 : Shape::kThreads == 32 ? 4 : 3, true};
+    if (Byte<T> && kValues <= 24) return {5, true};
+    if (Byte<T>) return {Shape::kThreads == 32 ? 4 : 3, true};
     if (std::is_same_v<Shape, ScalarWarp>) return {3, true};
-    if (Shape::kWarps > 1 && kValues >= 16 && kResident && kMode == kPlain) {
-      return {kValues == 16 ? 4 : sizeof(T) == 2 ? 3 : 2, true};
+    if (Shape::kWarps > 1 && kResident && kMode == kPlain) {
+      if (kValues == 16) return {4, true};
+      if (kValues > 16) return {sizeof(T) == 2 ? 3 : 2, true};
     }
-    return {sizeof(T) > 2 || kValues != 24 ? 1 : kMode == kPlain ? 6 : 5};
+    if (sizeof(T) == 2 && kValues == 24) return {kMode == kPlain ? 6 : 5};
+    return {1};
+  }
+
+  // The turns that a block takes among many rows, which share the cost of its parameters.
+  template <class Shape>
+  static int TurnsOf(int rows, int multiprocessors) {
+    // Parameters that load one by one cost more.
+    if (Shape::kSize == 1 && rows >= 64 * multiprocessors) return 8;
+    if (Shape::kWarps > 1 || (Shape::kThreads == 32 && Shape::kValues <= 16)) return 4;
+    // More make the tail too long. On an H100, 27.3 us at 16,384 x 768, against 28.0 with four.
+    return 2;
   }
 
   template <class T, class Shape, bool kResident, RowMode kMode>
@@ -141,13 +154,7 @@ class RowNormTable {
     if (kOccupancy.is_persistent) {
       group_blocks = std::min(group_blocks, CeilDiv(kMinBlocks * sms, p.norm.groups));
     } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
-      // Two rows each halve the cost of the parameters. On an H100, more make the tail too long:
-      // 27.3 us at 16,384 x 768, against 28.0 with four.
-      const bool is_light = Shape::kWarps > 1 || (Shape::kThreads == 32 && Shape::kValues <= 16);
-      const int turns = is_light ? 4 : 2;
-      // Parameters that load one by one cost more.
-      group_blocks =
-          CeilDiv(group_blocks, Shape::kSize == 1 && p.norm.rows >= 64 * sms ? 8 : turns);
+      group_blocks = CeilDiv(group_blocks, TurnsOf<Shape>(p.norm.rows, sms));
     }
     Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMode, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},
