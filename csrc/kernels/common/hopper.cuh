@@ -21,7 +21,7 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// Values of 8 or 16 bits in shared memory, as TMA writes and wgmma reads them: chunks of columns
+// Values in shared memory, as TMA writes and wgmma reads them: chunks of columns
 // one after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as
 // they can be, up to kMostRowBytes.
 template <int kItemBytes, int kRowCount, int kColumnCount, int kMostRowBytes = 128>
@@ -42,11 +42,15 @@ struct alignas(1024) SwizzledTile {
   // Where a TMA box starts: at a multiple of 8 rows, and at the first column of a chunk.
   FB_DEVICE void* Box(int row, int column) { return bytes + Offset(row, column); }
 
-  // The 16 bytes from a column at which such a unit starts.
-  FB_DEVICE cute::uint128_t& Unit(int row, int column) {
+  // The values from a column, which must lie within one unit.
+  template <class Values>
+  FB_DEVICE Values& At(int row, int column) {
     const int swizzle = unsigned(row) / (128 / kRowBytes) % (kRowBytes / 16);
-    return reinterpret_cast<cute::uint128_t&>(bytes[Offset(row, column) ^ swizzle << 4]);
+    return reinterpret_cast<Values&>(bytes[Offset(row, column) ^ swizzle << 4]);
   }
+
+  // The 16 bytes from a column at which such a unit starts.
+  FB_DEVICE cute::uint128_t& Unit(int row, int column) { return At<cute::uint128_t>(row, column); }
 
   // The wgmma operand that starts here, whichever of its axes the product sums over.
   FB_DEVICE uint64_t Descriptor(int row, int column) const {

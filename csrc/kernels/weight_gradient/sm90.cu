@@ -4,7 +4,8 @@
 //
 // A producer warp streams 64 rows of x and d_y at a time with TMA, which gives zeros past the row
 // count. Each consumer warpgroup has 64 of the tile's rows. While the tensor cores run, they also
-// sum their share of d_y's rows for the bias.
+// sum their share of d_y's rows for the bias. Results leave through the ring's memory, in whole
+// lines.
 //
 //   ring   a step's rows have landed / every consumer warp has read them
 #include "kernels/common/ragged_map.cuh"
@@ -18,7 +19,12 @@ struct Shape {
   static constexpr int kConsumers = kConsumerCount, kRows = 64 * kConsumers;
   static constexpr int kColumns = kColumnCount, kStages = 4, kWarps = 4 * kConsumers;
   static constexpr int kThreads = kConsumers * kWarpgroup + 32;
-  static constexpr Tiling kTiling{kRows, kColumns, 1, kRows * kColumns / 32};
+  // Fitted on an H100, where loads bound the steps of the smaller tiles.
+  static constexpr Tiling kTiling{.rows = kRows,
+                                  .columns = kColumns,
+                                  .blocks_per_sm = 1,
+                                  .step_cycles = std::max(kRows * kColumns / 32, 550),
+                                  .block_cycles = 3000 + kRows * kColumns / 6};
   using Inputs = SwizzledTile<2, kStep, kRows>;
   using Cotangents = SwizzledTile<2, kStep, kColumns>;
 
@@ -32,10 +38,10 @@ struct Shape {
 // For widths that are multiples of 384, and of 256.
 using Square = Shape<3, 192>;
 using Wide = Shape<2, 256>;
-// For few rows, where storing the sums is most of the time. Loads bound its steps.
-struct Small : Shape<1, 128> {
-  static constexpr Tiling kTiling{kRows, kColumns, 1, 550, 1, 3500};
-};
+// For rows too few to split, these fill more multiprocessors.
+using Medium = Shape<2, 192>;
+using SmallSquare = Shape<2, 128>;
+using Small = Shape<1, 128>;
 
 struct Arguments {
   RaggedMap<false> x[2], d_y[2];
@@ -46,7 +52,7 @@ struct Arguments {
 // The sums of a tile's columns. Each half of a warp has 8 of them in each pass.
 template <class T, class S>
 struct ColumnSums {
-  static constexpr int kPasses = S::kColumns / (16 * S::kWarps);
+  static constexpr int kPasses = CeilDiv(S::kColumns, 16 * S::kWarps);
   float sums[kPasses][8] = {};
 
   FB_DEVICE static int Column(int pass) { return 8 * (threadIdx.x / 16) + 16 * S::kWarps * pass; }
@@ -54,9 +60,10 @@ struct ColumnSums {
   FB_DEVICE void Add(typename S::Cotangents& tile) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass > 0 && Column(pass) >= S::kColumns) break;
 #pragma unroll
       for (int row = 0; row < kStep; row += 16) {
-        const auto x = reinterpret_cast<Vector<T, 8>&>(tile.Unit(row + Lane() % 16, Column(pass)));
+        const auto x = tile.template At<Vector<T, 8>>(row + Lane() % 16, Column(pass));
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[pass][i] += x[i];
       }
@@ -75,6 +82,30 @@ struct ColumnSums {
     }
   }
 };
+
+// Stores a warp's sums in a matrix, which has room for so many more rows and columns from `to`.
+template <class Out, class Strip>
+FB_DEVICE void StoreStrip(const float* sums, Strip& strip, Out* to, int stride, int rows,
+                          int columns) {
+  using Pair = Vector<Out, 2>;
+#pragma unroll
+  for (int i = 0; i < Strip::kColumns / 2; i += 2) {
+    strip.template At<Pair>(StripRow(RowHalf(i)), StripColumn(i)) = Pair::From(sums + i);
+  }
+  __syncwarp();
+  // Eight lanes to a line.
+#pragma unroll 1
+  for (int row = Lane() / 8; row < min(rows, 16); row += 4) {
+#pragma unroll
+    for (int chunk = 0; chunk < Strip::kColumns; chunk += Strip::kChunkColumns) {
+      const int column = chunk + Lane() % 8 * Strip::kChunkColumns / 8;
+      if (column < columns) {
+        reinterpret_cast<uint4&>(to[int64_t{row} * stride + column]) =
+            strip.template At<uint4>(row, column);
+      }
+    }
+  }
+}
 
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__ Arguments args) {
@@ -133,23 +164,17 @@ __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__
   });
   cute::warpgroup_wait<0>();
   Pin(sums);
+  ReleaseNextKernel();
 
-  const int n = part.layer.n();
-  if (part.results.bias) bias.Store(part.Bias() + first_column, n - first_column);
+  const int n = part.layer.n(), columns = min(n - first_column, S::kColumns);
+  if (part.results.bias) bias.Store(part.Bias() + first_column, columns);
+  Sync(0, 32 * S::kWarps);
   part.VisitWeight([&]<class Out>(Out* weight) {
-    using Pair = Vector<Out, 2>;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + 16 * warp + StripRow(half);
-      if (row >= part.layer.m()) break;
-      Out* const to = weight + int64_t{row} * n + first_column;
-#pragma unroll
-      for (int i = 2 * half; i < S::kColumns / 2; i += 4) {
-        if (first_column + i / 4 * 8 < n) {
-          *reinterpret_cast<Pair*>(to + StripColumn(i)) = Pair::From(sums + i);
-        }
-      }
-    }
+    using Strip = SwizzledTile<sizeof(Out), 16, S::kColumns>;
+    static_assert(S::kWarps * sizeof(Strip) <= offsetof(typename S::Storage, ring));
+    const int row = first_row + 16 * warp;
+    StoreStrip(sums, reinterpret_cast<Strip*>(&shared)[warp],
+               weight + int64_t{row} * n + first_column, n, part.layer.m() - row, columns);
   });
 }
 
@@ -200,8 +225,10 @@ fb::Kernel<WeightGradientParams> Row(const char* name) {
 fb::Table<fb::WeightGradientParams> fb::WeightGradientKernelsSm90() {
   using namespace weight_gradient;
   return {
-      Row<Square, Wide, Small>("weight_gradient_sm90_192x192"),
-      Row<Wide, Small>("weight_gradient_sm90_128x256"),
+      Row<Square, Wide, Medium, SmallSquare, Small>("weight_gradient_sm90_192x192"),
+      Row<Wide, Medium, SmallSquare, Small>("weight_gradient_sm90_128x256"),
+      Row<Medium, SmallSquare, Small>("weight_gradient_sm90_128x192"),
+      Row<SmallSquare, Small>("weight_gradient_sm90_128x128"),
       Row<Small>("weight_gradient_sm90_64x128"),
   };
 }
