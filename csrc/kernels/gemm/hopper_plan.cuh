@@ -95,16 +95,12 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
 template <class Shape>
 constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
 
-// Three are compiled for training: for a transposed b, and for an activation's gradient.
-template <class Shape>
-constexpr bool kTrains = kTransposesA<Shape> || std::is_same_v<Shape, Large>;
-
 // The largest tile has no registers to interleave the slopes' arithmetic. On an H100, BERT's
 // product takes 162 us with it, and 146 with the square one.
 template <class Shape>
-constexpr bool kSavesSlopes = kTrains<Shape> && !std::is_same_v<Shape, Large>;
+constexpr bool kSavesSlopes = !std::is_same_v<Shape, Large>;
 
-// Whether only those can take a call.
+// Whether a call has what only training needs: a transposed b, or an activation's slopes.
 inline bool IsTraining(const GemmParams& p) {
   return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.slopes);
 }
@@ -137,8 +133,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
          p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
-         p.quantized.IsAligned() && p.slopes.IsAligned() &&
-         (kTransposesA<Shape> || !p.transpose_a) && (kTrains<Shape> || !IsTraining(p));
+         p.quantized.IsAligned() && p.slopes.IsAligned() && (kTransposesA<Shape> || !p.transpose_a);
 }
 
 template <class Shape>

@@ -77,9 +77,7 @@ void LaunchShape(const GemmParams& p, Context& context) {
         return LaunchBlocks<Block<T, 2, Shape, true, true>>(p, context);
       if (p.transpose_a) return LaunchBlocks<Block<T, 2, Shape, true, false>>(p, context);
     }
-    if constexpr (kTrains<Shape>) {
-      if (IsTraining(p)) return LaunchTraining<Shape>(p, context);
-    }
+    if (IsTraining(p)) return LaunchTraining<Shape>(p, context);
     LaunchBlocks<Block<T, 2, Shape, false, false>>(p, context);
   });
 }

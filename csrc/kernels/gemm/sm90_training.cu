@@ -24,6 +24,9 @@ void LaunchTraining(const GemmParams& p, Context& context) {
 
 template void LaunchTraining<Large>(const GemmParams&, Context&);
 template void LaunchTraining<Square>(const GemmParams&, Context&);
+template void LaunchTraining<LargeTogether>(const GemmParams&, Context&);
+template void LaunchTraining<SquareTogether>(const GemmParams&, Context&);
+template void LaunchTraining<NarrowTogether>(const GemmParams&, Context&);
 template void LaunchTraining<Small>(const GemmParams&, Context&);
 
 }  // namespace fb::hopper_gemm
