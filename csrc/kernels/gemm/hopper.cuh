@@ -220,7 +220,7 @@ struct Block {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
 #pragma unroll
-      for (int column = 0; column < Shape::kColumns; column += 64) {
+      for (int column = 0; column < Shape::kColumns; column += Strip::kChunkColumns) {
         cute::SM90_TMA_LOAD_3D::copy(&args.c, Address(staged), kLastUse,
                                      Staging(warp)[strip].Box(0, column), tile.column + column,
                                      tile.row + Shape::StripStart(warp, strip),

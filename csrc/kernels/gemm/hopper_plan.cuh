@@ -26,6 +26,9 @@ struct LargeTogether : TileShape<128, 192, 4, 1, 2> {
 struct SquareTogether : TileShape<128, 128, 5, 1, 2> {
   static constexpr int kStepCycles = 550, kEpilogueCycles = 1700;
 };
+struct MediumTogether : TileShape<128, 96, 6, 1, 2> {
+  static constexpr int kStepCycles = 450, kEpilogueCycles = 1400;
+};
 struct NarrowTogether : TileShape<128, 64, 8, 1, 2> {
   static constexpr int kStepCycles = 340, kEpilogueCycles = 1100;
 };
@@ -76,9 +79,13 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
   const double waves =
       Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5 : CeilDiv(units, clusters);
+  double step = Shape::kStepCycles;
   // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
   // on an H100 if its other products use them too.
-  const double step = Shape::kStepCycles * (std::is_same_v<Shape, Large> && p.k % 192 ? 1.06 : 1);
+  if (std::is_same_v<Shape, Large> && p.k % 192) step *= 1.06;
+  // L2 cannot feed many tiles of 96 columns, least of all with b in rows of 64 bytes.
+  if (std::is_same_v<Shape, MediumTogether> && tiles > (p.transpose_b ? sms : sms * 3 / 4))
+    step *= 1.3;
   // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
   const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
   const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1)
@@ -105,9 +112,9 @@ inline bool IsTraining(const GemmParams& p) {
   return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.slopes);
 }
 
-// The largest tile would spill in 8 bits, and measured no faster.
+// The largest tile would spill in 8 bits, and measured no faster. Rotations span 64 columns.
 template <class Shape>
-constexpr bool kTakesBytes = !std::is_same_v<Shape, Large>;
+constexpr bool kTakesBytes = !std::is_same_v<Shape, Large> && Shape::kColumns % 64 == 0;
 
 // That of c and out. With neither, out still names the one that other calls are likely to use.
 inline DType HalfDType(const GemmParams& p) {
@@ -141,9 +148,9 @@ bool Prefers(const GemmParams& p, const Gpu& gpu) {
   auto cycles = [&]<class S>(S) {
     return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
   };
-  return cycles(Shape{}) ==
-         std::min({cycles(Large{}), cycles(Square{}), cycles(LargeTogether{}),
-                   cycles(SquareTogether{}), cycles(NarrowTogether{}), cycles(Small{})});
+  return cycles(Shape{}) == std::min({cycles(Large{}), cycles(Square{}), cycles(LargeTogether{}),
+                                      cycles(SquareTogether{}), cycles(MediumTogether{}),
+                                      cycles(NarrowTogether{}), cycles(Small{})});
 }
 
 }  // namespace fb::hopper_gemm

@@ -98,6 +98,7 @@ fb::Table<fb::GemmParams> fb::GemmKernelsSm90() {
       Row<Square>("gemm_sm90_128x128"),
       Row<LargeTogether>("gemm_sm90_128x192_together"),
       Row<SquareTogether>("gemm_sm90_128x128_together"),
+      Row<MediumTogether>("gemm_sm90_128x96_together"),
       Row<NarrowTogether>("gemm_sm90_128x64_together"),
       Row<Small>("gemm_sm90_64x64"),
   };

@@ -26,6 +26,7 @@ template void LaunchTraining<Large>(const GemmParams&, Context&);
 template void LaunchTraining<Square>(const GemmParams&, Context&);
 template void LaunchTraining<LargeTogether>(const GemmParams&, Context&);
 template void LaunchTraining<SquareTogether>(const GemmParams&, Context&);
+template void LaunchTraining<MediumTogether>(const GemmParams&, Context&);
 template void LaunchTraining<NarrowTogether>(const GemmParams&, Context&);
 template void LaunchTraining<Small>(const GemmParams&, Context&);
 
