@@ -67,11 +67,13 @@ def test_rows_that_vmap_adds_count_towards_the_size():
 def test_only_what_has_something_to_fuse_stays_with_the_kernels_at_odd_or_great_sizes():
     fused = functools.partial(fb.linear, activation="gelu")
     sizes = 769, 776, 784, 2048
-    odd, within_sector, even, deep = (shaped(F16, (4096, size), (size, size)) for size in sizes)
-    for plain in (odd, within_sector, deep):
+    odd, within_sector, even, deep = (shaped(F16, (32768, size), (size, size)) for size in sizes)
+    few_results = shaped(F16, (4096, 784), (784, 784))
+    for plain in (odd, within_sector, deep, few_results):
         assert routes(fb.linear, *plain) == [("linear", "xla")]
     assert routes(fused, *odd) == routes(fused, *even) == routes(fb.linear, *even)
     assert routes(fused, *deep) == routes(fused, *within_sector) != [("linear", "xla")]
+    assert routes(fused, *few_results) == routes(fused, *even)
 
 
 def test_a_batch_of_plain_products_stays_with_the_kernels_only_if_it_shares_an_operand():
@@ -81,13 +83,23 @@ def test_a_batch_of_plain_products_stays_with_the_kernels_only_if_it_shares_an_o
     assert routes(functools.partial(fb.gemm, alpha=0.5), a, b) != [("gemm", "xla")]
 
 
-def test_one_row_goes_to_xla_only_for_its_gradient():
+@pytest.mark.parametrize(
+    ("rows", "size", "activation", "wanted"),
+    [
+        (1, 768, None, True),
+        (1024, 768, None, True),
+        (1025, 2048, None, False),
+        (1, 768, "gelu", False),
+        (512, 2048, "gelu", True),
+        (513, 2048, "gelu", False),
+    ],
+)
+def test_gradients_of_few_rows_go_to_xla(rows, size, activation, wanted):
     def pull(x, weight):
-        return jax.vjp(fb.linear, x, weight)[1](x)
+        return jax.vjp(functools.partial(fb.linear, activation=activation), x, weight)[1](x)
 
-    one, two = (shaped(F16, (rows, 768), (768, 768)) for rows in (1, 2))
-    assert routes(fb.linear, *one) != [("linear", "xla")]
-    assert routes(pull, *one)[-1] == ("linear_backward", "xla") != routes(pull, *two)[-1]
+    backward = routes(pull, *shaped(F16, (rows, size), (size, size)))[-1]
+    assert (backward == ("linear_backward", "xla")) == wanted
 
 
 @pytest.mark.usefixtures("all_are_large")

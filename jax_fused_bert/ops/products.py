@@ -18,10 +18,13 @@ _UNIT_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
 _SIZEABLE, _LARGE = 1 << 21, 1 << 30
 # A tile has at least so many rows and columns, however few the product has.
 _LEAST_EXTENT = 16
-# From this depth, cuBLAS's wider tiles gain 5 to 15% on large products.
-_DEEP = 1024
+# cuBLAS gains 5 to 25% on large products from this depth, or up to so many results, since it has
+# wider tiles and more of them to choose from.
+_DEEP, _FEW_RESULTS = 1024, 1 << 24
 # Such a weight takes longer to move than to multiply by few rows, and cuBLAS moves it faster.
-_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 3072
+_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 512
+# Up to so many rows, XLA's gradient of any plain product is the faster.
+_FEW_PLAIN_ROWS_TO_TRAIN = 1024
 _LEAST_COMPOSED_WIDTH = 256
 
 
@@ -53,12 +56,14 @@ class Product(NamedTuple):
         is_odd = any(size * 2 % unit for size in (self.depth, self.width))
         if is_odd or jnp.float32 in (self.dtype, out_dtype):
             return True
-        few_rows = _FEW_ROWS_TO_TRAIN if training else _FEW_ROWS if is_plain else 0
-        if self.rows <= few_rows and self.depth * self.width >= _HEAVY_WEIGHT:
+        is_heavy = self.depth * self.width >= _HEAVY_WEIGHT
+        if not is_plain:
+            return training and is_heavy and self.rows <= _FEW_ROWS_TO_TRAIN
+        if training:
+            return self.rows <= _FEW_PLAIN_ROWS_TO_TRAIN
+        if awkward or (is_heavy and self.rows <= _FEW_ROWS):
             return True
-        # XLA fuses the gradients of a single row, which are too small for a launch each.
-        is_one_row = training and self.rows == 1
-        return is_plain and (awkward or is_one_row or (self.depth >= _DEEP and self._has(_LARGE)))
+        return self._has(_LARGE) and (self.depth >= _DEEP or self.rows * self.width <= _FEW_RESULTS)
 
     def units(self, out: Output, depth_axis: str, width_axis: str) -> dict[str, int]:
         """What to pad its axes to, so that our kernels can fuse its epilogue.
