@@ -123,8 +123,12 @@ def test_more_tiles_than_the_gpu_has_blocks(rows, depth, width):
 
 
 @pytest.mark.gpu
-def test_slopes_of_several_tiles_for_each_team():
-    check_linear(KERNELS, 4500, 64, 2056, BF16, activation="gelu")
+@pytest.mark.parametrize("tile", ["128x128", "128x96_together"])
+def test_slopes_of_several_tiles_for_each_team(tile):
+    if (kernel := f"gemm_sm90_{tile}") not in support.kernel_names("gemm", BF16):
+        pytest.skip("needs Hopper")
+    with fb.force_kernel(kernel):
+        check_linear(KERNELS, 4500, 64, 2056, BF16, activation="gelu", tables=())
 
 
 def test_runs_give_the_same_bits(backend):

@@ -193,7 +193,7 @@ CASES = {
     "gemm": case("gemm", product, 72, 40, 24, F16),
     "odd gemm": case("gemm", product, 5, 37, 3, F32),
     "linear's gradient": case(
-        "weight_gradient", linear, Backward, 67, 256, 768, F16, activation="gelu"
+        "weight_gradient gemm", linear, Backward, 67, 256, 768, F16, activation="gelu"
     ),
     "odd linear's gradient": case("weight_gradient", linear, Backward, 5, 37, 7, F32),
     "model": case("gemm_sm75_64x64", infer, F16),

@@ -21,9 +21,9 @@ inline constexpr int kWarpgroup = 128;  // Threads.
 inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// Values in shared memory, as TMA writes and wgmma reads them: chunks of columns
-// one after another, with the 16-byte units of each row swizzled. A chunk's rows are as long as
-// they can be, up to kMostRowBytes.
+// Values in shared memory, as TMA writes and wgmma reads them: chunks of columns one after another,
+// with the 16-byte units of each row swizzled. A chunk's rows are as long as they can be, up to
+// kMostRowBytes.
 template <int kItemBytes, int kRowCount, int kColumnCount, int kMostRowBytes = 128>
 struct alignas(1024) SwizzledTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;

@@ -84,8 +84,9 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // on an H100 if its other products use them too.
   if (std::is_same_v<Shape, Large> && p.k % 192) step *= 1.06;
   // L2 cannot feed many tiles of 96 columns, least of all with b in rows of 64 bytes.
-  if (std::is_same_v<Shape, MediumTogether> && tiles > (p.transpose_b ? sms : sms * 3 / 4))
+  if (std::is_same_v<Shape, MediumTogether> && tiles > (p.transpose_b ? sms : sms * 3 / 4)) {
     step *= 1.3;
+  }
   // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
   const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
   const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1)
