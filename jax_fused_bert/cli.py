@@ -163,10 +163,11 @@ def _every_op(dtype: DTypeLike) -> None:
 
     packed = functools.partial(fb.packed_attention, cu_seqlens=np.arange(33) * 128)
     differentiate(fb.layer_norm, x, vector, vector)
-    differentiate(fb.linear, x, weight)
+    # Products with nothing to fuse would go to XLA.
+    differentiate(functools.partial(fb.linear, activation="gelu"), x, weight)
+    fb.gemm(x, weight, x, beta=1.0)
     differentiate(packed, qkv.reshape(4096, 3, 12, 64))
     differentiate(fb.padded_attention, qkv)
-    fb.gemm(x, weight)
     fb.quantize(x, jnp.int8)
     model = fb.Bert.init(fb.BertConfig(num_hidden_layers=1), jax.random.key(0), dtype)
     model(ids, ids)
