@@ -83,6 +83,10 @@ def test_a_batch_of_plain_products_stays_with_the_kernels_only_if_it_shares_an_o
     assert routes(functools.partial(fb.gemm, alpha=0.5), a, b) != [("gemm", "xla")]
 
 
+def test_the_forward_pass_of_one_row_stays_with_the_kernels():
+    assert routes(fb.linear, *shaped(F16, (1, 768), (768, 768))) != [("linear", "xla")]
+
+
 @pytest.mark.parametrize(
     ("rows", "size", "activation", "wanted"),
     [
