@@ -82,7 +82,7 @@ sanitize: $(RUNTIME) $(DONE)/extra-test
 	  mark=$$([ $$tool = initcheck ] && echo initcheck || echo sanitize); \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    $(BIN)/pytest -m $$mark tests/test_sanitize.py $(ARGS) || exit; \
+	    $(BIN)/pytest -m $$mark tests/integration/test_sanitize.py $(ARGS) || exit; \
 	done
 
 clean:

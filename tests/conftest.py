@@ -49,10 +49,10 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        import support  # Imports the package, which must follow the settings above.
+        from support import harness  # Imports the package, which must follow the settings above.
 
-        kernels = pytest.param(support.KERNELS, marks=pytest.mark.gpu)
-        metafunc.parametrize("backend", [support.REFERENCE, kernels], ids=["reference", "kernels"])
+        kernels = pytest.param(harness.KERNELS, marks=pytest.mark.gpu)
+        metafunc.parametrize("backend", [harness.REFERENCE, kernels], ids=["reference", "kernels"])
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def _on_its_device(request):
 @pytest.fixture
 def calls():
     """Runs the test through the custom calls, and lists those that were executed."""
-    import stand_in
+    from support import stand_in
 
     with stand_in.enabled() as calls:
         yield calls

@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 import transformers
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-import families
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import families
 
 
 def run(model_type, head):

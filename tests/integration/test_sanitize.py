@@ -1,0 +1,299 @@
+"""Tiny launches of every row of the registry, for compute-sanitizer to watch.
+
+Other tests hold the numbers to the rule. These compile no reference, and ask only that the rows
+roughly agree. Each launch is a program of its own, whose results are not filled beforehand, so that
+memcheck sees the ends of its buffers and initcheck what it leaves unwritten.
+
+initcheck does not see what TMA writes, as Hopper's attention and GEMM do, and would report each
+read of it. So it has a test of its own, which leaves the results of such a kernel unread.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+import test_8bit_attention as attention_8bit
+import test_8bit_gemm as gemm_8bit
+import test_8bit_model as model_8bit
+import test_8bit_norms as norms_8bit
+import test_embedding as embedding
+import test_gemm as gemm
+import test_layer_norm as norm
+import test_model_gradients as training
+import test_packed_attention as packed
+import test_padded_attention as padded
+
+import jax_fused_bert as fb
+from jax_fused_bert import _primitive
+from support import harness, models, oracles
+from support.eight_bits import FORMS
+from support.gradients import DROPOUT, Backward
+from support.harness import BF16, F16, F32, FP8, INT8, INT32_MAX, Call, int32, normal
+
+LENGTHS = [1, 0, 131, 17]
+ROTATED = FORMS["rotated and floats"]
+# The scale is traced, since initcheck does not see XLA write its constants.
+TO_FP8 = FORMS["static fp8"] | {"out_scale": np.array(0.006, F32)}
+BAD_IDS = [
+    int32([3, 10, -1, INT32_MAX, 9, 0, -INT32_MAX - 1, 3]),
+    int32([0, 1, 1, 1, 2, 3, 1, 2]),
+]
+
+
+class Case(NamedTuple):
+    """A call, the tables or rows to force on it in turn, and the specified part of each result."""
+
+    make: Callable[[], Call]
+    forced: tuple[str, ...]
+    view: Callable = lambda x: x
+
+
+def attend(kind, head_size, spare=0, lengths=LENGTHS, **options):
+    return kind(fb.packed_attention, *packed.batch(lengths, F16, 2, head_size, spare), **options)
+
+
+def attend_in_int8(head_size, layout="T3NH", spare=0):
+    args = attention_8bit.batch(LENGTHS, head_size=head_size, spare=spare, layout=layout)
+    return Call(fb.packed_attention, *args, layout=layout, **attention_8bit.TO_INT8)
+
+
+def attend_malformed(kind, dtype=F16):
+    shape = len(packed.MALFORMED), 8, 3, 1, 64
+    qkv = attention_8bit.draw(0, shape) if dtype == INT8 else normal(0, shape, dtype)
+    return kind(fb.packed_attention, qkv, packed.MALFORMED)
+
+
+def attend_padded(kind, dtype, head_size, per_score=False, keys=67, bias_dtype=F32, **options):
+    options |= padded.lengths([-INT32_MAX - 1, 9, INT32_MAX], [5, -1, INT32_MAX])
+    options["mask"] = padded.coin_flips(3, *((2, 19) if per_score else (1, 1)), keys)
+    if per_score:
+        options["bias"] = normal(4, (2, 19, keys), bias_dtype)
+    args = padded.qkv(dtype, tokens=19, key_tokens=keys, heads=2, key_heads=1, head_size=head_size)
+    return kind(fb.dot_product_attention, *args, **options)
+
+
+def normalize(kind, width, dtype, **options):
+    args, extras = norm.operands((5, width), dtype)
+    return kind(fb.layer_norm, *args, **extras, return_sum=True, **options)
+
+
+def normalize_8bit(make, *sizes, **form):
+    args, options = make(*sizes)
+    return Call(fb.layer_norm, *args, **options | form)
+
+
+def embed(kind, width, dtype, height=10, **options):
+    tables, _, *parameters = embedding.operands([height, 3], (), width, dtype)
+    return kind(fb.embedding_layer_norm, tables, BAD_IDS, *parameters, **options)
+
+
+def linear(kind, m, k, n, dtype, with_norm=False, **options):
+    module = gemm_8bit if dtype.itemsize == 1 else gemm
+    options |= module.post_norm(m, n, F16 if module is gemm_8bit else dtype) if with_norm else {}
+    return kind(fb.linear, *module.layer(m, k, n, dtype), **options)
+
+
+def product(m, k, n, dtype):
+    args, options = gemm.product(m, k, n, dtype, (True, True), [(2,), ()])
+    return Call(fb.gemm, *args, normal(2, (m, n), dtype), beta=1, **options)
+
+
+def infer(dtype):
+    config = dataclasses.replace(models.TINY, hidden_size=384, num_attention_heads=6)
+    model = models.random_model(config, F16)
+    model = model if dtype == F16 else model_8bit.in_8_bits(model, dtype)
+    inputs, _ = training.padded([20, 0, 1], 23)
+    ids, mask = inputs["input_ids"] % config.vocab_size, inputs["attention_mask"]
+    return Call(lambda model, ids, mask: model(ids, mask).last_hidden_state, model, ids, mask)
+
+
+def train():
+    batch = training.packed([17, 0, 1, 115], 300)
+    return training.Case((256, 4, 768), batch, [], varied=("layers",)).call(F16, F16)
+
+
+def train_malformed():
+    real = np.ones((len(packed.MALFORMED), 8), bool)
+    batch = {"input_ids": training.ids_of(real), "cu_seqlens": packed.MALFORMED}, real
+    return training.Case(training.SMALL, batch, [], varied=("layers",)).call(F16, F16)
+
+
+def good_examples(x):
+    """A sum over all examples has no part that is specified."""
+    return x[1::2] if len(x) == len(packed.MALFORMED) else x[:0]
+
+
+def case(forced, make, *args, **options):
+    return Case(functools.partial(make, *args, **options), tuple(forced.split()))
+
+
+def malformed(*args):
+    return case(*args)._replace(view=good_examples)
+
+
+ATTENTION, ITS_BACKWARD = "attention", "attention_backward"
+NORMS, EMBEDDINGS = "layer_norm layer_norm_backward", "embedding embedding_backward"
+
+CASES = {
+    "attention, 26": case(ATTENTION, attend, Call, 26, spare=3),
+    "attention, 32": case(ATTENTION, attend, Call, 32),
+    "attention, 64": case(ATTENTION, attend, Call, 64, spare=3),
+    "attention, 128": case(ATTENTION, attend, Call, 128),
+    "attention, malformed": malformed(ATTENTION, attend_malformed, Call),
+    "attention, key mask": case(ATTENTION, attend_padded, Call, F16, 64, return_residual=True),
+    "attention, bias": case(ATTENTION, attend_padded, Call, BF16, 64, per_score=True),
+    "attention, strips": case(
+        ATTENTION, attend_padded, Call, F16, 64, per_score=True, keys=80, bias_dtype=F16
+    ),
+    "int8 attention, 32": case(ATTENTION, attend_in_int8, 32),
+    "int8 attention, 64": case(ATTENTION, attend_in_int8, 64, spare=3),
+    "int8 attention, 128": case(ATTENTION, attend_in_int8, 128),
+    "int8 attention, interleaved": case(ATTENTION, attend_in_int8, 64, "interleaved"),
+    "int8 attention, malformed": malformed(ATTENTION, attend_malformed, Call, INT8),
+    "attention with dropout, 32": case(ATTENTION, attend, Call, 32, **DROPOUT),
+    "attention with dropout, 64": case(ATTENTION, attend, Call, 64, **DROPOUT),
+    "attention's gradient, 26": case(ITS_BACKWARD, attend, Backward, 26, spare=3),
+    "attention's gradient, 32": case(ITS_BACKWARD, attend, Backward, 32, **DROPOUT),
+    "attention's gradient, 64": case(ITS_BACKWARD, attend, Backward, 64, spare=3),
+    "attention's gradient, 128": case(ITS_BACKWARD, attend, Backward, 128, **DROPOUT),
+    "attention's gradient, malformed": malformed(ITS_BACKWARD, attend_malformed, Backward),
+    "attention's gradient, key mask": case(ITS_BACKWARD, attend_padded, Backward, F16, 64),
+    "attention's gradient, bias": case(
+        ITS_BACKWARD, attend_padded, Backward, F32, 26, per_score=True, **DROPOUT
+    ),
+    "attention's gradient, paired bias": case(
+        ITS_BACKWARD, attend_padded, Backward, F16, 64, per_score=True, keys=66, bias_dtype=F16
+    ),
+    "norm, 7": case(NORMS, normalize, Backward, 7, F32, **DROPOUT),
+    "norm, 37": case(NORMS, normalize, Backward, 37, BF16),
+    "norm, 120": case(NORMS, normalize, Backward, 120, F16, **DROPOUT),
+    "norm, 264": case(NORMS, normalize, Backward, 264, F16, **DROPOUT),
+    "norm, 3592": case(NORMS, normalize, Backward, 3592, BF16),
+    "8-bit norm": case(
+        "layer_norm", normalize_8bit, norms_8bit.skip_norm, [3], 384, FP8, **ROTATED
+    ),
+    "interleaved norm": case("layer_norm", normalize_8bit, norms_8bit.interleaved, 5, 96, INT8),
+    "embedding, 7": case(EMBEDDINGS, embed, Backward, 7, F32),
+    "embedding, 264": case(EMBEDDINGS, embed, Backward, 264, F16, **DROPOUT),
+    "embedding with a tall table": case(EMBEDDINGS, embed, Backward, 8, F16, height=1025),
+    "embedding to 8 bits": case("embedding", embed, Call, 384, BF16, **ROTATED),
+    "linear": case("gemm", linear, Call, 131, 72, 264, F16, activation="gelu"),
+    "linear with a norm": case("gemm", linear, Call, 131, 72, 384, F16, with_norm=True),
+    "linear with a long sum": case("gemm", linear, Call, 3, 776, 384, BF16, with_norm=True),
+    "int8 linear": case("gemm", linear, Call, 131, 80, 384, INT8, **FORMS["rotated"]),
+    "fp8 linear": case("gemm", linear, Call, 131, 80, 384, FP8, with_norm=True, **ROTATED),
+    "odd int8 linear": case("gemm", linear, Call, 3, 37, 5, INT8, **TO_FP8),
+    "gemm": case("gemm", product, 72, 40, 24, F16),
+    "odd gemm": case("gemm", product, 5, 37, 3, F32),
+    "linear's gradient": case(
+        "weight_gradient gemm", linear, Backward, 67, 256, 768, F16, activation="gelu"
+    ),
+    "odd linear's gradient": case("weight_gradient", linear, Backward, 5, 37, 7, F32),
+    "model": case("gemm_sm75_64x64", infer, F16),
+    "int8 model": case("gemm_sm75_64x64", infer, INT8),
+    "fp8 model": case("gemm_sm75_64x64", infer, FP8),
+    "training step": case("gemm_sm75_64x64 attention_backward_sm75 weight_gradient_sm75", train),
+    "training step, malformed": malformed("attention_backward_sm75", train_malformed),
+}
+
+
+def programs(case, call, others=()):
+    """Yields a name, the rows and the traced call: the registry's choice, then each forced row.
+
+    `others` are forced too, in the tables of which no row is.
+    """
+    tables = {kernel.name: kernel.op for kernel in fb.list_kernels()}
+    runnable = [
+        name
+        for table in sorted(set(tables.values()))
+        for name in harness.kernel_names(table, call.dtype)
+        if table in case.forced or name in case.forced
+    ]
+    for name in ["default", *runnable]:
+        forced = {tables[row]: row for row in (*others, name) if row in tables}
+        with fb.force_kernel(*forced.values()):
+            traced = jax.jit(call).trace(call.arrays)
+        try:
+            plans = list(_primitive.planned_kernels(traced.jaxpr.jaxpr))
+        except ValueError as error:
+            if "cannot run" in str(error):
+                continue
+            raise
+        yield name, [row for _, rows, _ in plans for row in rows], traced
+
+
+def disagreements(case, name, found, expected):
+    def parts(result):
+        leaves = jax.tree.leaves(jax.device_get(result), lambda x: isinstance(x, fb.Quantized))
+        return [case.view(oracles.wide(part)) for part in leaves]
+
+    for index, (part, answer) in enumerate(zip(parts(found), parts(expected), strict=True)):
+        # Two steps of fp8.
+        bound = np.abs(answer).max(initial=0, where=np.isfinite(answer)) / 4
+        yield from harness.complaints(f"{name}, result {index}", part, answer, bound)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@harness.cases("case", CASES)
+def test_the_rows_agree(case):
+    call = case.make()
+    harness.skip_without_kernels(call.dtype)
+    results = {name: x.lower().compile()(call.arrays) for name, _, x in programs(case, call)}
+    expected = results.pop("default")
+    assert results, "no row could be forced"
+    failures = (disagreements(case, name, found, expected) for name, found in results.items())
+    harness.fail_on(itertools.chain(*failures), call)
+
+
+def stores_by_tma(row):
+    return row.startswith(("attention_sm90", "gemm_sm90"))
+
+
+# It reads by itself what another kernel has stored by TMA.
+READS_BACK = "attention_sm90_padded"
+
+
+def unread_programs(case, call):
+    """The programs in which no kernel follows one that stores by TMA."""
+    generation = "sm80" if "attention_sm80" in harness.kernel_names("attention") else "sm75"
+    for _, rows, traced in programs(
+        case, call, [f"attention_{generation}", f"gemm_{generation}_64x64"]
+    ):
+        if not any(map(stores_by_tma, rows[:-1])):
+            yield rows, traced
+
+
+# With malformed offsets, some rows are never written.
+WELL_FORMED = {name: case for name, case in CASES.items() if "malformed" not in name}
+
+
+@pytest.mark.gpu
+@pytest.mark.initcheck
+@harness.cases("case", WELL_FORMED)
+def test_the_rows_give_the_same_twice(case):
+    call = case.make()
+    harness.skip_without_kernels(call.dtype)
+    for rows, traced in unread_programs(case, call):
+        if READS_BACK in rows:
+            continue
+        program = traced.lower().compile()
+        first, second = (jax.block_until_ready(program(call.arrays)) for _ in range(2))
+        if not stores_by_tma(rows[-1]):
+            harness.fail_on(disagreements(case, str(rows), first, second), call)
+
+
+@harness.needs_extension
+def test_the_cases_reach_every_row():
+    """Every row that this GPU runs. Without one, the plans are for an H100, which runs them all."""
+    tables = {kernel.op for kernel in fb.list_kernels()}
+    missing = {name for table in tables for name in harness.kernel_names(table)}
+    for case in WELL_FORMED.values():
+        for rows, _ in unread_programs(case, case.make()):
+            missing -= set(rows)
+    assert not missing, f"add a case that runs {sorted(missing)}"

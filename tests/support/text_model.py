@@ -1,0 +1,73 @@
+"""A tiny model with a tokenizer, and its embeddings in plain NumPy."""
+
+import dataclasses
+
+import numpy as np
+
+from support import models
+from support.models import relative_errors, write_json
+
+MODEL = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=1))
+VOCABULARY = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"])}
+
+# It comes with padding and truncation that must not be obeyed.
+TOKENIZER = {
+    "version": "1.0",
+    "truncation": {"max_length": 4, "direction": "Right", "strategy": "LongestFirst", "stride": 0},
+    "padding": {
+        "strategy": {"Fixed": 16},
+        "direction": "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "[PAD]",
+    },
+    "added_tokens": [],
+    "normalizer": None,
+    "pre_tokenizer": {"type": "BertPreTokenizer"},
+    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+    "decoder": None,
+    "model": {
+        "type": "WordPiece",
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+        "vocab": VOCABULARY,
+    },
+}
+
+POOLING = {
+    "cls": lambda states: states[0],
+    "last": lambda states: states[-1],
+    "weighted": lambda states: np.average(states, 0, np.arange(len(states)) + 1),
+    "max": lambda states: states.max(0),
+    "mean": lambda states: states.mean(0),
+    "sqrt": lambda states: states.sum(0) / np.sqrt(len(states)),
+}
+
+
+def oracle(texts, modes=("mean",), words=slice(22), skipped=0):
+    model, rows = models.in_float64(MODEL), []
+    for text in texts:
+        ids = np.array([2, *(VOCABULARY.get(word, 1) for word in text.split()[words]), 3])
+        states = models.plain_bert(model, ids, np.arange(len(ids)), 0)
+        rows.append(np.concatenate([POOLING[mode](states[skipped:]) for mode in modes]))
+    return np.array(rows)
+
+
+def assert_embeddings(actual, expected):
+    assert isinstance(actual, np.ndarray)
+    assert actual.dtype == np.float32
+    assert relative_errors(actual, expected).max() < 1e-5
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def write(folder, files=(), model=MODEL):
+    """Saves the model, its tokenizer and any more JSON files."""
+    model.save_pretrained(folder)
+    for name, contents in {"tokenizer.json": TOKENIZER, **dict(files)}.items():
+        write_json(folder / name, contents)
+    return folder
