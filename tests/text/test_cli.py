@@ -124,7 +124,7 @@ def test_a_signal_that_arrives_in_a_finaliser_is_not_lost(embed, tmp_path, monke
         Signalling()
         yield "a"
 
-    monkeypatch.setattr(cli, "_lines", lines)
+    monkeypatch.setattr(cli.embed, "_lines", lines)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         embed(b"a\n")
     assert_untouched(tmp_path)

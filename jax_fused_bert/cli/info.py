@@ -1,0 +1,59 @@
+"""The command `info`: versions, devices and the kernels that each op would use."""
+
+import argparse
+import functools
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+import jax_fused_bert as fb
+from jax_fused_bert import registry
+
+
+def run(_: argparse.Namespace) -> None:
+    for package in ("jax-fused-bert", "jax", "jaxlib"):
+        print(package, importlib.metadata.version(package))
+    print("Python", platform.python_version())
+    print(
+        "Kernels in this install:", len(fb.list_kernels()) or "none, as it was built without CUDA"
+    )
+    print("\nDevices:")
+    for device in jax.local_devices():
+        capability = getattr(device, "compute_capability", None)
+        print(
+            f"  {device}: {device.device_kind}"
+            + f", compute capability {capability}" * bool(capability)
+        )
+    for dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
+        print(f"\nIn {np.dtype(dtype)}, on 32 sequences of 128 tokens at BERT-base's sizes:")
+        for op, kernels, cause in dict.fromkeys(
+            registry.choices(functools.partial(_every_op, dtype))
+        ):
+            names = ", ".join(dict.fromkeys(kernels))
+            print(f"  {op}: {names or f'the jax.numpy reference, since {cause}'}")
+
+
+def _every_op(dtype: DTypeLike) -> None:
+    ids, x = jnp.zeros((32, 128), int), jnp.zeros((4096, 768), dtype)
+    weight, vector, qkv = x[:768], x[0], jnp.zeros((32, 128, 3, 12, 64), dtype)
+
+    def differentiate(op: Any, *arrays: jax.Array) -> None:
+        out, pull = jax.vjp(op, *arrays)
+        pull(out)
+
+    packed = functools.partial(fb.packed_attention, cu_seqlens=np.arange(33) * 128)
+    differentiate(fb.layer_norm, x, vector, vector)
+    # Products with nothing to fuse would go to XLA.
+    differentiate(functools.partial(fb.linear, activation="gelu"), x, weight)
+    fb.gemm(x, weight, x, beta=1.0)
+    differentiate(packed, qkv.reshape(4096, 3, 12, 64))
+    differentiate(fb.padded_attention, qkv)
+    fb.quantize(x, jnp.int8)
+    model = fb.Bert.init(fb.BertConfig(num_hidden_layers=1), jax.random.key(0), dtype)
+    model(ids, ids)
+    jax.grad(lambda model: model(ids).last_hidden_state.sum())(model)
