@@ -14,6 +14,19 @@ from jax_fused_bert.text.word_piece import word_piece_spec
 
 Text = str | tuple[str, str]
 
+# Every file that a tokenizer may have.
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "tokenizer.model",
+)
+
 
 class Tokens(NamedTuple):
     """Texts laid end to end on the host, as `Bert.packed` takes them."""
@@ -27,7 +40,10 @@ class Tokenizer:
     """A checkpoint's tokenizer, set to cut texts as sentence-transformers does.
 
     Attributes:
-      max_length: The tokens that a text is cut to: at most the model's `positions`.
+      max_length: The tokens that a text is cut to: at most the model's `positions`. It may be
+        assigned.
+      files: The contents of the tokenizer's files, by name. Written to a folder that has no other
+        of `FILES`, they give the same tokenizer. They hold the checkpoint's own length limit.
     """
 
     def __init__(self, files: ModelFiles, settings: Settings, positions: int):
@@ -36,7 +52,7 @@ class Tokenizer:
         limit = checks.number(
             files.name, "the length limit", min(stated or positions, positions), 1
         )
-        self.max_length = int(limit)
+        self.files = {name: path.read_bytes() for name in FILES if (path := files.find(name))}
         self._gives_types = "token_type_ids" in config.get("model_input_names", ["token_type_ids"])
         side = config.get("truncation_side", "right")
         checks.choice(files.name, "truncation_side", side, ["left", "right"])
@@ -46,7 +62,6 @@ class Tokenizer:
         # The file's own padding and truncation are whatever was last used before it was saved.
         spec["padding"] = None
         spec["truncation"] = {
-            "max_length": self.max_length,
             "direction": side.title(),
             "strategy": "LongestFirst",
             "stride": 0,
@@ -54,7 +69,17 @@ class Tokenizer:
         if settings.lower_case:
             steps = [{"type": "Lowercase"}, *filter(None, [spec.get("normalizer")])]
             spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        tokenizer = import_extra("tokenizers").Tokenizer.from_str(json.dumps(spec))
+        self._spec = spec
+        self.max_length = int(limit)
+
+    @property
+    def max_length(self) -> int:
+        return self._spec["truncation"]["max_length"]
+
+    @max_length.setter
+    def max_length(self, limit: int) -> None:
+        self._spec["truncation"]["max_length"] = limit
+        tokenizer = import_extra("tokenizers").Tokenizer.from_str(json.dumps(self._spec))
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
             self._encode = tokenizer.compile().encode_batch
         else:
