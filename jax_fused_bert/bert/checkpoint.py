@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,8 +149,23 @@ def _check(tensors: Tensors, config: BertConfig, shapes: dict[str, tuple[int, ..
             raise
 
 
-def write(folder: str | os.PathLike[str], config: BertConfig, arrays: dict[str, Any]) -> None:
-    """Saves arrays that are named as in `parameters.shapes`."""
+def write(
+    folder: str | os.PathLike[str],
+    config: BertConfig,
+    arrays: dict[str, Any],
+    *,
+    files: Mapping[str, bytes] = {},
+    stale: Iterable[str] = (),
+) -> None:
+    """Saves a model. Every file is complete before any replaces an earlier one.
+
+    Args:
+      folder: Where to save it.
+      config: Its architecture.
+      arrays: Its arrays, by their names in `parameters.shapes`.
+      files: Further files to write, by their paths in the folder.
+      stale: Files to remove from the folder, if they are there and not among those written.
+    """
     folder = Path(folder).expanduser()
     quantized = {name: x for name, x in arrays.items() if isinstance(x, Quantized)}
     floats = {name: np.asarray(x) for name, x in arrays.items() if name not in quantized}
@@ -169,14 +184,15 @@ def write(folder: str | os.PathLike[str], config: BertConfig, arrays: dict[str, 
 
     save_file = import_extra("safetensors.numpy").save_file
     folder.mkdir(parents=True, exist_ok=True)
-    with atomic.staging(folder, last=config_file.NAME) as stage:
+    with atomic.staging(folder, config_file.NAME, [*stale, eight_bit_file.NAME]) as stage:
+        for name, contents in files.items():
+            (path := atomic.inside(stage, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
         described = stage / config_file.NAME
         described.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
         weights = stage / (eight_bit_file.NAME if quantized else WEIGHTS)
         save_file(tensors, weights, metadata={"format": "pt"})
         weights.chmod(described.stat().st_mode)  # safetensors ignores the umask.
-    if not quantized:
-        (folder / eight_bit_file.NAME).unlink(missing_ok=True)
 
 
 def _check_shapes(config: BertConfig, floats: dict[str, Any], quantized: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
+from jax_fused_bert.bert import checkpoint, parameters
 from support import families, models
 
 CONFIG = dataclasses.replace(models.TINY, head="token_classification", id2label=["größer", '\n"'])
@@ -27,7 +28,7 @@ def assert_same(actual, expected):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(x.relative_to(folder)): x.is_dir() or x.read_bytes() for x in folder.rglob("*")}
 
 
 @pytest.mark.parametrize(("model_type", "head"), families.CASES)
@@ -117,3 +118,21 @@ def test_a_model_that_contradicts_its_config_is_not_saved(tmp_path, change, mess
     with pytest.raises(ValueError, match=message):
         model.save_pretrained(tmp_path)
     assert not contents(tmp_path)
+
+
+def test_further_files_are_saved_with_the_model_or_not_at_all(tmp_path):
+    arrays = parameters.by_name(MODEL.embeddings, MODEL.layers, MODEL.head)
+    checkpoint.write(tmp_path, CONFIG, arrays, files={"a/x": b"1", "b/x": b"2"})
+    before = contents(tmp_path)
+    for files, stale in [
+        ({"../x": b""}, []),
+        ({}, ["../x"]),
+        ({"a": b""}, []),
+        ({"a/x/y": b""}, []),
+    ]:
+        with pytest.raises((ValueError, OSError), match=r"folder|exists"):
+            checkpoint.write(tmp_path, CONFIG, arrays, files={"b/x": b"3"} | files, stale=stale)
+        assert contents(tmp_path) == before
+    checkpoint.write(tmp_path, CONFIG, arrays, files={"a/x": b"4"}, stale=["a/x", "b/x", "c/x"])
+    del before["b"], before["b/x"]
+    assert contents(tmp_path) == before | {"a/x": b"4"}
