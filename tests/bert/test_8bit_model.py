@@ -20,6 +20,7 @@ from jax_fused_bert import _extension, _primitive
 from jax_fused_bert.ops.encoder_layer import Stream, encoder_layer
 from jax_fused_bert.ops.layers import WEIGHTS
 from support import harness, models, oracles
+from support.cases.model_8bit import in_8_bits
 from support.eight_bits import both_dtypes, float32_slack, quantized, rounding_complaints
 from support.harness import BF16, F16, F32, FP8, INT8, Call, int32
 from support.models import TINY, relative_errors
@@ -42,12 +43,6 @@ BATCHES = {
 def float_model(width):
     sizes = {"hidden_size": width, "num_attention_heads": 12, "intermediate_size": 4 * width}
     return models.random_model(fb.BertConfig(vocab_size=1000, num_hidden_layers=2, **sizes))
-
-
-def in_8_bits(model, dtype, floats=F16):
-    model = dataclasses.replace(jax.tree.map(lambda x: x.astype(floats), model), dtype=floats)
-    with harness.on_cpu():
-        return jax.device_get(model.quantize(dtype))
 
 
 def batch(name):

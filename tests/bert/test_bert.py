@@ -14,24 +14,24 @@ from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
 from support import harness, models
+from support.cases.bert import (
+    COLUMNS,
+    IDS,
+    MASK,
+    POSITIONS,
+    REAL,
+    TOLERANCE,
+    TYPES,
+    assert_states,
+    oracle,
+    packed,
+)
+from support.harness import BF16, F16, F32
 from support.models import TINY, relative_errors
-
-F16, BF16, F32 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))
-# On a token's relative error after two layers. In 16 bits, 13 roundings of at most half a step
-# each add up like a random walk, to under two steps. In float32, the order of long sums dominates.
-TOLERANCE = {F16: 2 * 2**-10, BF16: 2 * 2**-7, F32: 1e-5}
 
 MODEL = models.random_model(TINY)
 ONE_LAYER = models.random_model(dataclasses.replace(TINY, num_hidden_layers=1))
 
-# Right padding, left padding, holes, no token at all, no padding, and single tokens.
-ROWS = ["111100", "000111", "101001", "000000", "111111", "100000", "000001", "011010"]
-MASK = np.array([list(map(int, row)) for row in ROWS], np.int32)
-REAL = MASK == 1
-IDS, TYPES, POSITIONS = (
-    np.random.default_rng(limit).integers(0, limit, MASK.shape, np.int32) for limit in (50, 2, 24)
-)
-COLUMNS = np.broadcast_to(np.arange(6, dtype=np.int32), MASK.shape)
 GARBAGE_IDS = np.where(REAL, IDS, np.resize([-1, 50, 2**31 - 1, -(2**31)], MASK.shape))
 GARBAGE_IDS = GARBAGE_IDS.astype(np.int32)
 
@@ -45,27 +45,6 @@ def _full_precision():
 @jax.jit
 def padded(model, *args, **kwargs):
     return model(*args, **kwargs).last_hidden_state
-
-
-@functools.partial(jax.jit, static_argnames="max_seqlen")
-def packed(model, *args, **kwargs):
-    return model.packed(*args, **kwargs).last_hidden_state
-
-
-def oracle(model, ids=IDS, real=REAL, types=0 * TYPES, positions=COLUMNS):
-    """The float64 states of a padded batch's real tokens, `[tokens, width]`."""
-    model = models.in_float64(model)
-    rows = zip(ids, positions, types, real, strict=True)
-    return np.concatenate(
-        [models.plain_bert(model, i[r], p[r], t[r]) for i, p, t, r in rows if r.any()]
-    )
-
-
-def assert_states(states, real, expected):
-    __tracebackhide__ = True
-    states = np.asarray(states)
-    assert relative_errors(states[real], expected).max() < TOLERANCE[states.dtype]
-    assert_array_equal(states[~real].astype(F32), 0)
 
 
 # Accuracy

@@ -15,10 +15,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
-from test_transformations import custom_calls, run_sharded
 
 import jax_fused_bert as fb
 from support import harness, models, stand_in
+from support.harness import custom_calls
+from support.meshes import run_sharded
 from support.models import relative_errors
 
 CONFIG = dataclasses.replace(models.TINY, head="sequence_classification")

@@ -17,20 +17,22 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
-import test_8bit_attention as attention_8bit
-import test_8bit_gemm as gemm_8bit
-import test_8bit_model as model_8bit
-import test_8bit_norms as norms_8bit
-import test_embedding as embedding
-import test_gemm as gemm
-import test_layer_norm as norm
-import test_model_gradients as training
-import test_packed_attention as packed
-import test_padded_attention as padded
 
 import jax_fused_bert as fb
 from jax_fused_bert import _primitive
 from support import harness, models, oracles
+from support.cases import (
+    attention_8bit,
+    embedding,
+    gemm,
+    gemm_8bit,
+    model_8bit,
+    norms_8bit,
+    training,
+)
+from support.cases import layer_norm as norm
+from support.cases import packed_attention as packed
+from support.cases import padded_attention as padded
 from support.eight_bits import FORMS
 from support.gradients import DROPOUT, Backward
 from support.harness import BF16, F16, F32, FP8, INT8, INT32_MAX, Call, int32, normal

@@ -8,28 +8,12 @@ import pytest
 
 import jax_fused_bert as fb
 from support import harness, oracles
+from support.cases.attention_8bit import TO_INT8, batch, draw
 from support.eight_bits import assert_hopper_ran, check, quantized
 from support.harness import BF16, F16, F32, FP8, INT8, INT32_MAX, KERNELS, Call, int32, normal
 
 RAGGED = [5, 0, 130, 1, 64, 33]
 TILE_EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 160, 192, 383, 384, 385, 511, 512, 513]
-# Means of unit-variance values, of which a few saturate.
-TO_INT8 = {"out_scale": np.array(0.01, F32)}
-
-
-def draw(seed, shape, floats=F16, scale=1.0):
-    return quantized(normal(seed, shape, floats, scale), axis=None)
-
-
-def batch(lengths, heads=2, head_size=64, spare=5, floats=F16, layout="T3NH"):
-    """Random sequences and their offsets. Spare rows would win any softmax that they entered."""
-    cu_seqlens = int32(np.cumsum([0, *lengths]))
-    qkv = draw(0, (cu_seqlens[-1] + spare, 3, heads, head_size), floats)
-    qkv.values[cu_seqlens[-1] :] = 127
-    order = ["T3NH".index(axis) for axis in ("3NTH" if layout == "interleaved" else layout)]
-    values = np.ascontiguousarray(qkv.values.transpose(order))
-    values = oracles.interleave(values) if layout == "interleaved" else values
-    return dataclasses.replace(qkv, values=values), cu_seqlens
 
 
 def ramp(tokens, query=0, key=0):

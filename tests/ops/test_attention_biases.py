@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from test_attention_gradients import BOTH, DROPOUT
-from test_padded_attention import B, N, coin_flips, key_masks, lengths, lowest_bias, qkv
 
 import jax_fused_bert as fb
 from support import gradients, harness
+from support.cases.attention_gradients import BOTH
+from support.cases.padded_attention import B, N, coin_flips, key_masks, lengths, lowest_bias, qkv
+from support.gradients import DROPOUT
 from support.harness import BF16, F16, F32, KERNELS, normal
 
 # Pairs need an even count of keys. Neither length is whole tiles.

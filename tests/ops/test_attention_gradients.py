@@ -1,9 +1,12 @@
 """The backward of the three attentions, with and without dropout."""
 
-import jax
 import numpy as np
 import pytest
-from test_packed_attention import (
+
+import jax_fused_bert as fb
+from support import gradients, harness, oracles
+from support.cases.attention_gradients import BOTH, check_between_malformed, check_packed
+from support.cases.packed_attention import (
     MALFORMED,
     RAGGED,
     TILE_EDGES,
@@ -12,23 +15,21 @@ from test_packed_attention import (
     ramp,
     very_negative_scores,
 )
-from test_padded_attention import B, N, S, T, coin_flips, key_masks, lengths, lowest_bias, qkv
-
-import jax_fused_bert as fb
-from support import gradients, harness, oracles
+from support.cases.padded_attention import (
+    B,
+    N,
+    S,
+    T,
+    coin_flips,
+    key_masks,
+    lengths,
+    lowest_bias,
+    qkv,
+)
 from support.gradients import DROPOUT, Backward, check
 from support.harness import BF16, F16, F32, INT32_MAX, KERNELS, int32, normal
 
-# The backward reads what the forward saved, so some tests force the rows of both.
-BOTH = "attention", "attention_backward"
-
 with_and_without_dropout = harness.cases("dropout", {"plain": {}, "dropout": DROPOUT})
-
-
-def check_packed(backend, qkv, cu_seqlens, **options):
-    """With NaN in the cotangents of the spare rows."""
-    poison = np.s_[cu_seqlens[-1] :]
-    return check(backend, fb.packed_attention, qkv, cu_seqlens, poison=poison, **options)
 
 
 # Packed sequences
@@ -228,18 +229,6 @@ def test_ragged_edges_on_every_kernel(backend):
         args = batch([1, 0, 131, 17], F16, 2, head_size, spare)
         ran |= check_packed(backend, *args, tables=BOTH, **dropout)
     backend.assert_all_ran("attention_backward", ran)
-
-
-def check_between_malformed(backend, array, cu_seqlens, **options):
-    """Holds every other example, whose offsets are good, to the rule."""
-    call = Backward(fb.packed_attention, array, cu_seqlens, **options)
-    targets, failures = Backward(fb.packed_attention, array, cu_seqlens[1], **options).targets(), []
-    for _, bound in targets.values():
-        bound[::2] = np.inf
-    with jax.default_matmul_precision("highest"):
-        for label, _, found in gradients.results(backend, call):
-            failures += call.complaints(label, found, targets)
-    harness.fail_on(failures, call)
 
 
 def test_malformed_traced_offsets_harm_no_other_example(backend):

@@ -6,14 +6,8 @@ from hypothesis import strategies as st
 
 import jax_fused_bert as fb
 from support import harness
+from support.cases.embedding import operands
 from support.harness import BF16, DTYPES, F16, F32, INT32_MAX, Call, alternating, int32, normal
-
-
-def operands(heights, shape, width, dtype, parameters=None):
-    rng = np.random.default_rng(0)
-    tables = [normal(i, (height, width), dtype) for i, height in enumerate(heights)]
-    ids = [rng.integers(height, size=shape, dtype=np.int32) for height in heights]
-    return tables, ids, *harness.norm_parameters(width, parameters or dtype)
 
 
 @harness.every_dtype

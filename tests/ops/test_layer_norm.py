@@ -6,15 +6,8 @@ from hypothesis import strategies as st
 
 import jax_fused_bert as fb
 from support import harness
+from support.cases.layer_norm import operands
 from support.harness import BF16, DTYPES, F16, F32, Call, alternating, identity_norm, normal
-
-
-def operands(shape, dtype, parameters=None):
-    """Every operand, by name. `x` stands apart, since it gives the call its dtype."""
-    width, parameters = shape[-1], parameters or dtype
-    gamma, beta = harness.norm_parameters(width, parameters)
-    extras = {"bias": normal(1, width, parameters), "residual": normal(2, shape, dtype)}
-    return (normal(0, shape, dtype), gamma, beta), extras
 
 
 @harness.every_dtype

@@ -5,27 +5,11 @@ import pytest
 
 import jax_fused_bert as fb
 from support import gradients, harness, oracles
+from support.cases.linear_gradients import check_linear, operands
 from support.gradients import Backward, check
 from support.harness import BF16, F16, F32, KERNELS, normal
 
 EVERY_TABLE = "weight_gradient", "gemm", "layer_norm_backward"
-
-
-def operands(rows, depth, width, dtype, given=("bias",), parameters=F32):
-    """`x` and the weight, and the other operands that are named."""
-    rows = np.atleast_1d(rows).tolist()
-    extras = {
-        "bias": normal(2, width, parameters),
-        "residual": normal(3, (*rows, width), dtype),
-        "norm": harness.norm_parameters(width, parameters),
-    }
-    args = normal(0, (*rows, depth), dtype), normal(1, (depth, width), dtype, depth**-0.5)
-    return args, {name: extras[name] for name in given}
-
-
-def check_linear(backend, rows, depth, width, dtype, given=("bias",), parameters=F32, **options):
-    args, extras = operands(rows, depth, width, dtype, given, parameters)
-    return check(backend, fb.linear, *args, **extras | options)
 
 
 @harness.every_dtype

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
-import test_embedding
-import test_layer_norm
 
 import jax_fused_bert as fb
 from support import gradients, harness
+from support.cases import embedding, layer_norm
+from support.cases.norm_gradients import check_norm
 from support.gradients import DROPOUT, Backward, check
 from support.harness import BF16, F16, F32, INT32_MAX, alternating, int32, normal
 
@@ -33,11 +33,6 @@ WIDTHS = {
     for dtype, dropout in [(plain, {}), (dropping, DROPOUT)]
 }
 every_width = harness.cases(("width", "dtype", "dropout"), WIDTHS)
-
-
-def check_norm(backend, shape, dtype, parameters=F32, given=("bias", "residual"), **options):
-    args, extras = test_layer_norm.operands(shape, dtype, parameters)
-    return check(backend, fb.layer_norm, *args, **{name: extras[name] for name in given} | options)
 
 
 @every_width
@@ -97,14 +92,14 @@ def test_a_gamma_that_is_zero(backend):
 
 
 def test_nan_stays_in_its_row_and_goes_where_it_is_dropped(backend):
-    (x, gamma, beta), extras = test_layer_norm.operands(KEPT.shape, F16)
+    (x, gamma, beta), extras = layer_norm.operands(KEPT.shape, F16)
     x[~KEPT] = x[1, 4] = np.nan
     options = {"dropout_rate": 0.25, "dropout_mask": KEPT, "has_nan": True}
     check(backend, fb.layer_norm, x, gamma, beta, **extras, **options)
 
 
 def test_runs_give_the_same_bits(backend):
-    args, extras = test_layer_norm.operands((3000, 264), F16, F32)
+    args, extras = layer_norm.operands((3000, 264), F16, F32)
     gradients.assert_repeatable(backend, Backward(fb.layer_norm, *args, **extras), runs=10)
 
 
@@ -122,7 +117,7 @@ def test_ragged_edges_on_every_kernel(backend):
 
 
 def check_embedding(backend, heights, shape, width, dtype, **options):
-    args = test_embedding.operands(heights, shape, width, dtype, F32)
+    args = embedding.operands(heights, shape, width, dtype, F32)
     return check(backend, fb.embedding_layer_norm, *args, **options)
 
 
@@ -151,7 +146,7 @@ def test_embedding_options(backend, heights, dtype, options):
 
 
 def test_a_product_with_zeros_has_a_gradient(backend):
-    tables, *rest = test_embedding.operands([5, 3], (9,), 64, F16)
+    tables, *rest = embedding.operands([5, 3], (9,), 64, F16)
     tables[0][:, ::3] = 0
     options = {"combine": "multiply", "tables": EMBEDDING_TABLES}
     check(backend, fb.embedding_layer_norm, tables, *rest, **options)
@@ -168,7 +163,7 @@ def test_any_number_of_tokens(backend, tokens, width):
     ids=str,
 )
 def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype, combine):
-    tables, ids, *norm = test_embedding.operands([1100, 1500, 2], (3, 300), width, dtype, F32)
+    tables, ids, *norm = embedding.operands([1100, 1500, 2], (3, 300), width, dtype, F32)
     ids[0][1, 20:90] = ids[0][2, ::7] = 1099
     options = {"tables": EMBEDDING_TABLES, "combine": combine, **DROPOUT}
     check(backend, fb.embedding_layer_norm, tables, ids, *norm, **options)
@@ -177,7 +172,7 @@ def test_tables_with_more_rows_than_there_are_tokens(backend, width, dtype, comb
 @harness.cases(("height", "tokens"), {"tall": (1100, 200), "tiny": (3, 2100)})
 @pytest.mark.parametrize("mapped", [False, True], ids=["one table", "a table each"])
 def test_a_table_s_gradient_under_vmap(backend, mapped, height, tokens):
-    (table,), (ids,), gamma, beta = test_embedding.operands([height], (3, tokens), 64, F16, F32)
+    (table,), (ids,), gamma, beta = embedding.operands([height], (3, tokens), 64, F16, F32)
     tables, cotangent = np.stack([table, 2 * table, -table]), normal(5, (3, tokens, 64), F16)
 
     def pull(table, ids, gammas):
@@ -199,13 +194,13 @@ def test_a_table_s_gradient_under_vmap(backend, mapped, height, tokens):
 
 
 def test_ids_that_broadcast_and_come_in_runs(backend):
-    tables, (words, *_), *norm = test_embedding.operands([50, 70, 2], (6, 70), 128, F16)
+    tables, (words, *_), *norm = embedding.operands([50, 70, 2], (6, 70), 128, F16)
     ids = [np.sort(words), int32(range(70)), int32([[0], [1], [0], [0], [1], [1]])]
     check(backend, fb.embedding_layer_norm, tables, ids, *norm)
 
 
 def test_repeated_ids_do_not_stall_a_bfloat16_sum(backend):
-    tables, _, *norm = test_embedding.operands([3], (), 64, BF16, F32)
+    tables, _, *norm = embedding.operands([3], (), 64, BF16, F32)
     ids, cotangent = np.ones(4096, np.int32), normal(5, 64, BF16)
     one = Backward(fb.embedding_layer_norm, tables, [ids[:1]], *norm, cotangent=cotangent).oracle()
     options = {"cotangent": cotangent, "expected": {"d tables[0]": 4096 * one["d tables[0]"]}}
@@ -213,7 +208,7 @@ def test_repeated_ids_do_not_stall_a_bfloat16_sum(backend):
 
 
 def test_the_embedding_s_norm_gives_the_same_bits(backend):
-    args = test_embedding.operands([50, 2], (3000,), 264, F16, F32)
+    args = embedding.operands([50, 2], (3000,), 264, F16, F32)
     gradients.assert_repeatable(backend, Backward(fb.embedding_layer_norm, *args), runs=10)
 
 
@@ -221,7 +216,7 @@ def test_traced_ids_outside_a_table_touch_no_other_row_on_every_kernel(backend):
     ids = [int32([3, 10, -1, INT32_MAX, 9, 0, -INT32_MAX - 1, 3]), int32([0, 1, 1, 1, 2, 3, 1, 2])]
     ran = set()
     for width, dtype in RAGGED:
-        tables, _, *norm = test_embedding.operands([10, 3], (), width, dtype)
+        tables, _, *norm = embedding.operands([10, 3], (), width, dtype)
         options = {"has_nan": True} | (DROPOUT if width < 768 else {})
         ran |= check(backend, fb.embedding_layer_norm, tables, ids, *norm, **options)
     backend.assert_all_ran("embedding_backward", ran)

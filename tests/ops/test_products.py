@@ -5,14 +5,13 @@ import functools
 
 import jax
 import pytest
-import test_8bit_gemm as gemm_8bit
-import test_model_gradients as training
-from test_gemm import TRANSPOSES, layer, post_norm, product
 
 import jax_fused_bert as fb
 from jax_fused_bert import _primitive
 from jax_fused_bert.ops import products
 from support import eight_bits, gradients, harness, stand_in
+from support.cases import gemm_8bit, training
+from support.cases.gemm import TRANSPOSES, layer, post_norm, product
 from support.harness import BF16, F16, F32, INT8
 
 pytestmark = harness.needs_extension

@@ -8,22 +8,24 @@ import dataclasses
 
 import numpy as np
 import pytest
-import test_8bit_attention as attention_8bit
-import test_8bit_gemm as gemm_8bit
-import test_8bit_norms as norms_8bit
-import test_attention_gradients as attention_gradients
-import test_bert as bert
-import test_embedding as embedding
-import test_gemm as gemm
-import test_linear_gradients as linear_gradients
-import test_norm_gradients as norm_gradients
-import test_packed_attention as packed
-import test_padded_attention as padded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_fused_bert as fb
 from support import eight_bits, gradients, harness, models, oracles
+from support.cases import (
+    attention_8bit,
+    attention_gradients,
+    bert,
+    embedding,
+    gemm,
+    gemm_8bit,
+    linear_gradients,
+    norm_gradients,
+    norms_8bit,
+)
+from support.cases import packed_attention as packed
+from support.cases import padded_attention as padded
 from support.eight_bits import FORMS
 from support.gradients import DROPOUT
 from support.harness import (

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_transformations import AUTO, EXPLICIT, mesh_of, run_sharded
 
 import jax_fused_bert as fb
 from jax_fused_bert._primitive import lowering
 from support import gradients, harness
 from support.gradients import DROPOUT, Backward, check
 from support.harness import F16, F32, Call, int32, normal
+from support.meshes import AUTO, EXPLICIT, mesh_of, run_sharded
 
 BATCH, TOKENS, WIDTH = 4, 21, 128
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fused_bert as fb
@@ -19,10 +19,9 @@ from jax_fused_bert._primitive import lowering
 from jax_fused_bert.ops import products
 from jax_fused_bert.ops.products import Product
 from support import harness
-from support.harness import BF16, F16, F32, assert_close, int32
+from support.harness import BF16, F16, F32, assert_close, custom_calls, int32
+from support.meshes import AUTO, EXPLICIT, mesh_of, run_sharded
 from support.subjects import ALIGNED, SUBJECTS, TINY, Sizes
-
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 every_op = harness.cases("subject", SUBJECTS)
 
@@ -337,12 +336,6 @@ def test_grad_through_scan_and_remat(subject):
 # Sharding, on four CPU devices
 
 
-def mesh_of(*axis_types):
-    """One axis "a" of four devices, or "a" and "b" of two each."""
-    shape, names = [((4,), ("a",)), ((2, 2), ("a", "b"))][len(axis_types) - 1]
-    return jax.make_mesh(shape, names, axis_types, devices=jax.devices("cpu"))
-
-
 def specs(subject, spec):
     return {name: spec if name in subject.batched else P() for name in subject.operands()}
 
@@ -351,15 +344,6 @@ def place(subject, operands, mesh, spec):
     """Shards the operands that have a batch axis by `spec`, and replicates the parameters."""
     by_name = specs(subject, spec)
     return {n: jax.device_put(x, NamedSharding(mesh, by_name[n])) for n, x in operands.items()}
-
-
-def run_sharded(mesh, function, *args):
-    """The result, and the kinds of communication in its program."""
-    with jax.set_mesh(mesh):
-        program = jax.jit(function).lower(*args).compile()
-        kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-        collectives = set(re.findall(rf" ({kinds})(?:-start)?\(", program.as_text()))
-        return jax.block_until_ready(program(*args)), collectives
 
 
 class Layout(NamedTuple):
@@ -555,11 +539,6 @@ def test_sharded_export_gathers_nothing(calls):
 
 
 # The CUDA lowering, which needs no GPU
-
-
-def custom_calls(function, *args, platform="cuda"):
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
-    return re.findall(rf"custom_call @{_extension.target('')}(\w+)", text), text
 
 
 @harness.needs_extension

@@ -204,6 +204,11 @@ def kernel_names(table, dtype=None):
     ]
 
 
+def custom_calls(function, *args, platform="cuda"):
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    return re.findall(rf"custom_call @{_extension.target('')}(\w+)", text), text
+
+
 def skip_without_kernels(dtype):
     if not kernel_names("gemm", dtype):
         pytest.skip(f"this GPU has no {dtype} kernels")

@@ -1,0 +1,1 @@
+"""The operands and calls that several test files use, in a module for each op or its backward."""
