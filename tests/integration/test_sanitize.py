@@ -1,8 +1,9 @@
 """Tiny launches of every row of the registry, for compute-sanitizer to watch.
 
 Other tests hold the numbers to the rule. These compile no reference, and ask only that the rows
-roughly agree. Each launch is a program of its own, whose results are not filled beforehand, so that
-memcheck sees the ends of its buffers and initcheck what it leaves unwritten.
+roughly agree, and that each gives the same bits twice. Each launch is a program of its own, whose
+results are not filled beforehand, so that memcheck sees the ends of its buffers and initcheck what
+it leaves unwritten.
 
 initcheck does not see what TMA writes, as Hopper's attention and GEMM do, and would report each
 read of it. So it has a test of its own, which leaves the results of such a kernel unread.
@@ -275,19 +276,48 @@ def unread_programs(case, call):
 WELL_FORMED = {name: case for name, case in CASES.items() if "malformed" not in name}
 
 
+def differences(name, traced, call):
+    """Runs a program twice, and yields a sentence for each array whose bits differ.
+
+    Only the gradients of embedding tables may differ, by rounding, since atomics sum them in no
+    fixed order. The other atomics hand out work, count, or add to what one thread owns.
+    """
+    program = traced.lower().compile()
+    first, second = jax.device_get([program(call.arrays) for _ in range(2)])
+    for (path, x), y in zip(jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True):
+        label, wide = f"{name}, result{jax.tree_util.keystr(path)}", oracles.wide(y)
+        if "d tables" in label:
+            bound = harness.rounding_step(y.dtype, wide) + harness.random_walk(
+                wide, len(BAD_IDS[0])
+            )
+            yield from harness.complaints(label, x, wide, bound)
+        elif x.tobytes() != y.tobytes():
+            yield next(harness.complaints(label, x, wide, 0), f"{label}: a zero or a NaN differs")
+
+
+@pytest.mark.gpu
+@harness.cases("case", WELL_FORMED)
+def test_the_rows_give_the_same_twice(case):
+    call = case.make()
+    harness.skip_without_kernels(call.dtype)
+    failures = (differences(name, traced, call) for name, _, traced in programs(case, call))
+    harness.fail_on(itertools.chain(*failures), call)
+
+
 @pytest.mark.gpu
 @pytest.mark.initcheck
 @harness.cases("case", WELL_FORMED)
-def test_the_rows_give_the_same_twice(case):
+def test_the_rows_read_nothing_unwritten(case):
+    """Copying a result to the host is a read too, so initcheck reports any gap in it."""
     call = case.make()
     harness.skip_without_kernels(call.dtype)
     for rows, traced in unread_programs(case, call):
         if READS_BACK in rows:
             continue
-        program = traced.lower().compile()
-        first, second = (jax.block_until_ready(program(call.arrays)) for _ in range(2))
-        if not stores_by_tma(rows[-1]):
-            harness.fail_on(disagreements(case, str(rows), first, second), call)
+        if stores_by_tma(rows[-1]):
+            jax.block_until_ready(traced.lower().compile()(call.arrays))
+        else:
+            harness.fail_on(differences(rows, traced, call), call)
 
 
 @harness.needs_extension

@@ -40,6 +40,15 @@ def routes(function, *args):
     return [(op, *("_".join(name.split("_")[:2]) for name in rows)) for op, rows, _ in plans]
 
 
+def by_one_kernel(op):
+    """The routes of an op that one GEMM kernel takes, on each generation of GPU."""
+    return [[(op, f"gemm_sm{sm}")] for sm in (75, 80, 90)]
+
+
+def has_a_weight_gradient_kernel(route):
+    return route[0] == "linear_backward" and "weight_gradient" in route[1:]
+
+
 def shaped(dtype, *shapes):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
@@ -50,7 +59,7 @@ def test_large_float32_products_go_to_xla_unless_a_kernel_is_forced():
     assert routes(fb.gemm, *large) == [("gemm", "xla")]
     text = jax.jit(fb.linear).trace(*large).lower(lowering_platforms=("cuda",)).as_text()
     assert "dot_general" in text and "custom_call" not in text
-    assert routes(fb.linear, *shaped(F32, (4, 64), (64, 64))) != [("linear", "xla")]
+    assert routes(fb.linear, *shaped(F32, (4, 64), (64, 64))) in by_one_kernel("linear")
     with fb.force_kernel("gemm_sm75_64x64"):
         assert routes(fb.linear, *large) == [("linear", "gemm_sm75")]
 
@@ -68,19 +77,20 @@ def test_only_what_has_something_to_fuse_stays_with_the_kernels_at_odd_or_great_
     for plain in (odd, within_sector, deep, few_results):
         assert routes(fb.linear, *plain) == [("linear", "xla")]
     assert routes(fused, *odd) == routes(fused, *even) == routes(fb.linear, *even)
-    assert routes(fused, *deep) == routes(fused, *within_sector) != [("linear", "xla")]
+    assert routes(fused, *even) in by_one_kernel("linear")
+    assert routes(fused, *deep) == routes(fused, *within_sector) in by_one_kernel("linear")
     assert routes(fused, *few_results) == routes(fused, *even)
 
 
 def test_a_batch_of_plain_products_stays_with_the_kernels_only_if_it_shares_an_operand():
     a, b = shaped(F16, (400, 128, 64), (400, 64, 128))
     assert routes(fb.gemm, a, b) == routes(jax.vmap(fb.gemm), a, b) == [("gemm", "xla")]
-    assert routes(fb.gemm, a, *shaped(F16, (64, 128))) != [("gemm", "xla")]
-    assert routes(functools.partial(fb.gemm, alpha=0.5), a, b) != [("gemm", "xla")]
+    assert routes(fb.gemm, a, *shaped(F16, (64, 128))) in by_one_kernel("gemm")
+    assert routes(functools.partial(fb.gemm, alpha=0.5), a, b) in by_one_kernel("gemm")
 
 
 def test_the_forward_pass_of_one_row_stays_with_the_kernels():
-    assert routes(fb.linear, *shaped(F16, (1, 768), (768, 768))) != [("linear", "xla")]
+    assert routes(fb.linear, *shaped(F16, (1, 768), (768, 768))) in by_one_kernel("linear")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +110,7 @@ def test_gradients_of_few_rows_go_to_xla(rows, size, activation, wanted):
 
     backward = routes(pull, *shaped(F16, (rows, size), (size, size)))[-1]
     assert (backward == ("linear_backward", "xla")) == wanted
+    assert has_a_weight_gradient_kernel(backward) != wanted
 
 
 @pytest.mark.usefixtures("all_are_large")
@@ -127,6 +138,7 @@ class TestWithTheSameResults:
         call = gradients.Backward(fb.linear, *args, **options)
         forward, backward = routes(call, call.arrays)
         assert forward == ("linear", "xla") and "xla" not in backward
+        assert has_a_weight_gradient_kernel(backward)
 
     @pytest.mark.parametrize("transposes", TRANSPOSES, ids=str)
     @pytest.mark.usefixtures("routed")
