@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_fused_bert.ops.attention import dot_product_attention
-from jax_fused_bert.ops.numerics import widen
+from jax_fused_bert.ops.numerics import allows_tf32, widen
 
 
 def flax_attention(
@@ -26,6 +26,8 @@ def flax_attention(
     dtype: DTypeLike | None = None,
     precision: Any = None,
     module: Any = None,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Any = None,
     *,
     is_causal: bool = False,
     qk_attn_weights_einsum: Any = None,
@@ -34,13 +36,15 @@ def flax_attention(
     """An `attention_fn` for the multi-head attention of Flax NNX and Linen.
 
     It takes and returns what Flax's `dot_product_attention` does. As there, a query that sees no
-    key gives the mean of the values. The softmax is always in float32, and dropout draws other
-    masks from a key than Flax's does.
+    key gives the mean of the values. The softmax is always in float32, so
+    `force_fp32_for_softmax` only widens the result, as it does there. Dropout draws other masks
+    from a key than Flax's does.
 
     Example:
       >>> nnx.MultiHeadAttention(12, 768, attention_fn=fb.flax_attention, decode=False, rngs=rngs)
     """
-    if module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
+    einsums = einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum
+    if module is not None or any(einsums):
         raise ValueError(
             "flax_attention: the attention weights never exist as an array, so they cannot be sown "
             "or passed to a custom einsum."
@@ -61,6 +65,8 @@ def flax_attention(
             out, lse = _with_one_dropout_mask(attend, query, key, value, bias, mask)
         else:
             out, lse = attend(query, key, value, bias, mask)
+    if force_fp32_for_softmax:
+        out = widen(out)
     if mask is None:
         return out
     mean = widen(value).mean(-3, keepdims=True).astype(out.dtype)
@@ -70,9 +76,22 @@ def flax_attention(
 def _precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
     if precision is None:
         return contextlib.nullcontext()
+    return jax.default_matmul_precision("default" if _allows_tf32(precision) else "highest")
+
+
+def _allows_tf32(precision: Any) -> bool:
+    """Whether TF32 is at least as precise as this `precision` of `jax.lax.dot_general`."""
+    presets = jax.lax.DotAlgorithmPreset
+    if isinstance(precision, str):
+        precision = presets.__members__.get(precision, precision)
+    if isinstance(precision, presets):
+        name = "default" if precision is presets.DEFAULT else precision.name
+        with jax.default_matmul_precision(name):
+            return allows_tf32()
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        return False
     choices = precision if isinstance(precision, tuple | list) else [precision]
-    highest = jax.lax.Precision.HIGHEST in map(jax.lax.Precision, choices)
-    return jax.default_matmul_precision("highest" if highest else "default")
+    return jax.lax.Precision.HIGHEST not in map(jax.lax.Precision, choices)
 
 
 def _for_each_head(x: jax.Array, query: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Our ops in Flax and Equinox, and our model in Orbax, jax.export and the compilation cache."""
 
 import dataclasses
+import functools
 import os
 import runpy
 import subprocess
@@ -98,6 +99,38 @@ def test_a_bias_a_dtype_and_causality_are_flax_s():
     expected = linen.dot_product_attention(*qkv, bias, np.tri(5))
     assert_trees_close(fb.flax_attention(*qkv, bias, is_causal=True), expected)
     assert fb.flax_attention(*qkv, dtype=jnp.float16).dtype == jnp.float16
+
+
+@pytest.mark.parametrize(
+    ("precision", "setting"),
+    [
+        (jax.lax.DotAlgorithmPreset.F32_F32_F32, "highest"),
+        (jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X6, "highest"),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32, "default"),
+        (jax.lax.DotAlgorithmPreset.DEFAULT, "default"),
+        (jax.lax.DotAlgorithm(F32, F32, F32), "highest"),
+        ("F32_F32_F32", "highest"),
+        (("default", "float32"), "highest"),
+    ],
+    ids=str,
+)
+def test_every_spelling_of_a_precision(precision, setting):
+    def program(precision):
+        attend = functools.partial(fb.flax_attention, precision=precision)
+        return str(jax.make_jaxpr(attend)(*normal(1, (3, 2, 5, 2, 8), F32)))
+
+    assert program("highest") != program("default")
+    assert program(precision) == program(setting)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, F32])
+def test_forcing_a_float32_softmax_widens_the_result_as_in_flax(dtype):
+    qkv = normal(1, (3, 3, 10, 2, 8), F32)
+    options = {"dtype": dtype, "force_fp32_for_softmax": True, "mask": MASKS["queries_and_keys"]}
+    actual, expected = (
+        np.asarray(f(*qkv, **options)) for f in (fb.flax_attention, linen.dot_product_attention)
+    )
+    assert_allclose(actual, expected, atol=8 * jnp.finfo(dtype).eps, strict=True)
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
