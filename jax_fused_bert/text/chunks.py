@@ -15,12 +15,18 @@ def chunks(texts: Any, prompt: str = "", pairs: bool = False) -> Iterator[list[T
     """The texts in order, each after the prompt. With `pairs`, any may be a pair of strings."""
     if isinstance(texts, str):
         texts = [texts]
-    if not isinstance(texts, Iterable) or isinstance(texts, Mapping):
+    if _has_columns(texts):
+        advice = ', or zip(table["query"], table["passage"]) for pairs' if pairs else ""
+        raise TypeError(
+            f"TextEncoder: texts must be a string or an iterable of strings, got "
+            f'{type(texts).__name__}. Pass one of its columns, such as table["text"]{advice}.'
+        )
+    if not isinstance(texts, Iterable):
         raise TypeError(
             f"TextEncoder: texts must be a string or an iterable of strings, got "
             f"{type(texts).__name__}."
         )
-    if pairs and isinstance(texts, tuple) and _is_pair(texts):
+    if pairs and isinstance(texts, tuple) and _is_pair(_from_arrow(texts)):
         raise ValueError(
             "TextEncoder: a tuple of two strings may be one pair or two texts. Pass [(a, b)] for "
             "the pair, or [a, b] for the texts."
@@ -28,6 +34,8 @@ def chunks(texts: Any, prompt: str = "", pairs: bool = False) -> Iterator[list[T
     chunk: list[Text] = []
     characters = 0
     for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            text = _from_arrow(text)
         if isinstance(text, str):
             chunk.append(prompt + text)
             characters += len(text)
@@ -47,6 +55,20 @@ def chunks(texts: Any, prompt: str = "", pairs: bool = False) -> Iterator[list[T
             chunk, characters = [], 0
     if chunk:
         yield chunk
+
+
+def _has_columns(value: Any) -> bool:
+    """Whether it is a mapping or a table, many of which iterate over their columns' names."""
+    # An instance of pandas' Series also has its labels as attributes.
+    names = "columns", "column_names"
+    return isinstance(value, Mapping) or any(hasattr(type(value), name) for name in names)
+
+
+def _from_arrow(value: Any) -> Any:
+    """An Arrow column yields scalars of its own, and two zipped ones yield pairs of them."""
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return tuple(x.as_py() if hasattr(x, "as_py") else x for x in value)
+    return value.as_py() if hasattr(type(value), "as_py") else value
 
 
 def _is_pair(value: Any) -> bool:

@@ -1,11 +1,11 @@
 """Embeddings and logits of texts, as sentence-transformers computes them."""
 
-import dataclasses
 import functools
 import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,24 +14,25 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fused_bert import registry
-from jax_fused_bert.bert import Bert, config_file
+from jax_fused_bert.bert import Bert, checkpoint
 from jax_fused_bert.bert.files import ModelFiles, import_extra
 from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.encoder import unstack
-from jax_fused_bert.quantization import Quantized
-from jax_fused_bert.text import batching, pipeline
+from jax_fused_bert.text import batching, pipeline, runner, saving
 from jax_fused_bert.text.chunks import chunks
-from jax_fused_bert.text.pooling import Pooler
-from jax_fused_bert.text.settings import read_pooler, read_settings
+from jax_fused_bert.text.modules import read_modules
+from jax_fused_bert.text.origin import CLASSIFIER, Origin, unrounded_arrays
+from jax_fused_bert.text.settings import (
+    CROSS_ENCODER,
+    SENTENCE_TRANSFORMER,
+    optional_size,
+    read_settings,
+)
 from jax_fused_bert.text.tokenizer import Text, Tokenizer, Tokens
 
-# Batches that each device may still be working on while the next chunk is tokenised.
-_BATCHES_IN_FLIGHT = 8
 # The tokenizer uses all cores and frees the GIL, but reading its results does neither. With several
 # chunks under way, the two overlap.
 _CHUNKS_AHEAD = 3
 _SECONDS_BEFORE_PROGRESS_BAR = 3
-_CLASSIFIER = "sequence_classification"
 
 
 class TextEncoder:
@@ -42,17 +43,31 @@ class TextEncoder:
       dtype: What the model computes in; by default float16 on a GPU and float32 elsewhere.
       quantize: "int8" or "fp8" to run the layers in 8 bits, as `Bert.quantize` does.
       revision: A branch, tag or commit on the Hub.
-      tokenizer: Another folder or name to take the tokenizer from.
+      tokenizer: Another folder or name to take the tokenizer from. Its pooling, prompts and
+        limits come with it, if the model's folder has none.
       devices: Those that take turns at the batches; all local ones by default.
-
-    Attributes:
-      model: The `Bert` that it runs. You may replace it, as after fine-tuning.
+      max_seq_length: The tokens that a text is cut to, in place of the checkpoint's limit.
+      truncate_dim: The length that an embedding is cut to, in place of the checkpoint's.
 
     Example:
       >>> encoder = fb.TextEncoder("sentence-transformers/all-MiniLM-L6-v2")
       >>> encoder.encode(["A cat sat on the mat.", "Stocks fell."]).shape
       (2, 384)
     """
+
+    # Assigning a setting that we lack is then an AttributeError, and not silently without effect.
+    __slots__ = (
+        "__weakref__",
+        "_devices",
+        "_limit",
+        "_modules",
+        "_origin",
+        "_pooler",
+        "_runner",
+        "_settings",
+        "_stated_limit",
+        "_tokenizer",
+    )
 
     def __init__(
         self,
@@ -63,42 +78,86 @@ class TextEncoder:
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         devices: Sequence[jax.Device] | None = None,
+        max_seq_length: int | None = None,
+        truncate_dim: int | None = None,
     ):
         checks.choice("TextEncoder", "quantize", quantize, [None, "int8", "fp8"])
         self._devices = list(jax.local_devices() if devices is None else devices)
         if not self._devices:
             raise ValueError("TextEncoder: devices must not be empty.")
-        on_gpu = self._devices[0].platform == "gpu"
         if dtype is None:
-            dtype = jnp.float16 if on_gpu else jnp.float32
+            dtype = jnp.float16 if self._on_gpu else jnp.float32
         files = ModelFiles(name_or_folder, revision)
-        fields = files.json(config_file.NAME)
+        tokenizer_files = files if tokenizer is None else ModelFiles(tokenizer)
         self._settings = read_settings(files)
-        classifies = (
-            not self._settings.modules and config_file.head(files.name, fields) == _CLASSIFIER
-        )
+        self._origin = Origin.of(files, revision, self._settings.kind)
+        if self._settings.kind is None and tokenizer is not None:
+            files, self._settings = tokenizer_files, read_settings(tokenizer_files)
         with jax.default_device(self._devices[0]):
-            self.model = Bert.from_pretrained(
-                name_or_folder, dtype, revision=revision, head=_CLASSIFIER if classifies else None
-            )
+            model = self._origin.load(dtype)
             if quantize is not None:
-                self.model = self.model.quantize(quantize)
-            self._pooler = read_pooler(files, self._settings, self.model.config.hidden_size)
-        files = files if tokenizer is None else ModelFiles(tokenizer)
-        self._tokenizer = Tokenizer(files, self._settings, self.model.config.max_length)
-        self._capacities = batching.capacities(on_gpu, self.max_seq_length)
-        self._replicas: dict[jax.Device, tuple[Bert, Any]] = {}
+                model = model.quantize(quantize)
+            width = model.config.hidden_size
+            self._pooler, self._modules = read_modules(files, self._settings, width)
+        self._tokenizer = Tokenizer(tokenizer_files, self._settings, model.config.max_length)
+        self._limit = self._stated_limit = self._tokenizer.max_length
+        self.model = model
+        self.max_seq_length = max_seq_length
+        if truncate_dim is not None:
+            self.truncate_dim = truncate_dim
+
+    @property
+    def model(self) -> Bert:
+        """The `Bert` that it runs, with the checkpoint's head. Assign another after fine-tuning."""
+        return self._runner.model
+
+    @model.setter
+    def model(self, model: Bert) -> None:
+        if not isinstance(model, Bert):
+            raise TypeError(f"TextEncoder: model must be a Bert, got {type(model).__name__}.")
+        if self._pooler.width not in (None, model.config.hidden_size):
+            raise ValueError(
+                f"TextEncoder: its Dense module needs a model with a hidden_size of "
+                f"{self._pooler.width}, got {model.config.hidden_size}."
+            )
+        self._cut_to(min(self._limit, model.config.max_length))
+        self._runner = runner.Runner(model, self._pooler, self._devices)
 
     @property
     def max_seq_length(self) -> int:
-        """The tokens that a text is cut to, special ones included."""
+        """The tokens that a text is cut to, special ones included: at most the model's positions.
+
+        Assigning None restores the checkpoint's limit.
+        """
         return self._tokenizer.max_length
+
+    @max_seq_length.setter
+    def max_seq_length(self, value: int | None) -> None:
+        limit = optional_size("TextEncoder", "max_seq_length", value)
+        positions = self.model.config.max_length
+        if limit is not None and limit > positions:
+            raise ValueError(
+                f"TextEncoder: max_seq_length must be at most the model's {positions} positions, "
+                f"got {limit}."
+            )
+        self._cut_to(limit or min(self._stated_limit, positions))
+        self._limit = limit or self._stated_limit
+
+    @property
+    def truncate_dim(self) -> int | None:
+        """The length that an embedding is cut to, or None if it stays whole."""
+        return self._settings.truncate_dim
+
+    @truncate_dim.setter
+    def truncate_dim(self, value: int | None) -> None:
+        length = optional_size("TextEncoder", "truncate_dim", value)
+        self._settings = self._settings._replace(truncate_dim=length)
 
     @property
     def dimension(self) -> int:
         """The length of an embedding."""
         whole = self._pooler.dimension(self.model.config.hidden_size)
-        return min(self._settings.truncate_dim or whole, whole)
+        return min(self.truncate_dim or whole, whole)
 
     def encode(
         self,
@@ -140,10 +199,10 @@ class TextEncoder:
         show_progress_bar: bool = True,
     ) -> Iterator[np.ndarray]:
         """Yields the rows of `encode` a few at a time, in bounded memory."""
-        prompt = self._prompt(prompt, prompt_name)
-        batches = self._batches(texts, prompt, pairs=False)
+        prompt = self._settings.prompt(prompt, prompt_name, SENTENCE_TRANSFORMER)
+        batches, dimension = self._batches(texts, prompt, pairs=False), self.dimension
         for rows in self._run(self._embedder(prompt), batches, texts, show_progress_bar):
-            rows = rows[:, : self.dimension]
+            rows = rows[:, :dimension]
             if normalize_embeddings:
                 rows = rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(1e-12)
             yield rows
@@ -165,13 +224,14 @@ class TextEncoder:
         Returns:
           float32 `[texts, labels]`. It has no first axis for one string, and no last for one label.
         """
-        if (head := self.model.config.head) != _CLASSIFIER:
+        if (head := self.model.config.head) != CLASSIFIER:
             raise ValueError(
-                f"TextEncoder: predict needs a model with a {_CLASSIFIER} head, got {head}. Use "
+                f"TextEncoder: predict needs a model with a {CLASSIFIER} head, got {head}. Use "
                 "encode for embeddings, and Bert for other heads."
             )
-        batches = self._batches(texts, self._prompt(prompt, prompt_name), pairs=True)
-        classify = functools.partial(_classify, max_length=self.max_seq_length)
+        prompt = self._settings.prompt(prompt, prompt_name, CROSS_ENCODER)
+        batches = self._batches(texts, prompt, pairs=True)
+        classify = functools.partial(runner.classify, max_length=self.max_seq_length)
         labels = self.model.config.num_labels
         logits = _gather(self._run(classify, batches, texts, show_progress_bar), texts, labels)
         return logits[..., 0] if labels == 1 else logits
@@ -183,7 +243,7 @@ class TextEncoder:
 
     def kernels_used(self, texts: str | Iterable[str]) -> dict[str, list[str]]:
         """What `fb.kernels_used` says of the programs that `encode(texts)` runs."""
-        prompt = self._prompt(None, None)
+        prompt = self._settings.prompt(None, None, SENTENCE_TRANSFORMER)
         by_shape = {x.input_ids.shape: x for x, _ in self._batches(texts, prompt, pairs=False)}
         embed = self._embedder(prompt)
         return registry.kernels_used(
@@ -191,20 +251,37 @@ class TextEncoder:
             self.model,
         )
 
-    def _prompt(self, prompt: str | None, name: str | None) -> str:
-        if prompt is not None:
-            if name is not None or not isinstance(prompt, str):
-                raise TypeError("TextEncoder: pass either a string as prompt, or prompt_name.")
-            return prompt
-        if (name := self._settings.default_prompt_name if name is None else name) is None:
-            return ""
-        prompts = self._settings.prompts or {}
-        checks.choice("TextEncoder", "prompt_name", name, prompts)
-        return prompts[name] or ""
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the whole encoder, for `TextEncoder` and for sentence-transformers.
+
+        That is the model, the tokenizer, the pooling and dense modules, the prompts and the
+        limits. They replace those of an earlier encoder in the folder once all are complete.
+        Weights that were loaded in 16 bits and not changed keep the checkpoint's own digits.
+        """
+        folder, config = Path(folder).expanduser(), self.model.config
+        replaced = Origin(folder, None, SENTENCE_TRANSFORMER)
+        settings = self._settings._replace(max_length=self.max_seq_length)
+        checkpoint.write(
+            folder,
+            config,
+            unrounded_arrays(self.model, self._origin, replaced),
+            files=saving.files_of(config, self._tokenizer.files, settings, self._modules),
+            stale=list(saving.stale_files(folder)),
+        )
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self._devices[0].platform == "gpu"
+
+    def _cut_to(self, limit: int) -> None:
+        if limit != self._tokenizer.max_length:  # Assigning it builds the tokenizer again.
+            self._tokenizer.max_length = limit
 
     def _embedder(self, prompt: str) -> Callable[..., jax.Array]:
         skipped = 0 if self._pooler.includes_prompt else self._tokenizer.prompt_length(prompt)
-        return functools.partial(_embed, max_length=self.max_seq_length, prompt_length=skipped)
+        return functools.partial(
+            runner.embed, max_length=self.max_seq_length, prompt_length=skipped
+        )
 
     def _tokenize(self, texts: list[Text], pairs: bool) -> Tokens:
         config = self.model.config
@@ -218,18 +295,11 @@ class TextEncoder:
 
     def _batches(self, texts: Any, prompt: str, pairs: bool) -> Iterator[tuple[Tokens, int]]:
         tokenize = functools.partial(self._tokenize, pairs=pairs)
+        capacities = batching.capacities(self._on_gpu, limit := self.max_seq_length)
         for tokens in pipeline.map_ahead(tokenize, chunks(texts, prompt, pairs), _CHUNKS_AHEAD):
-            yield from batching.batches(tokens, self._capacities)
-
-    def _replica(self, device: jax.Device) -> tuple[Bert, Pooler]:
-        """The arrays on a device, to which they are copied when it first gets work."""
-        if device not in self._replicas or self._replicas[device][0] is not self.model:
-            model, pooler = jax.device_put((self.model, self._pooler), device)
-            if device.platform != "gpu" and not isinstance(model.layers.qkv_weight, Quantized):
-                # Copying each layer's weights at every call would triple the time of a short text.
-                model = dataclasses.replace(model, layers=unstack(model.layers))
-            self._replicas[device] = self.model, (model, pooler)
-        return self._replicas[device][1]
+            if self.max_seq_length != limit:
+                raise RuntimeError("TextEncoder: max_seq_length changed while texts were encoded.")
+            yield from batching.batches(tokens, capacities)
 
     def _run(
         self,
@@ -238,44 +308,15 @@ class TextEncoder:
         texts: Any,
         show_progress_bar: bool,
     ) -> Iterator[np.ndarray]:
-        """Each batch's rows in order. The devices work while later batches are made."""
-
-        def launch() -> Iterator[tuple[jax.Array, int]]:
-            for device, (batch, count) in zip(itertools.cycle(self._devices), batches):
-                # A mesh that the caller has set would claim all of its devices.
-                with jax.set_mesh(None):
-                    result = program(*self._replica(device), batch)
-                result.copy_to_host_async()
-                yield result, count
-
-        lead = _BATCHES_IN_FLIGHT * len(self._devices)
         with import_extra("tqdm").tqdm(
             total=operator.length_hint(texts) or None,
             unit="text",
             delay=_SECONDS_BEFORE_PROGRESS_BAR,
             disable=not show_progress_bar or isinstance(texts, str),
         ) as progress:
-            for result, count in pipeline.run_ahead(launch(), lead):
-                # The copy lets go of the batch's unused rows.
-                rows = np.asarray(result)[:count].astype(np.float32)
-                progress.update(count)
+            for rows in self._runner.run(program, batches):
+                progress.update(len(rows))
                 yield rows
-
-
-@functools.partial(jax.jit, static_argnames=("max_length", "prompt_length"))
-def _embed(
-    model: Bert, pooler: Pooler, batch: Tokens, max_length: int, prompt_length: int
-) -> jax.Array:
-    encoder = dataclasses.replace(
-        model, head=None, config=dataclasses.replace(model.config, head=None)
-    )
-    states = encoder.packed(*batch, max_seqlen=max_length).last_hidden_state
-    return pooler(states, jnp.asarray(batch.cu_seqlens), prompt_length)
-
-
-@functools.partial(jax.jit, static_argnames="max_length")
-def _classify(model: Bert, _: Pooler, batch: Tokens, max_length: int) -> jax.Array | None:
-    return model.packed(*batch, max_seqlen=max_length).logits
 
 
 def _gather(parts: Iterator[np.ndarray], texts: Any, width: int) -> np.ndarray:

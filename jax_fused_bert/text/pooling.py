@@ -101,6 +101,12 @@ class Pooler:
     def then(self, step: Dense | Normalize) -> "Pooler":
         return dataclasses.replace(self, steps=(*self.steps, step))
 
+    @property
+    def width(self) -> int | None:
+        """The width of the states that it needs, or None if any will do."""
+        inputs = [len(step.weight) for step in self.steps if isinstance(step, Dense)]
+        return inputs[0] // len(self.modes) if inputs else None
+
     def dimension(self, width: int) -> int:
         """The length of a result, for states of this width."""
         lengths = [len(step.bias) for step in self.steps if isinstance(step, Dense)]

@@ -3,155 +3,195 @@
 A setting that would change the results and is not implemented is an error, never ignored.
 """
 
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.bert.tensors import WEIGHTS, open_tensors
 from jax_fused_bert.ops import checks
-from jax_fused_bert.text import pooling
-from jax_fused_bert.text.pooling import Dense, Normalize, Pooler
 
-# Older files have a flag for each mode. The modes' results are concatenated in this order.
-_POOLING_FLAGS = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens": "weightedmean",
-    "pooling_mode_lasttoken": "lasttoken",
-}
+MODULES = "modules.json"
+MODEL_CONFIG = "config_sentence_transformers.json"
+# The first of these that holds anything counts, whatever the model's family.
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 
-# What newer files state about the plain transformer of each type of model.
-_PLAIN_TRANSFORMERS = {
+SENTENCE_TRANSFORMER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
+
+# What newer files state about the plain transformer of each kind of model.
+PLAIN_TRANSFORMERS = {
     kind: {
         "transformer_task": task,
         "modality_config": {"text": {"method": "forward", "method_output_name": result}},
         "module_output_name": name,
     }
     for kind, task, result, name in [
-        ("SentenceTransformer", "feature-extraction", "last_hidden_state", "token_embeddings"),
-        ("CrossEncoder", "sequence-classification", "logits", "scores"),
+        (SENTENCE_TRANSFORMER, "feature-extraction", "last_hidden_state", "token_embeddings"),
+        (CROSS_ENCODER, "sequence-classification", "logits", "scores"),
     ]
 }
-_FREE_TRANSFORMER_SETTINGS = {"max_seq_length", "do_lower_case", "unpad_inputs"}
+_FREE_TRANSFORMER_SETTINGS = {"max_seq_length", "do_lower_case", "unpad_inputs", "backend"}
 
-_ON_EMBEDDINGS = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-_FREE_DENSE_SETTINGS = {"in_features", "out_features", "bias", "activation_function"}
-_DENSE_ACTIVATIONS = {
-    "torch.nn.modules.activation.Tanh": "tanh",
-    "torch.nn.modules.activation.GELU": "gelu",
-    "torch.nn.modules.activation.ReLU": "relu",
-    "torch.nn.modules.activation.SiLU": "silu",
-    "torch.nn.modules.linear.Identity": None,
+# The transformer's config may hold arguments for transformers' loaders, under an old name or else
+# a new one. Those listed here are honoured, or choose only how the same result is computed.
+TOKENIZER_ARGUMENTS = "tokenizer_args", "processor_kwargs"
+_FREE_ARGUMENTS = {
+    ("model_args", "model_kwargs"): {"dtype", "torch_dtype", "attn_implementation"},
+    TOKENIZER_ARGUMENTS: {"model_max_length"},
+    ("config_args", "config_kwargs"): set(),
 }
+# sentence-transformers replaces these with its caller's.
+_HUB_ARGUMENTS = {
+    "subfolder",
+    "token",
+    "cache_dir",
+    "revision",
+    "local_files_only",
+    "trust_remote_code",
+}
+
+# Every model has these prompts, which are empty unless it lists them.
+_STANDARD_PROMPTS = {"query": "", "document": ""}
 
 
 class Settings(NamedTuple):
     """Everything around the model that decides a result. The defaults suit a plain checkpoint.
 
     Attributes:
-      modules: The kind and the folder of each module after the transformer.
+      kind: The class of sentence-transformers that the files are for, if there are any.
+      modules: The entries of modules.json, whole, so that saving keeps what we do not use.
+      model_config: Likewise the fields of config_sentence_transformers.json.
+      transformer_config: Likewise those of the transformer's config.
     """
 
+    kind: str | None = None
     max_length: int | None = None
     lower_case: bool = False
-    prompts: dict[str, str] | None = None
+    prompts: Mapping[str, str] = _STANDARD_PROMPTS
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
-    modules: tuple[tuple[str, str], ...] = ()
+    modules: tuple[Mapping[str, Any], ...] = ()
+    model_config: Mapping[str, Any] = {}
+    transformer_config: Mapping[str, Any] = {}
+
+    def prompt(self, prompt: str | None, name: str | None, kind: str) -> str:
+        """What goes before each text. The default prompt is only for the files' own kind."""
+        if prompt is not None:
+            if name is not None or not isinstance(prompt, str):
+                raise TypeError("TextEncoder: pass either a string as prompt, or prompt_name.")
+            return prompt
+        if name is None and kind == self.kind:
+            name = self.default_prompt_name
+        if name is None:
+            return ""
+        checks.choice("TextEncoder", "prompt_name", name, self.prompts)
+        return self.prompts[name]
 
 
 def read_settings(files: ModelFiles) -> Settings:
-    if not (listed := files.json("modules.json", required=False, kind=list)):
+    """As in sentence-transformers, none of its other files counts without modules.json."""
+    if not (modules := files.json(MODULES, required=False, kind=list)):
         return Settings()
-    model = files.json("config_sentence_transformers.json", required=False)
-    kind = model.get("model_type", "SentenceTransformer")
-    checks.choice(files.name, "the model type", kind, _PLAIN_TRANSFORMERS)
-    transformer = files.json("sentence_bert_config.json", required=False)
-    _check_settings(files, transformer, _FREE_TRANSFORMER_SETTINGS, _PLAIN_TRANSFORMERS[kind])
+    model = files.json(MODEL_CONFIG, required=False)
+    kind = model.get("model_type", SENTENCE_TRANSFORMER)
+    checks.choice(files.name, "the model type", kind, PLAIN_TRANSFORMERS)
+    _check_modules(files, modules, kind)
+    transformer = _read_transformer_config(files, kind)
+    limit = _arguments(transformer, TOKENIZER_ARGUMENTS).get("model_max_length")
+    prompts = _read_prompts(files, model)
+    if (default := model.get("default_prompt_name")) is not None:
+        checks.choice(files.name, "default_prompt_name", default, prompts)
     return Settings(
-        max_length=transformer.get("max_seq_length"),
+        kind=kind,
+        max_length=transformer.get("max_seq_length") if limit is None else limit,
         lower_case=bool(transformer.get("do_lower_case")),
-        prompts=model.get("prompts"),
-        default_prompt_name=model.get("default_prompt_name"),
-        truncate_dim=model.get("truncate_dim"),
-        modules=_read_modules(files, listed, kind),
+        prompts=prompts,
+        default_prompt_name=default,
+        truncate_dim=optional_size(files.name, "truncate_dim", model.get("truncate_dim")),
+        modules=tuple(modules),
+        model_config=model,
+        transformer_config=transformer,
     )
 
 
-def read_pooler(files: ModelFiles, settings: Settings, width: int) -> Pooler:
-    """A checkpoint without a pooling module gets the mean, as in sentence-transformers."""
-    if not settings.modules:
-        return Pooler(("mean",))
-    (_, folder), *later = settings.modules
-    stated = files.json(f"{folder}/config.json")
-    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if stated.get(flag)]
-    modes = stated.get("pooling_mode") or flagged or "mean"
-    modes = tuple(modes) if isinstance(modes, list) else (modes,)
-    for mode in modes:
-        checks.choice(files.name, "the pooling mode", mode, pooling.MODES)
-    pooler = Pooler(modes, bool(stated.get("include_prompt", True)))
-    for kind, folder in later:
-        if kind == "Dense":
-            pooler = pooler.then(_read_dense(files, folder, pooler.dimension(width)))
-        else:
-            _check_settings(files, _normalize_settings(files, folder), set(), _ON_EMBEDDINGS)
-            pooler = pooler.then(Normalize())
-    return pooler
+def optional_size(op: str, name: str, value: Any) -> int | None:
+    """`value` as a positive int, or None."""
+    if value is None:
+        return None
+    if (size := checks.count(op, name, value)) == 0:
+        raise ValueError(f"{op}: {name} must be at least 1, got 0.")
+    return size
 
 
-def _normalize_settings(files: ModelFiles, folder: str) -> dict[str, Any]:
-    """Older checkpoints have no such file, and a cache without the Hub cannot tell that."""
-    try:
-        return files.json(f"{folder}/config.json")
-    except FileNotFoundError:
-        return {}
+def module_kind(module: Mapping[str, Any]) -> str:
+    """The name of a module's class. Its package differs between releases."""
+    path = str(module["type"])
+    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
+
+
+def check_fields(
+    files: ModelFiles,
+    filename: str,
+    fields: Mapping[str, Any],
+    free: Collection[str],
+    plain: Mapping[str, Any] = {},
+) -> None:
+    """Every field but those that are `free` must be off, or as it is in `plain`."""
+    for name, value in fields.items():
+        if value and name not in free and value != plain.get(name):
+            raise _unsupported(files, f"the setting {name}={value!r} in {filename}")
 
 
 def _unsupported(files: ModelFiles, what: str) -> ValueError:
     return ValueError(f"{files.name}: TextEncoder does not support {what}.")
 
 
-def _check_settings(
-    files: ModelFiles, settings: dict[str, Any], free: set[str], plain: dict[str, Any]
-) -> None:
-    """Every setting but those that are `free` must be off, or as it is in `plain`."""
-    for name, value in settings.items():
-        if value and name not in free and value != plain.get(name):
-            raise _unsupported(files, f"the setting {name}={value!r}")
-
-
-def _read_modules(files: ModelFiles, listed: list[Any], model: str) -> tuple[tuple[str, str], ...]:
-    if not all(isinstance(module, dict) and "type" in module for module in listed):
-        raise ValueError(f"{files.name}: each module in modules.json must have a type.")
-    # The modules' packages differ between releases of sentence-transformers.
-    kinds = [
-        kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
-        for kind in (str(module["type"]) for module in listed)
-    ]
-    if model == "CrossEncoder":
+def _check_modules(files: ModelFiles, modules: list[Any], model: str) -> None:
+    if not all(isinstance(module, dict) and "type" in module for module in modules):
+        raise ValueError(f"{files.name}: each module in {MODULES} must have a type.")
+    kinds = list(map(module_kind, modules))
+    if model == CROSS_ENCODER:
         if kinds != ["Transformer"]:
             raise _unsupported(files, f"the modules {kinds} in a CrossEncoder, only Transformer")
     elif kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
         raise _unsupported(
             files, f"the modules {kinds}, only Transformer, Pooling and then Dense or Normalize"
         )
-    first, *folders = (module.get("path", "") for module in listed)
-    if first:
+    if (first := modules[0].get("path")) not in (None, "", "."):
         raise _unsupported(files, f"a Transformer module in the subfolder {first!r}")
-    return tuple(zip(kinds[1:], folders, strict=True))
+    # In sentence-transformers, a module would take the place of an earlier one of its name.
+    names = [str(module["name"]) for module in modules if "name" in module]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{files.name}: the names in {MODULES} must differ, got {names}.")
 
 
-def _read_dense(files: ModelFiles, folder: str, width: int) -> Dense:
-    stated = files.json(f"{folder}/config.json")
-    _check_settings(files, stated, _FREE_DENSE_SETTINGS, _ON_EMBEDDINGS)
-    activation = stated.get("activation_function", "torch.nn.modules.activation.Tanh")
-    checks.choice(files.name, f"the activation of {folder}", activation, _DENSE_ACTIVATIONS)
-    out = checks.count(files.name, f"out_features of {folder}", stated.get("out_features"))
-    with open_tensors(files, f"{folder}/{WEIGHTS}") as tensors:
-        weight = tensors.read("linear.weight", (out, width)).T
-        bias = tensors.read("linear.bias", (out,)) if stated.get("bias", True) else [0] * out
-    arrays = (jnp.asarray(x, jnp.float32) for x in (weight, bias))
-    return Dense(next(arrays), next(arrays), _DENSE_ACTIVATIONS[activation])
+def _read_transformer_config(files: ModelFiles, kind: str) -> dict[str, Any]:
+    for filename in TRANSFORMER_CONFIGS:
+        if fields := files.json(filename, required=False):
+            break
+    free = _FREE_TRANSFORMER_SETTINGS.union(*_FREE_ARGUMENTS)
+    check_fields(files, filename, fields, free, PLAIN_TRANSFORMERS[kind])
+    for names, free in _FREE_ARGUMENTS.items():
+        if not isinstance(arguments := _arguments(fields, names), dict):
+            raise ValueError(f"{files.name}: {' or '.join(names)} in {filename} must be an object.")
+        # False changes a result too, as in do_lower_case=False.
+        for name in sorted(arguments.keys() - free - _HUB_ARGUMENTS):
+            where = f"{next(filter(fields.__contains__, names))} of {filename}"
+            raise _unsupported(files, f"the argument {name}={arguments[name]!r} in {where}")
+    return fields
+
+
+def _arguments(fields: Mapping[str, Any], names: tuple[str, str]) -> Any:
+    old, new = names
+    return fields.get(old, fields.get(new)) or {}
+
+
+def _read_prompts(files: ModelFiles, model: dict[str, Any]) -> dict[str, str]:
+    listed = model.get("prompts") or {}
+    if not isinstance(listed, dict) or not all(isinstance(x, str | None) for x in listed.values()):
+        raise ValueError(
+            f"{files.name}: the prompts in {MODEL_CONFIG} must map names to strings, got "
+            f"{listed!r}."
+        )
+    return _STANDARD_PROMPTS | {name: prompt or "" for name, prompt in listed.items()}

@@ -125,8 +125,35 @@ def test_saved_modules_and_prompts(sentence_transformers, texts, tmp_path):
     options = {"prompts": {"query": "Find this: "}, "default_prompt_name": "query"}
     model = sentence_transformers.SentenceTransformer(modules=stack, truncate_dim=20, **options)
     model.cpu().save(str(tmp_path))
-    actual = fb.TextEncoder(tmp_path, np.float32).encode(texts)
-    assert relative_errors(actual, model.encode(texts)).max() < 1e-4
+    encoder, expected = fb.TextEncoder(tmp_path, np.float32), model.encode(texts)
+    assert relative_errors(encoder.encode(texts), expected).max() < 1e-4
+    for folder in (tmp_path, tmp_path / "new"):
+        encoder.save_pretrained(folder)
+        peer = sentence_transformers.SentenceTransformer(str(folder), device="cpu")
+        assert relative_errors(peer.encode(texts), expected).max() < 1e-6
+
+
+@pytest.mark.parametrize("name", [models.MINILM, "dslim/bert-base-NER"])
+def test_sentence_transformers_reloads_a_saved_encoder(
+    sentence_transformers, texts, tmp_path, name
+):
+    encoder = fb.TextEncoder(name, np.float32, max_seq_length=40, truncate_dim=100)
+    expected = encoder.encode(texts)
+    encoder.save_pretrained(tmp_path)
+    peer = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu")
+    for loaded in (peer, fb.TextEncoder(tmp_path, np.float32)):
+        assert relative_errors(loaded.encode(texts), expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [RERANKER, SENTIMENT])
+def test_a_reranker_that_we_save_keeps_its_scores(sentence_transformers, texts, tmp_path, name):
+    """They pass through the activation that its config names."""
+    pairs = list(zip(texts, texts[::-1], strict=True))
+    expected = sentence_transformers.CrossEncoder(name, device="cpu", max_length=40).predict(pairs)
+    fb.TextEncoder(name, np.float16, max_seq_length=40).save_pretrained(tmp_path)
+    fb.TextEncoder(tmp_path, jax.numpy.bfloat16).save_pretrained(tmp_path)
+    actual = sentence_transformers.CrossEncoder(str(tmp_path), device="cpu").predict(pairs)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", [RERANKER, SENTIMENT])

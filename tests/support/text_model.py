@@ -3,8 +3,9 @@
 import dataclasses
 
 import numpy as np
+import safetensors.numpy
 
-from support import models
+from support import harness, models
 from support.models import relative_errors, write_json
 
 MODEL = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=1))
@@ -71,3 +72,40 @@ def write(folder, files=(), model=MODEL):
     for name, contents in {"tokenizer.json": TOKENIZER, **dict(files)}.items():
         write_json(folder / name, contents)
     return folder
+
+
+TEXTS = ["a b c", "", "h", "a b c d e f g h " * 4, "B a"]
+
+
+def modules(*kinds):
+    return [
+        {"path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
+        for i, kind in enumerate(kinds)
+    ]
+
+
+SENTENCE_MODEL = {
+    "modules.json": modules("Transformer", "Pooling"),
+    "1_Pooling/config.json": {"pooling_mode": "mean"},
+}
+
+
+def with_dense(folder, **settings):
+    """The files of a model whose modules end in Dense and Normalize, and the Dense's arrays."""
+    weight, bias = harness.normal(0, (8, 64), "f4", 0.1), harness.normal(1, 8, "f4")
+    (folder / "2_Dense").mkdir()
+    tensors = {"linear.weight": weight, "linear.bias": bias}
+    safetensors.numpy.save_file(tensors, folder / "2_Dense" / "model.safetensors")
+    files = {
+        "modules.json": modules("Transformer", "Pooling", "Dense", "Normalize"),
+        "2_Dense/config.json": {"in_features": 64, "out_features": 8, **settings},
+    }
+    return SENTENCE_MODEL | files, weight, bias
+
+
+PROMPTS = {"default_prompt_name": "query", "prompts": {"query": "g h ", "document": "f "}}
+
+
+def classifier(labels):
+    fields = {"head": "sequence_classification", "num_labels": labels}
+    return models.random_model(dataclasses.replace(MODEL.config, **fields))

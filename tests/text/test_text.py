@@ -6,46 +6,34 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
-import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
-from jax_fused_bert.text import batching, chunks
+from jax_fused_bert.text import batching, chunks, runner
 from jax_fused_bert.text import encoder as encoder_module
 from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
-from support import harness, models, text_model
+from support import models, text_model
 from support.models import write_json
-from support.text_model import MODEL, TOKENIZER, VOCABULARY, assert_embeddings, oracle, unit
+from support.text_model import (
+    MODEL,
+    PROMPTS,
+    SENTENCE_MODEL,
+    TEXTS,
+    TOKENIZER,
+    VOCABULARY,
+    assert_embeddings,
+    classifier,
+    modules,
+    oracle,
+    unit,
+    with_dense,
+)
 
 pytestmark = pytest.mark.any_device
-
-TEXTS = ["a b c", "", "h", "a b c d e f g h " * 4, "B a"]
-
-
-def modules(*kinds):
-    return [
-        {"path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
-        for i, kind in enumerate(kinds)
-    ]
-
-
-SENTENCE_MODEL = {
-    "modules.json": modules("Transformer", "Pooling"),
-    "1_Pooling/config.json": {"pooling_mode": "mean"},
-}
-
-
-@pytest.fixture
-def load(tmp_path):
-    """Makes a float32 encoder of the tiny model and any more JSON files."""
-
-    def load(files, model=MODEL, **options):
-        return fb.TextEncoder(text_model.write(tmp_path, files, model), jnp.float32, **options)
-
-    with jax.default_matmul_precision("highest"):
-        yield load
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +123,7 @@ def test_the_sentence_config_overrides_the_tokenizer_s(load):
 
 def test_order_is_kept_across_batches_and_chunks(load, monkeypatch):
     monkeypatch.setattr(chunks, "_TEXTS_PER_CHUNK", 400)
-    monkeypatch.setattr(encoder_module, "_BATCHES_IN_FLIGHT", 2)
+    monkeypatch.setattr(runner, "_BATCHES_IN_FLIGHT", 2)
     distinct = [" ".join("abcdefgh"[(i * j) % 8] for j in range(i)) for i in range(30)]
     order = np.random.default_rng(0).integers(0, 30, 1200)
     embeddings = load({}).encode([distinct[i] for i in order])
@@ -215,22 +203,48 @@ def test_what_is_not_text(load, texts, message):
         load({}).encode(texts)
 
 
+COLUMNS = {"query": ["a", "b c", "d"], "passage": ["e", "f", "g h"]}
+
+
+@pytest.mark.parametrize("make", [dict, pd.DataFrame, pa.table, pa.record_batch])
+def test_a_table_is_not_read_as_its_column_names(load, make):
+    encoder, table = load({}, classifier(1)), make(COLUMNS)
+    for method in (encoder.encode, encoder.predict, encoder.tokenize, encoder.kernels_used):
+        with pytest.raises(TypeError, match="Pass one of its columns"):
+            method(table)
+        with pytest.raises(TypeError, match=r"texts\[0\] must be a string"):
+            method([table])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda texts: pd.Series(texts, index=["columns", "as_py", "column_names"]),
+        pa.array,
+        lambda texts: pa.chunked_array([texts[:1], texts[1:]], pa.large_string()),
+        lambda texts: pa.array(texts).dictionary_encode(),
+    ],
+    ids=["pandas", "arrow", "chunked", "dictionary"],
+)
+def test_a_column_is_read_as_a_list(make):
+    queries, passages = COLUMNS.values()
+    assert list(chunks.chunks(make(queries))) == [queries]
+    pairs = list(zip(queries, passages, strict=True))
+    zipped = zip(make(queries), make(passages), strict=True)
+    assert list(chunks.chunks(zipped, pairs=True)) == [pairs]
+
+
+def test_arrow_s_pairs_and_nulls():
+    assert list(chunks.chunks(pa.array([["a", "b"]]), pairs=True)) == [[("a", "b")]]
+    with pytest.raises(TypeError, match=r"texts\[1\] must be a string, got NoneType"):
+        list(chunks.chunks(pa.array(["a", None])))
+    with pytest.raises(TypeError, match="got dict"):
+        list(chunks.chunks(pa.array([{"query": "a", "passage": "b"}]), pairs=True))
+
+
 def test_half_an_emoji_is_named(load):
     with pytest.raises(ValueError, match=r"texts\[1\] is not valid Unicode"):
         load({}).encode(["a", "b \ud83d"])
-
-
-def with_dense(folder, **settings):
-    """The files of a model whose modules end in Dense and Normalize, and the Dense's arrays."""
-    weight, bias = harness.normal(0, (8, 64), "f4", 0.1), harness.normal(1, 8, "f4")
-    (folder / "2_Dense").mkdir()
-    tensors = {"linear.weight": weight, "linear.bias": bias}
-    safetensors.numpy.save_file(tensors, folder / "2_Dense" / "model.safetensors")
-    files = {
-        "modules.json": modules("Transformer", "Pooling", "Dense", "Normalize"),
-        "2_Dense/config.json": {"in_features": 64, "out_features": 8, **settings},
-    }
-    return SENTENCE_MODEL | files, weight, bias
 
 
 def test_a_dense_module(load, tmp_path):
@@ -262,9 +276,6 @@ def test_a_dense_module_that_does_not_fit(load, tmp_path, settings, message):
         load(files)
 
 
-PROMPTS = {"default_prompt_name": "query", "prompts": {"query": "g h ", "document": "f "}}
-
-
 def test_prompts(load):
     encoder = load(SENTENCE_MODEL | {"config_sentence_transformers.json": PROMPTS})
     for options, prompt in [
@@ -282,11 +293,6 @@ def test_pooling_may_leave_the_prompt_out(load):
     files = {"config_sentence_transformers.json": PROMPTS, "1_Pooling/config.json": pooling}
     expected = oracle(["g h " + text for text in TEXTS], pooling["pooling_mode"], skipped=3)
     assert_embeddings(load(SENTENCE_MODEL | files).encode(TEXTS), expected)
-
-
-def classifier(labels):
-    fields = {"head": "sequence_classification", "num_labels": labels}
-    return models.random_model(dataclasses.replace(MODEL.config, **fields))
 
 
 def logits(model, first, second=None):
@@ -357,8 +363,8 @@ def test_every_device_takes_its_turn_and_a_new_model_reaches_them(load, monkeypa
         used.extend(result.devices())
         return result
 
-    used, embed, devices = [], encoder_module._embed, jax.devices("cpu")[1:3]
-    monkeypatch.setattr(encoder_module, "_embed", watched)
+    used, embed, devices = [], runner.embed, jax.devices("cpu")[1:3]
+    monkeypatch.setattr(runner, "embed", watched)
     monkeypatch.setattr(chunks, "_TEXTS_PER_CHUNK", 2)
     encoder = load({}, devices=devices)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):

@@ -1,0 +1,74 @@
+"""The checkpoint that an encoder's model came from, which may hold more digits than the model."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_fused_bert.bert import Bert, config_file, parameters
+from jax_fused_bert.bert.files import ModelFiles
+from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.text.settings import SENTENCE_TRANSFORMER
+
+CLASSIFIER = "sequence_classification"
+
+
+class Origin(NamedTuple):
+    """A folder or a name on the Hub, and the kind of its own sentence-transformers files."""
+
+    name: str | Path
+    revision: str | None
+    kind: str | None
+
+    @classmethod
+    def of(cls, files: ModelFiles, revision: str | None, kind: str | None) -> "Origin":
+        """One that still holds after the working directory has changed."""
+        folder = Path(files.name).expanduser()
+        return cls(folder.absolute() if folder.is_dir() else files.name, revision, kind)
+
+    def load(self, dtype: DTypeLike) -> Bert:
+        """The model with its head, or without one that is unusable and that no result needs.
+
+        Many sentence encoders still name the class that they were trained as, and lack its head.
+        """
+        try:
+            return Bert.from_pretrained(self.name, dtype, revision=self.revision)
+        except ValueError:
+            files = ModelFiles(self.name, self.revision)
+            if self.kind != SENTENCE_TRANSFORMER and (
+                config_file.head(files.name, files.json(config_file.NAME)) in (None, CLASSIFIER)
+            ):
+                raise
+        return Bert.from_pretrained(self.name, dtype, revision=self.revision, head=None)
+
+
+def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
+    """A model's arrays by name, with the digits that loading it in 16 bits rounded away.
+
+    They come from the first origin that can be read, for each value that is still its rounding.
+    """
+    arrays = parameters.by_name(model.embeddings, model.layers, model.head)
+    held = {name: np.asarray(x) for name, x in arrays.items() if not isinstance(x, Quantized)}
+    if all(x.itemsize >= 4 for x in held.values()):
+        return arrays
+    stored = _stored_arrays(origins)
+    wide = {name: x.astype(np.float32) for name, x in held.items()}
+    restored = False
+    for name, x in held.items():
+        if isinstance(original := stored.get(name), jax.Array) and original.shape == x.shape:
+            values = np.asarray(original)
+            rounded = (values.astype(x.dtype) == x) & (values != wide[name])
+            np.copyto(wide[name], values, where=rounded)
+            restored |= bool(rounded.any())
+    return arrays | wide if restored else arrays
+
+
+def _stored_arrays(origins: tuple[Origin, ...]) -> dict[str, Any]:
+    for origin in origins:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            model = origin.load(np.float32)
+            return parameters.by_name(model.embeddings, model.layers, model.head)
+    return {}
