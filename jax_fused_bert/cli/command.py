@@ -14,7 +14,7 @@ _NAME = "jax-fused-bert"
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=_NAME, description=fb.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    about = "embed each line of a text file, blank ones too, as a float32 row of a .npy file"
+    about = "embed each line or record of a file as a float32 row of a .npy file"
     embedding = commands.add_parser("embed", help=about, description=about)
     embedding.set_defaults(run=embed.run)
     embed.add_arguments(embedding)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jax_fused_bert import cli
+from jax_fused_bert.cli import records
 from jax_fused_bert.text import chunks
 from support import models, text_model
 from support.text_model import assert_embeddings, oracle
@@ -30,8 +31,8 @@ def embed(tmp_path):
     text_model.write(model)
     np.save(tmp_path / "out.npy", [7])
 
-    def embed(data, *options, output="out.npy"):
-        (path := tmp_path / "in.txt").write_bytes(data)
+    def embed(data, *options, name="in.txt", output="out.npy"):
+        (path := tmp_path / name).write_bytes(data)
         arguments = [model, path, "-o", tmp_path / output, "--dtype=float32", *options]
         return cli.main(["embed", *map(str, arguments)])
 
@@ -41,7 +42,7 @@ def embed(tmp_path):
 
 def assert_untouched(folder):
     assert np.load(folder / "out.npy").tolist() == [7]
-    assert {path.name for path in folder.iterdir()} <= {"model", "in.txt", "out.npy"}
+    assert {path.name for path in folder.iterdir()} <= {"model", "in.txt", "in.csv", "out.npy"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -56,6 +57,31 @@ def test_no_lines_and_no_last_line_end(embed, tmp_path):
     assert np.load(tmp_path / "out.npy").shape == (0, 64)
     assert embed(b"a\nb", "--prompt=c ", "--normalize") == 0
     assert_embeddings(np.load(tmp_path / "out.npy"), text_model.unit(oracle(["c a", "c b"])))
+
+
+def test_a_row_for_each_record(embed, tmp_path):
+    table = 'id;text\r\n1;"a\nb"\r\n2;c é\r\n'.encode("cp1252")
+    assert embed(table, "--column=text", "--encoding=cp1252", name="in.csv") == 0
+    assert_embeddings(np.load(tmp_path / "out.npy"), oracle(["a b", "c é"]))
+    options = "--column=text", "--format=jsonl", "--max-seq-length=4", "--truncate-dim=5"
+    assert embed(b'{"text": "a b c"}', *options) == 0
+    assert_embeddings(np.load(tmp_path / "out.npy"), oracle(["a b"])[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "starts with ['id', 'text']. Pass --column"),
+        (["--column=text"], "line 3 has 3 cells"),
+        (["--column=id", "--column=text"], "given once"),
+        (["--column=text", "--format=lines"], "--format is lines"),
+        (["--column=text", "--encoding=nothing"], "text encoding, got 'nothing'"),
+    ],
+)
+def test_a_table_that_cannot_be_read(embed, tmp_path, capsys, options, message):
+    assert embed(b"id,text\n1,a\n2,b,c\n", *options, name="in.csv") == 1
+    assert message in capsys.readouterr().err
+    assert_untouched(tmp_path)
 
 
 def test_standard_input_and_a_header_that_grows(embed, tmp_path, monkeypatch):
@@ -124,7 +150,7 @@ def test_a_signal_that_arrives_in_a_finaliser_is_not_lost(embed, tmp_path, monke
         Signalling()
         yield "a"
 
-    monkeypatch.setattr(cli.embed, "_lines", lines)
+    monkeypatch.setattr(records, "texts", lines)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         embed(b"a\n")
     assert_untouched(tmp_path)
