@@ -1,6 +1,7 @@
 """Lets `jax.export` serialise programs that take or return our pytrees.
 
-Exports keep these names, so a change to a type's fields needs a name with a new version.
+Exports keep these names, so a change to a type's fields needs a name with a new version, or a
+default for the exports that lack the field.
 """
 
 import dataclasses
@@ -12,9 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
+from jax_fused_bert.bert.other_fields import OtherFields
 from jax_fused_bert.bert.parameters import Embeddings, Head
 from jax_fused_bert.ops.layers import Layers
 from jax_fused_bert.quantization import Quantized
+
+
+class _Unrecorded(OtherFields):
+    """The other fields of an export that has none on record, which takes a model with any."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OtherFields)
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def _name(kind: type) -> str:
@@ -27,7 +39,7 @@ def _dump_model(static: tuple[BertConfig, np.dtype]) -> bytes:
 
 def _load_model(data: bytes) -> tuple[BertConfig, np.dtype]:
     fields, dtype = json.loads(data)
-    return BertConfig(**fields), jnp.dtype(dtype)
+    return BertConfig(**{"other_fields": _Unrecorded("{}")} | fields), jnp.dtype(dtype)
 
 
 def _dump_quantized(static: tuple[Any, ...]) -> bytes:

@@ -1,10 +1,12 @@
 """The sizes and options of a BERT encoder."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from jax_fused_bert.bert.families import FAMILIES, HEADS, Family
+from jax_fused_bert.bert.other_fields import OtherFields
 from jax_fused_bert.ops import checks
 
 # The values of hidden_act, and what `linear` calls them.
@@ -50,6 +52,8 @@ class BertConfig:
       id2label: The labels' names in order, as a tuple. A list or a dictionary is taken too.
       classifier_dropout: The rate in a classification head; `hidden_dropout_prob` if None.
       qa_dropout: The rate in DistilBERT's question answering head.
+      other_fields: The rest of config.json, which is saved with the model, as JSON text. A
+        dictionary is taken too.
 
     Example:
       >>> config = fb.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
@@ -75,6 +79,7 @@ class BertConfig:
     classifier_dropout: float | None = None
     qa_dropout: float = 0.1
     tie_word_embeddings: bool = True
+    other_fields: Any = dataclasses.field(default="{}", hash=False)
 
     def __post_init__(self) -> None:
         op = type(self).__name__
@@ -83,13 +88,16 @@ class BertConfig:
         checks.choice(op, "head", self.head, [None, *HEADS])
         # Python's own values keep the config hashable, whatever kind of scalar came.
         values = vars(self)
-        values["id2label"] = labels = _label_names(op, self.id2label)
+        values["id2label"] = labels = label_names(op, self.id2label)
         if self.num_labels is None:
             values["num_labels"] = 2 if labels is None else len(labels)
         pad = self.family.pad_token_id if self.pad_token_id is None else self.pad_token_id
-        values["pad_token_id"] = checks.count(op, "pad_token_id", pad)
+        # Some configs say with -1 that there is no padding token.
+        has_none = isinstance(pad, numbers.Integral) and pad == -1
+        values["pad_token_id"] = -1 if has_none else checks.count(op, "pad_token_id", pad)
         checks.extent(op, "pad_token_id", self.pad_token_id)
         values["tie_word_embeddings"] = bool(self.tie_word_embeddings)
+        values["other_fields"] = OtherFields.of(self.other_fields)
         for name, most in _SIZES.items():
             values[name] = size = checks.count(op, name, values[name])
             if size == 0 and name not in self.family.fixed:
@@ -134,7 +142,8 @@ class BertConfig:
         return _ACTIVATIONS[self.hidden_act]
 
 
-def _label_names(op: str, labels: Any) -> tuple[str, ...] | None:
+def label_names(op: str, labels: Any) -> tuple[str, ...] | None:
+    """The names in the order of their ids, or None if there are none."""
     if labels is None:
         return None
     if isinstance(labels, Mapping):
@@ -144,4 +153,4 @@ def _label_names(op: str, labels: Any) -> tuple[str, ...] | None:
         labels = [by_id[str(index)] for index in range(len(labels))]
     if not isinstance(labels, list | tuple):
         raise TypeError(f"{op}: id2label must be a list or a dictionary of names, got {labels!r}.")
-    return tuple(map(str, labels))
+    return tuple(map(str, labels)) or None

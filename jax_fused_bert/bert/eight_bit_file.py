@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert.bert import parameters
+from jax_fused_bert.bert import config_file, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.tensors import Tensors
 from jax_fused_bert.ops import checks
@@ -22,8 +22,9 @@ from jax_fused_bert.ops.layers import WEIGHTS, Layers
 from jax_fused_bert.quantization import FP8, INT8, Quantized
 
 NAME = "model.8bit.safetensors"
+TENSORS = [f"{field}.{part}" for field in WEIGHTS for part in ("values", "scale")]
 
-_KEY, _VERSION = "jax_fused_bert", 1
+_KEY, _VERSION = config_file.FORMAT_FIELD, 1
 _MODES = {"int8": INT8, "fp8": FP8}
 
 

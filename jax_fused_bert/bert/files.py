@@ -1,11 +1,15 @@
 """A model's files, in a folder or on the Hugging Face Hub, and the packages that read them."""
 
+import functools
 import importlib
 import json
 import os
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from jax_fused_bert import atomic
+from jax_fused_bert.bert.hub import OutOfReach, Repository
 
 
 def import_extra(name: str) -> ModuleType:
@@ -19,7 +23,12 @@ def import_extra(name: str) -> ModuleType:
 
 
 class ModelFiles:
-    """The files of one model. Those on the Hub are downloaded singly, when they are asked for."""
+    """The files of one model. Those on the Hub are downloaded singly, when they are asked for.
+
+    Attributes:
+      name: The folder or the name on the Hub, as it was given.
+      folder: None for a model on the Hub.
+    """
 
     def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None):
         if not isinstance(name_or_folder, str | os.PathLike):
@@ -28,55 +37,44 @@ class ModelFiles:
             )
         self.name = os.fspath(name_or_folder)
         folder = Path(self.name).expanduser()
-        self._folder = folder if self.name and folder.is_dir() else None
-        if self._folder is None and (not isinstance(name_or_folder, str) or folder.is_file()):
+        self.folder = folder if self.name and folder.is_dir() else None
+        if self.folder is None and (not isinstance(name_or_folder, str) or folder.is_file()):
             raise FileNotFoundError(f"{self.name} is not a folder.")
-        if self._folder is not None and revision is not None:
+        if self.folder is not None and revision is not None:
             raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}.")
         self._revision = revision
 
+    @functools.cached_property
+    def _repository(self) -> Repository:
+        import_extra("huggingface_hub.errors")
+        return Repository(import_extra("huggingface_hub"), self.name, self._revision)
+
     def has(self, filename: str) -> bool:
         """Whether the model has this file. Nothing is downloaded."""
-        if self._folder is not None:
-            return (self._folder / filename).is_file()
-        hub = import_extra("huggingface_hub")
-        return filename in hub.list_repo_files(self.name, revision=self._revision)
+        if self.folder is None:
+            return self._repository.has(filename)
+        return atomic.inside(self.folder, filename).is_file()
 
     def find(self, filename: str) -> Path | None:
         """The local path of a file, or None if the model has no such file."""
-        if self._folder is not None:
-            return self._folder / filename if self.has(filename) else None
-        hub, errors = import_extra("huggingface_hub"), import_extra("huggingface_hub.errors")
         try:
-            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror's bare 404 lands here too, as does a file that the cache knows to be absent.
-            cause = error.__cause__
-            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return self._locate(filename)
+        except OutOfReach:
+            if self._repository.presumed_absent(filename):
                 return None
-            if hub.try_to_load_from_cache(self.name, filename, revision=self._revision) is not None:
-                return None
-            # To take an unreachable file for an absent one would silently drop its settings.
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, its {filename} is not in the Hugging Face cache, "
-                f"and the Hub did not provide it. Without the Hub, pass the model's folder."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.RevisionNotFoundError as error:
-            raise FileNotFoundError(f"{self.name} has no revision {self._revision!r}.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise FileNotFoundError(
-                f"{self.name} is neither a folder nor a model that you can read on the Hugging "
-                f"Face Hub."
-            ) from error
+            raise
 
     def path(self, filename: str) -> Path:
         """The local path of a file that the model must have."""
-        if (path := self.find(filename)) is None:
+        if (path := self._locate(filename)) is None:
             at = "" if self._revision is None else f" at the revision {self._revision!r}"
             raise FileNotFoundError(f"{self.name} has no {filename}{at}.")
         return path
+
+    def _locate(self, filename: str) -> Path | None:
+        if self.folder is None:
+            return self._repository.download(filename)
+        return self.folder / filename if self.has(filename) else None
 
     def json(self, filename: str, *, required: bool = True, kind: type = dict) -> Any:
         """The contents of a JSON file. One that is absent and not required reads as empty."""

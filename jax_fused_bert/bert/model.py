@@ -100,8 +100,8 @@ class Bert:
           dtype: What the model computes in.
           param_dtype: What its parameters are stored in; `dtype` by default.
           revision: A branch, tag or commit on the Hub.
-          key: A PRNG key, to start a new head from. A classifier's last layer is drawn afresh, as
-            is whatever else of the head the checkpoint lacks.
+          key: A PRNG key, to draw those of the head's tensors that the checkpoint lacks or holds in
+            another shape.
           **overrides: Fields of `BertConfig` to change. `head=None` loads the encoder alone.
 
         Example:
@@ -117,8 +117,9 @@ class Bert:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the config and the weights, for `from_pretrained` and for transformers.
 
-        Both files are complete before either replaces an earlier one, and other files stay. Only
-        `from_pretrained` loads a quantised model.
+        Both files are complete before either replaces an earlier one. Where the folder holds this
+        architecture, its tensors that the model has no place for, such as a pooler, are kept. Its
+        shards are removed, and other files stay. Only `from_pretrained` loads a quantised model.
         """
         arrays = parameters.by_name(self.embeddings, self.layers, self.head)
         checkpoint.write(folder, self.config, arrays)

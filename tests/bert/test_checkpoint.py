@@ -13,7 +13,6 @@ import safetensors.numpy
 from huggingface_hub import errors
 
 import jax_fused_bert as fb
-from jax_fused_bert.bert.files import ModelFiles
 from support import models
 from support.models import TINY, write_checkpoint, write_json
 
@@ -186,28 +185,3 @@ def test_every_file_comes_from_the_revision(tmp_path, monkeypatch):
         fb.Bert.from_pretrained("someone/tiny", revision="v2")
     with pytest.raises(ValueError, match="is a folder, which has no revision 'v1'"):
         fb.Bert.from_pretrained(tmp_path, revision="v1")
-
-
-def test_offline_a_file_is_absent_only_if_the_cache_knows_so(monkeypatch):
-    def offline(_, name, revision):
-        raise errors.LocalEntryNotFoundError(name)
-
-    known_absent = {"absent.json": huggingface_hub._CACHED_NO_EXIST}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda _, n, revision: known_absent.get(n)
-    )
-    assert ModelFiles("someone/tiny").find("absent.json") is None
-    with pytest.raises(FileNotFoundError, match=r"modules\.json is not in the Hugging Face cache"):
-        ModelFiles("someone/tiny").find("modules.json")
-
-
-def test_a_mirror_s_bare_404_means_absent_and_its_503_does_not(monkeypatch):
-    def mirror(_, name, revision):
-        response = mock.Mock(status_code=int(name), headers={})
-        raise errors.LocalEntryNotFoundError(name) from errors.HfHubHTTPError("", response=response)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mirror)
-    assert ModelFiles("someone/tiny").find("404") is None
-    with pytest.raises(FileNotFoundError, match="the Hub did not provide it"):
-        ModelFiles("someone/tiny").find("503")

@@ -157,14 +157,14 @@ def test_an_unknown_architecture(tmp_path):
 @pytest.mark.parametrize("start", ["none", SEQUENCES])
 def test_a_new_head_keeps_the_pretrained_pooler(tmp_path, start):
     checkpoint(tmp_path, "bert", start)
-    options = {"head": SEQUENCES, "id2label": ["a", "b", "c"], "hidden_dropout_prob": 0}
+    options = {"head": SEQUENCES, "id2label": ["a", "b"], "hidden_dropout_prob": 0}
     model = fb.Bert.from_pretrained(tmp_path, key=jax.random.key(0), **options)
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
     pooler = next(x for name, x in stored.items() if name.endswith("pooler.dense.weight"))
     assert_array_equal(model.head.dense_weight, pooler.T)
-    assert_array_equal(model.head.logits_bias, [0, 0, 0])
+    assert_array_equal(model.head.logits_bias, [0, 0])
     assert_allclose(np.std(model.head.logits_weight), 0.02, rtol=0.4)
-    assert (model.config.id2label, model.config.hidden_dropout_prob) == (("a", "b", "c"), 0)
+    assert (model.config.id2label, model.config.hidden_dropout_prob) == (("a", "b"), 0)
 
 
 def test_a_new_head_needs_a_key_and_a_kind(tmp_path):

@@ -62,3 +62,34 @@ def stored(model_type, head):
 
 def checkpoint(folder, model_type, head="none"):
     return write(folder, stored(model_type, head)[0])
+
+
+def variant(folder, model_type, head="none", tensors=lambda stored: stored, **fields):
+    """A checkpoint with these fields of config.json changed, and its tensors mapped."""
+    recipe, _ = stored(model_type, head)
+    folder.mkdir(exist_ok=True)
+    write(folder, recipe | {"config": recipe["config"] | fields})
+    safetensors.numpy.save_file(
+        tensors(tensors_in(folder)), folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def tensors_in(folder):
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def fields_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def shard(folder, index="model.safetensors.index.json", name="model-0000{}-of-00002.safetensors"):
+    """Splits a checkpoint's weights into two files."""
+    tensors = tensors_in(folder)
+    (folder / "model.safetensors").unlink()
+    places = {tensor: name.format(i % 2 + 1) for i, tensor in enumerate(tensors)}
+    for file in set(places.values()):
+        part = {tensor: x for tensor, x in tensors.items() if places[tensor] == file}
+        safetensors.numpy.save_file(part, folder / file, {"format": "pt"})
+    (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder

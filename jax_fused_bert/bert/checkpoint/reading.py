@@ -1,0 +1,103 @@
+"""Makes a model's config and arrays of a checkpoint's files."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused_bert.bert import config_file, eight_bit_file, parameters
+from jax_fused_bert.bert.checkpoint import layout
+from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, decoder, places, plain_name
+from jax_fused_bert.bert.config import BertConfig
+from jax_fused_bert.bert.files import ModelFiles
+from jax_fused_bert.bert.parameters import Head
+from jax_fused_bert.bert.tensors import Tensors, open_tensors
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def read(
+    files: ModelFiles, overrides: dict[str, Any], dtype: np.dtype, key: jax.Array | None
+) -> tuple[BertConfig, dict[str, Any]]:
+    """The config, and the arrays by their names in `parameters.shapes`, on the default device."""
+    files.find(config_file.NAME)  # Settles the commit on the Hub, whose listing may be cached.
+    if found := layout.unsupported_file(files):
+        raise ValueError(f"{files.name} has {found}")
+    fields = files.json(config_file.NAME)
+    config = config_file.parse(files.name, fields, overrides)
+    eight_bits = eight_bit_file.stated_dtype(files.name, fields)
+    plain = functools.partial(plain_name, config.family)
+    with open_tensors(files, layout.weights_name(files.name, fields), plain) as tensors:
+        # Many sentence encoders still name the class that they were pretrained as.
+        if config.head == "masked_lm" and "head" not in overrides and _lacks_head(tensors, config):
+            config = dataclasses.replace(config, head=None)
+        config = _follow_ties(files.name, tensors, config, overrides)
+        drawn: set[str] = set()
+        if key is not None:
+            if config.head is None:
+                raise ValueError(f"{files.name}: key is for a new head, so name one with head=.")
+            if "logits_weight" in _unfit_head(tensors, config):
+                config = config_file.with_new_head(config, fields, overrides)
+            drawn = _unfit_head(tensors, config)
+        arrays: dict[str, Any] = {}
+        if eight_bits is not None:
+            arrays |= eight_bit_file.read(tensors, config, dtype, eight_bits)
+        shapes = {k: x for k, x in parameters.shapes(config).items() if k not in {*arrays, *drawn}}
+        _check(tensors, config, shapes)
+        for field, shape in shapes.items():
+            array = np.empty(shape, dtype)
+            for place in places(config, [field]):
+                part = place.of(array)
+                part[...] = tensors.read(place.name_in(tensors), part.shape)
+            arrays[field] = jnp.asarray(array)
+    if key is not None:
+        arrays |= parameters.initialize(config, key, dtype, without=arrays)
+    return config, arrays
+
+
+def _lacks_head(tensors: Tensors, config: BertConfig) -> bool:
+    return not any(place.name_in(tensors) in tensors for place in places(config, Head._fields))
+
+
+def _follow_ties(
+    model: str, tensors: Tensors, config: BertConfig, overrides: dict[str, Any]
+) -> BertConfig:
+    """As in transformers, either name serves for a tied tensor, and two that differ are untied."""
+    name = decoder(config.family)
+    if not config.tie_word_embeddings or name not in tensors:
+        return config
+    if WORD_TABLE not in tensors:
+        tensors.alias(WORD_TABLE, name)
+    elif config.head == "masked_lm" and not tensors.equal(WORD_TABLE, name):
+        if "tie_word_embeddings" in overrides:
+            raise ValueError(
+                f"{model}: tie_word_embeddings cannot be set, as {name} differs from {WORD_TABLE}."
+            )
+        return dataclasses.replace(config, tie_word_embeddings=False)
+    return config
+
+
+def _unfit_head(tensors: Tensors, config: BertConfig) -> set[str]:
+    """The arrays of the head whose tensors are missing or of another shape."""
+    shapes = parameters.shapes(config)
+    return {
+        place.field
+        for place in places(config, shapes.keys() & Head._fields)
+        if tensors.shape(place.name_in(tensors)) != place.shape(shapes[place.field])
+    }
+
+
+def _check(tensors: Tensors, config: BertConfig, shapes: Shapes) -> None:
+    """Looks at every header before anything is allocated, since a config may state any size."""
+    for place in places(config, shapes):
+        try:
+            tensors.check(place.name_in(tensors), place.shape(shapes[place.field]))
+        except ValueError as error:
+            if place.field in Head._fields:
+                raise ValueError(
+                    f"{error} Pass key= for a new head, or head=None for none."
+                ) from None
+            raise
