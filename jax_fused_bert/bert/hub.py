@@ -67,9 +67,10 @@ class Repository:
             return False
         if filename not in _USUAL_FILES:
             return True
+        if filename == "tokenizer_config.json" or isinstance(self._cached("modules.json"), str):
+            return False
         classes = str(json.loads(Path(config).read_bytes()).get("architectures"))
-        has_task = "Classification" in classes or "QuestionAnswering" in classes
-        return has_task and filename not in ("config.json", "tokenizer_config.json")
+        return "Classification" in classes or "QuestionAnswering" in classes
 
     def _ask_hub(self, filename: str) -> Path | None:
         errors = self._hub.errors
