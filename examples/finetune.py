@@ -34,12 +34,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--per-device", type=int, default=16, help="texts in a step")
     parser.add_argument("--dtype", default="bfloat16", help="what the model computes in")
-    parser.add_argument("--output", help="a folder to save the result in")
+    parser.add_argument("--output", help="a folder to save in, from which another run can go on")
     options = parser.parse_args()
 
     examples = [(text, label) for label, name in enumerate(MODULES) for text in docstrings(name)]
     texts, labels = zip(*examples, strict=True)
-    data = fb.TextEncoder(options.model).tokenize(texts), np.array(labels)
+    encoder = fb.TextEncoder(options.model)
+    data = encoder.tokenize(texts), np.array(labels)
     random = np.random.default_rng(0)
     held_out, training = np.split(random.permutation(len(texts)), [len(texts) // 5])
 
@@ -82,7 +83,8 @@ def main() -> None:
     accuracy = np.mean(model(**inputs).logits.argmax(-1) == answers)
     print(f"Accuracy on {len(held_out)} held-out texts of {len(MODULES)} classes: {accuracy:.2f}")
     if options.output:
-        model.save_pretrained(options.output)
+        encoder.model = model
+        encoder.save_pretrained(options.output)
 
 
 if __name__ == "__main__":

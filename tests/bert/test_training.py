@@ -200,6 +200,6 @@ def test_the_example_learns_on_two_devices_and_saves(tmp_path):
         [sys.executable, script, name, *options], env=settings, text=True
     )
     assert float(said.split()[-1]) > 0.5  # Of six classes.
-    classifier = fb.TextEncoder(tmp_path, tokenizer=name, devices=jax.devices("cpu"))
+    classifier = fb.TextEncoder(tmp_path, devices=jax.devices("cpu"))
     label = classifier.predict("Return the network mask of this IPv6 address.").argmax()
     assert classifier.model.config.id2label[label] == "ipaddress"
