@@ -75,13 +75,8 @@ def read_modules(
 
 
 def _read_config(files: ModelFiles, kind: str, filename: str) -> dict[str, Any]:
-    try:
-        config = files.json(filename)
-    except FileNotFoundError:
-        # An older Normalize has no such file, and a cache without the Hub cannot tell that.
-        if kind == "Normalize":
-            return {}
-        raise
+    # An older Normalize has no config.
+    config = files.json(filename, required=kind != "Normalize")
     check_fields(files, filename, config, _FREE_SETTINGS[kind], _ON_EMBEDDINGS)
     return config
 

@@ -26,8 +26,7 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, files: ModelFiles, revision: str | None, kind: str | None) -> "Origin":
         """One that still holds after the working directory has changed."""
-        folder = Path(files.name).expanduser()
-        return cls(folder.absolute() if folder.is_dir() else files.name, revision, kind)
+        return cls(files.name if files.folder is None else files.folder.absolute(), revision, kind)
 
     def load(self, dtype: DTypeLike) -> Bert:
         """The model with its head, or without one that is unusable and that no result needs.

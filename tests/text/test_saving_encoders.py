@@ -58,6 +58,16 @@ def test_the_same_encoder_comes_back(load, tmp_path, target):
     assert fb.TextEncoder(folder).dimension == 8
 
 
+def test_a_tokenizer_from_elsewhere_keeps_its_rules(tmp_path):
+    """Its class follows from the config.json beside it, which is not the one that is saved."""
+    other = text_model.write(tmp_path / "other", SENTENCE_MODEL)
+    config = dataclasses.replace(MODEL.config, model_type="roberta")
+    models.random_model(config).save_pretrained(folder := tmp_path / "model")
+    encoder = fb.TextEncoder(folder, tokenizer=other)
+    encoder.save_pretrained(folder)
+    np.testing.assert_equal(fb.TextEncoder(folder).tokenize(TEXTS), encoder.tokenize(TEXTS))
+
+
 def test_nothing_of_an_earlier_encoder_is_left(load, tmp_path):
     load({}).save_pretrained(fresh := tmp_path / "fresh")
     (used := tmp_path / "used").mkdir()
