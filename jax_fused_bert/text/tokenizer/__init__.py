@@ -1,0 +1,6 @@
+"""Turns texts into the token ids that transformers gives for the same checkpoint."""
+
+from jax_fused_bert.text.tokenizer.spec import FILES
+from jax_fused_bert.text.tokenizer.tokenizer import Text, Tokenizer, Tokens
+
+__all__ = ["FILES", "Text", "Tokenizer", "Tokens"]

@@ -1,0 +1,113 @@
+"""Turns texts, or pairs of them, into token ids with no padding."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_fused_bert.bert.files import ModelFiles
+from jax_fused_bert.text.settings import Settings
+from jax_fused_bert.text.tokenizer.backend import Backend
+from jax_fused_bert.text.tokenizer.long_texts import LongTexts
+from jax_fused_bert.text.tokenizer.spec import read_spec
+
+Text = str | tuple[str, str]
+
+# A text is read in pieces if it has this many characters for each token of the limit, and enough
+# of them to repay the search for a cut.
+_LONG_CHARACTERS_PER_TOKEN = 16
+_LONG_CHARACTERS = 4096
+
+
+class Tokens(NamedTuple):
+    """Texts laid end to end on the host, as `Bert.packed` takes them."""
+
+    input_ids: np.ndarray
+    cu_seqlens: np.ndarray
+    token_type_ids: np.ndarray | None = None
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer, set to cut texts as sentence-transformers does.
+
+    Attributes:
+      max_length: The tokens that a text is cut to: at most the model's `positions`. It may be
+        assigned.
+      files: The contents of the tokenizer's files, by name. Written to a folder that has no other
+        of `FILES`, they give the same tokenizer. They hold the checkpoint's own length limit.
+    """
+
+    def __init__(self, files: ModelFiles, settings: Settings, positions: int):
+        self._source = files.name
+        try:
+            spec = read_spec(files, settings.lower_case)
+        except (AttributeError, KeyError, TypeError, UnicodeError) as error:
+            raise ValueError(f"{files.name}: a tokenizer file is malformed: {error!r}.") from error
+        self.files = spec.files
+        self._gives_types, self._keeps_end = spec.gives_types, spec.keeps_end
+        self._backend = Backend(spec.pipeline, spec.splits_special)
+        self._long_texts = LongTexts(spec, self._backend)
+        stated = settings.max_length or spec.max_length or positions
+        if not isinstance(stated, int | float):
+            raise ValueError(f"{files.name}: the length limit must be a number, got {stated!r}.")
+        self.max_length = int(min(stated, positions))
+
+    @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    @max_length.setter
+    def max_length(self, limit: int) -> None:
+        self._check_limit(limit, texts=1)
+        self._truncate = self._backend.truncating(limit, self._keeps_end)
+        self._max_length = limit
+
+    def __call__(self, texts: Sequence[Text], with_types: bool = False) -> Tokens:
+        encodings = self._encode(texts)
+        ids = [encoding.ids for encoding in encodings]
+        cu_seqlens = np.cumsum([0, *map(len, ids)], dtype=np.int32)
+
+        def flat(rows: Any) -> np.ndarray:
+            return np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(cu_seqlens[-1]))
+
+        if with_types and self._gives_types:
+            return Tokens(flat(ids), cu_seqlens, flat(encoding.type_ids for encoding in encodings))
+        return Tokens(flat(ids), cu_seqlens)
+
+    def prompt_length(self, prompt: str) -> int:
+        """The tokens that a prompt puts before a text, with the special ones that open it."""
+        if not prompt:
+            return 0
+        alone, empty = (encoding.ids for encoding in self._encode([prompt, ""]))
+        return len(alone) - (bool(empty) and alone[-1] == empty[-1])
+
+    def _encode(self, texts: Sequence[Text]) -> list[Any]:
+        limit = self._max_length
+        most = max(_LONG_CHARACTERS_PER_TOKEN * limit, _LONG_CHARACTERS)
+        if tuple not in map(type, texts) and max(map(len, texts), default=0) <= most:
+            return self._truncate(texts)
+
+        long: dict[int, Sequence[str]] = {}
+        for index, text in enumerate(texts):
+            if isinstance(text, str):
+                if len(text) > most:
+                    long[index] = [text]
+            # A pair is costly much sooner if both of its texts lose tokens.
+            elif (a := len(text[0])) + (b := len(text[1])) > most or (a > limit and b > limit):
+                long[index] = text
+        if tuple in map(type, texts):
+            self._check_limit(limit, texts=2)
+        if not long:
+            return self._truncate(texts)
+        short = iter(self._truncate([x for index, x in enumerate(texts) if index not in long]))
+        read = iter(self._long_texts.encode(list(long.values()), limit))
+        return [next(read if index in long else short) for index in range(len(texts))]
+
+    def _check_limit(self, limit: int, texts: int) -> None:
+        """With less room than its special tokens take, `tokenizers` would not truncate at all."""
+        if limit < (least := max(self._long_texts.special_tokens(texts), 1)):
+            what = "a text" if texts == 1 else "a pair"
+            raise ValueError(
+                f"{self._source}: {what} needs a length limit of at least {least}, got {limit}."
+            )
