@@ -69,7 +69,11 @@ def unit(rows):
 def write(folder, files=(), model=MODEL):
     """Saves the model, its tokenizer and any more JSON files."""
     model.save_pretrained(folder)
-    for name, contents in {"tokenizer.json": TOKENIZER, **dict(files)}.items():
+    files = {"tokenizer.json": TOKENIZER, **dict(files)}
+    # The generic class runs tokenizer.json as it is, where BERT's would lower the case.
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    files["tokenizer_config.json"] = generic | files.get("tokenizer_config.json", {})
+    for name, contents in files.items():
         write_json(folder / name, contents)
     return folder
 

@@ -61,6 +61,7 @@ def test_the_same_encoder_comes_back(load, tmp_path, target):
 def test_a_tokenizer_from_elsewhere_keeps_its_rules(tmp_path):
     """Its class follows from the config.json beside it, which is not the one that is saved."""
     other = text_model.write(tmp_path / "other", SENTENCE_MODEL)
+    (other / "tokenizer_config.json").unlink()
     config = dataclasses.replace(MODEL.config, model_type="roberta")
     models.random_model(config).save_pretrained(folder := tmp_path / "model")
     encoder = fb.TextEncoder(folder, tokenizer=other)

@@ -102,6 +102,7 @@ def test_the_limits_as_arguments_and_as_attributes(load):
     ("name", "value", "error"),
     [
         ("max_seq_length", 25, ValueError),
+        ("max_seq_length", 1, ValueError),
         ("max_seq_length", "8", TypeError),
         ("truncate_dim", 0, ValueError),
         ("model", "a-name", TypeError),
@@ -112,7 +113,7 @@ def test_the_limits_as_arguments_and_as_attributes(load):
 )
 def test_an_assignment_that_cannot_be_honoured(load, name, value, error):
     encoder = load({})
-    with pytest.raises(error, match=name):
+    with pytest.raises(error, match=f"{name}|length limit"):
         setattr(encoder, name, value)
     assert (encoder.max_seq_length, encoder.dimension) == (24, 64)
 

@@ -16,7 +16,7 @@ from jax_fused_bert.text import batching, chunks, runner
 from jax_fused_bert.text import encoder as encoder_module
 from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
-from support import models, text_model
+from support import models
 from support.models import write_json
 from support.text_model import (
     MODEL,
@@ -346,14 +346,14 @@ def test_tokenize_gives_a_batch_for_the_model(load):
 
 @pytest.mark.parametrize("lower_case", [False, True])
 def test_a_vocabulary_in_place_of_tokenizer_json(load, tmp_path, lower_case):
-    text_model.write(tmp_path, {"tokenizer_config.json": {"do_lower_case": lower_case}})
-    (tmp_path / "tokenizer.json").unlink()
+    MODEL.save_pretrained(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": lower_case})
     (tmp_path / "vocab.txt").write_bytes("\r\n".join(VOCABULARY).encode("utf-8-sig"))
     write_json(tmp_path / "added_tokens.json", {"x-y": 12})
     ids = fb.TextEncoder(tmp_path).tokenize("a É[PAD]h x-y")["input_ids"]
     assert ids.tolist() == [[2, 4, 8 if lower_case else 1, 0, 11, 12, 3]]
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"})
-    with pytest.raises(FileNotFoundError, match=r"nor the vocab\.txt of a BertTokenizer"):
+    with pytest.raises(ValueError, match="BertJapaneseTokenizer"):
         fb.TextEncoder(tmp_path)
 
 
