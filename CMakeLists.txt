@@ -44,6 +44,18 @@ foreach(arch IN LISTS archs)
                         "up, such as '80;90'. It is '${archs}'.")
   endif()
 endforeach()
+
+# nvcc 12.5 and 12.6 know no GPU after Hopper. The driver compiles PTX for those.
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known
+                COMMAND_ERROR_IS_FATAL ANY)
+foreach(arch IN LISTS archs)
+  if(NOT known MATCHES "sm_${arch}\n" AND arch GREATER 90)
+    message(STATUS "This nvcc does not know sm_${arch}, which gets sm_80's kernels as PTX")
+    list(TRANSFORM archs REPLACE "^${arch}$" 80)
+    set(ptx_arch 80)
+  endif()
+endforeach()
+list(REMOVE_DUPLICATES archs)
 message(STATUS "Building kernels for compute capabilities ${archs}")
 
 list(TRANSFORM archs APPEND "-real" OUTPUT_VARIABLE sm75_targets)
@@ -86,20 +98,17 @@ nanobind_add_module(
   csrc/ffi/attention.cc
   csrc/ffi/call.cc
   csrc/ffi/embedding.cc
-  csrc/ffi/encoder.cc
-  csrc/ffi/encoder_layer.cc
   csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
   csrc/ffi/layer_norm.cc
   csrc/ffi/linear.cc
+  csrc/ffi/program.cc
   csrc/ffi/quantize.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
   csrc/kernels/attention_backward/attention_backward.cc
-  csrc/kernels/common/context.cc
-  csrc/kernels/common/tensor_map.cc
-  csrc/kernels/encoder/encoder.cc
-  csrc/kernels/encoder_layer/encoder_layer.cc
+  csrc/kernels/runtime/context.cc
+  csrc/kernels/runtime/tensor_map.cc
   csrc/kernels/gemm/gemm.cc
   csrc/kernels/weight_gradient/weight_gradient.cc)
 list(JOIN archs "," arch_list)

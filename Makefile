@@ -63,7 +63,7 @@ lint: $(DONE)/extra-models $(DONE)/extra-lint
 	$(BIN)/mypy
 	@echo clang-format && $(BIN)/clang-format --dry-run -Werror $(NATIVE_SOURCES)
 
-bench: $(RUNTIME) $(DONE)/profiler
+bench: $(RUNTIME) $(DONE)/extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # auditwheel gives the oldest manylinux tag that this system's C and C++ libraries allow.
@@ -98,11 +98,6 @@ $(DONE)/extra-%: pyproject.toml $(DONE)/venv
 	@$(BIN)/python -c 'import tomllib; p = tomllib.load(open("$<", "rb"))["project"]; \
 	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt
 	$(PIP_INSTALL) --requirement $(VENV)/$*.txt $(JAX_PIN)
-	@touch $@
-
-# JAX 0.10's profiler imports absl-py without depending on it.
-$(DONE)/profiler: $(DONE)/venv
-	$(PIP_INSTALL) absl-py
 	@touch $@
 
 # Apart from JAX's own CUDA packages, so that neither constrains the other's version. The links

@@ -27,8 +27,10 @@ class Batch(NamedTuple):
         return cls(np.full(sequences, length, np.int32), length)
 
     @classmethod
-    def ragged(cls, sequences: int, median: int, shortest: int, padded: int) -> "Batch":
-        lengths = np.random.default_rng(0).lognormal(np.log(median), 0.6, sequences)
+    def ragged(
+        cls, sequences: int, median: int, shortest: int, padded: int, seed: int = 0
+    ) -> "Batch":
+        lengths = np.random.default_rng(seed).lognormal(np.log(median), 0.6, sequences)
         return cls(lengths.round().clip(shortest, padded).astype(np.int32), padded)
 
     @property
@@ -254,7 +256,11 @@ BATCHES = {
     "full384": Batch.full(64, 384),
     "single": Batch.full(1, 128),
 }
-MODEL_BATCHES = BATCHES | {"batch8": Batch.full(8, 128), "batch32": Batch.full(32, 128)}
+MODEL_BATCHES = BATCHES | {
+    "few16": Batch.ragged(16, median=48, shortest=6, padded=256, seed=16),
+    "batch8": Batch.full(8, 128),
+    "batch32": Batch.full(32, 128),
+}
 SIZES = {
     "minilm": Size(width=384, heads=12, inner=1536, layers=6),
     "base": Size(width=768, heads=12, inner=3072, layers=12),

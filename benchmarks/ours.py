@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
-from benchmarks import cases, data
+from benchmarks import cases, data, equinox_model
 from benchmarks.jax_runner import Converted, Program, bound
 
 _MODES = {"int8": "int8", "fp8": "float8_e4m3fn"}
@@ -128,6 +128,8 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
     yield Program(
         "ours_padded", padded, (model, batch.pad(ids), batch.mask.astype(np.int32)), batch
     )
+    own = equinox_model.Encoder.of(case)
+    yield Program("ours_equinox", equinox_model.Encoder.__call__, (own, ids, batch.cu_seqlens))
 
 
 @programs.register
@@ -140,7 +142,7 @@ def _encoder8(case: cases.Encoder8) -> Iterator[Program]:
             dtype=_MODES[mode],
         )
 
-    packed, padded = _encoder(case)
+    packed, padded, _ = _encoder(case)
     yield from (quantized(packed, mode) for mode in _MODES)
     yield packed._replace(name="ours_bf16")
     yield quantized(padded, "int8")

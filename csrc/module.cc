@@ -1,15 +1,12 @@
 // The Python module: the handlers as capsules, the registry's rows, and planning without a GPU.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "ffi/ops.h"
+#include "ffi/program.h"
 #include "kernels/attention/attention.h"
 #include "kernels/attention_backward/attention_backward.h"
 #include "kernels/embedding/embedding.h"
@@ -25,8 +22,11 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   nb::dict handlers;
-  for (size_t i = 0; i < std::size(kOps); ++i) {
-    handlers[nb::cast(kOps[i].name)] = nb::capsule(Handler(i));
+  for (const Op& op : kOps) {
+    nb::dict stages;
+    stages["initialize"] = nb::capsule(InitializeHandler());
+    stages["execute"] = nb::capsule(ExecuteHandler());
+    handlers[nb::cast(op.name)] = stages;
   }
   return handlers;
 }
@@ -56,22 +56,10 @@ nb::list Kernels() {
   return rows;
 }
 
-// The kernels that a call would launch, and the bytes of scratch that it needs.
-std::pair<std::vector<std::string>, int64_t> Plan(
-    std::string_view name,
-    const std::vector<std::tuple<std::string, std::string, Dimensions>>& buffers,
-    const std::map<std::string, Call::Option>& options, std::vector<std::string> forced_kernels,
-    int sm, int multiprocessors) {
-  const Op* op = std::ranges::find(kOps, name, &Op::name);
-  Require(op != std::end(kOps), "the op is unknown");
-  Call call;
-  for (const auto& [buffer, dtype, dimensions] : buffers) {
-    call.AddBuffer(buffer, dtype, dimensions, Context::PlaceholderPointer());
-  }
-  for (const auto& [option, value] : options) call.AddOption(option, value);
-  Context context({sm, multiprocessors}, std::move(forced_kernels));
-  op->run(call, context);
-  return {context.planned_kernels(), context.scratch_used()};
+// The kernels that a program would launch, and the bytes of scratch and zeroed scratch it needs.
+nb::tuple Plan(std::string_view program, int sm, int multiprocessors) {
+  Context context = RunProgram(program, {}, Context::Mode::kPlan, {sm, multiprocessors});
+  return nb::make_tuple(context.planned_kernels(), context.scratch_used(), context.zeroed_used());
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 from jax_fused_bert import _export
 from jax_fused_bert._extension import FallbackWarning
+from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.flax_adapter import flax_attention
-from jax_fused_bert.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.attention import (
     dot_product_attention,
     key_mask_from_cu_seqlens,
@@ -13,11 +13,12 @@ from jax_fused_bert.ops.attention import (
     padded_attention,
 )
 from jax_fused_bert.ops.embedding import embedding_layer_norm
-from jax_fused_bert.ops.gemm import gemm, linear
+from jax_fused_bert.ops.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.layer_norm import layer_norm
+from jax_fused_bert.ops.packing import pack, unpack
+from jax_fused_bert.ops.products import gemm, linear, mlp
+from jax_fused_bert.ops.quantization import Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
-from jax_fused_bert.packing import pack, unpack
-from jax_fused_bert.quantization import Quantized, dequantize
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 
@@ -37,6 +38,7 @@ __all__ = [
     "embedding_layer_norm",
     "flax_attention",
     "force_kernel",
+    "fuse",
     "gemm",
     "interleave",
     "kernels_used",
@@ -44,6 +46,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "list_kernels",
+    "mlp",
     "pack",
     "pack_key_mask",
     "packed_attention",

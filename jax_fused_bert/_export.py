@@ -14,9 +14,8 @@ import numpy as np
 
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.bert.other_fields import OtherFields
-from jax_fused_bert.bert.parameters import Embeddings, Head
-from jax_fused_bert.ops.layers import Layers
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.bert.parameters import Embeddings, Head, Layers
+from jax_fused_bert.ops.quantization import Quantized
 
 
 class _Unrecorded(OtherFields):

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from typing import NamedTuple
 import jax
 
 Option = bool | int | float | str
-Buffer = tuple[str, str, tuple[int, ...]]  # name, dtype, shape
 
 _MODULE = "jax_fused_bert._native"
 
@@ -34,10 +32,16 @@ class Plan(NamedTuple):
 
     kernels: tuple[str, ...]
     scratch_bytes: int
+    zeroed_bytes: int
+
+
+class Gpu(NamedTuple):
+    sm: int  # The compute capability, as in 90.
+    multiprocessors: int
 
 
 def target(op: str) -> str:
-    """The name of an op's custom call."""
+    """The name of a custom call whose first step is this op."""
     return f"jax_fused_bert_{op}"
 
 
@@ -73,37 +77,28 @@ native = _load()
 
 
 @functools.cache
-def _gpu() -> tuple[int, int]:
-    """The compute capability and multiprocessor count to plan for."""
+def gpu() -> Gpu:
+    """The GPU to plan for."""
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
-        return 90, 132  # Lowering for CUDA without a GPU, as an export does: assume an H100.
+        return Gpu(90, 132)  # Lowering for CUDA without a GPU, as an export does: assume an H100.
     major, minor = device.compute_capability.split(".")
-    return 10 * int(major) + int(minor), device.core_count
+    return Gpu(10 * int(major) + int(minor), device.core_count)
 
 
-def plan(
-    op: str,
-    buffers: Sequence[Buffer],
-    options: Mapping[str, Option],
-    forced: Sequence[str],
-    portable: bool,
-) -> Plan:
-    """Runs an op's handler without launching anything, so that support is stated only once.
+def plan(program: str, portable: bool) -> Plan:
+    """Runs a program's handlers without launching anything, so that support is stated only once.
 
     A `portable` plan has enough scratch for the kernels that other GPUs would choose, too.
     """
     if native is None:
         raise NoKernelError("jax_fused_bert was installed without nvcc, so it has no kernels")
-    if not all(isinstance(size, int) for _, _, shape in buffers for size in shape):
-        raise NoKernelError("kernels need shapes that are not symbolic")
     try:
-        kernels, scratch_bytes = native.plan(op, buffers, options, forced, *_gpu())
+        kernels, *sizes = native.plan(program, *gpu())
     except native.NoKernel as error:
         raise NoKernelError(str(error)) from None
-    for sm in _GENERATIONS if portable and not forced else ():
+    for sm in _GENERATIONS if portable else ():
         with contextlib.suppress(native.NoKernel):
-            other = native.plan(op, buffers, options, forced, sm, _gpu()[1])
-            scratch_bytes = max(scratch_bytes, other[1])
-    return Plan(tuple(kernels), scratch_bytes)
+            sizes = list(map(max, sizes, native.plan(program, sm, gpu().multiprocessors)[1:]))
+    return Plan(tuple(kernels), *sizes)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_fused_bert import _extension, _primitive
+from jax_fused_bert import _extension, _fusion, _primitive
+from jax_fused_bert._primitive.route import Route
 
 
 class Kernel(NamedTuple):
@@ -66,15 +67,12 @@ def kernels_used(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dic
       {'layer_norm': ['layer_norm_warp']}
     """
     used: dict[str, list[str]] = {}
-    for op, kernels, _ in choices(function, *args, **kwargs):
-        used[op] = list(dict.fromkeys([*used.get(op, []), *(kernels or ["reference"])]))
+    for op, route in routes(function, *args, **kwargs):
+        names = route.kernels if route.kind == "kernel" else [route.kind]
+        used[op] = list(dict.fromkeys([*used.get(op, []), *names]))
     return used
 
 
-def choices(
-    function: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """Each call of an op in `function`, with its kernels, or with none and the cause of that."""
-    backend = jax.default_backend()
-    for choice in _primitive.planned_kernels(jax.make_jaxpr(function)(*args, **kwargs).jaxpr):
-        yield choice if backend == "gpu" else (choice[0], (), f"JAX runs on {backend}, not CUDA")
+def routes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[tuple[str, Route]]:
+    """Each call of an op in `function`, and how it runs on the default backend."""
+    return _fusion.routes(jax.make_jaxpr(function)(*args, **kwargs).jaxpr, jax.default_backend())

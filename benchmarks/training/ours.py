@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
+from benchmarks import equinox_model
 from benchmarks.jax_runner import Program
 from benchmarks.ours import model_of, programs
 from benchmarks.training import cases, checks, gradient
@@ -104,5 +105,15 @@ def _train(case: cases.Train) -> Iterator[Program]:
     yield program("ours_padded", padded, batch.pad(cotangent), plain, *padded_inputs, padded=batch)
     remat = functools.partial(packed, remat=True)
     yield program("ours_remat", remat, cotangent, plain, *inputs, masks="ours")
+    own = functools.partial(equinox_model.Encoder.__call__, rate=case.dropout_rate)
+    yield gradient.program(
+        case,
+        "ours_equinox",
+        own,
+        cotangent,
+        equinox_model.Encoder.of(case),
+        *inputs,
+        named=lambda model: model.embedding | model.blocks[0].arrays,
+    )
     if case.dropout_rate:
         yield program("ours_attention_dropout", packed, cotangent, model(RATE), *inputs)

@@ -3,9 +3,8 @@
 #include "ffi/dropout.h"
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
-#include "ffi/relative_bias.h"
 #include "kernels/attention_backward/attention_backward.h"
-#include "kernels/common/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 namespace fb {
 namespace {
@@ -66,9 +65,13 @@ Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
               b.key.Size('B') == query.Size('B') && b.key.Size('N') > 0 &&
               query.Size('N') % b.key.Size('N') == 0,
           "key and value do not suit query");
-  for (char letter : {'B', 'T', 'N', 'C', 'H'}) {
+  for (char letter : {'B', 'T', 'C', 'H'}) {
     Require(b.out.Size(letter) == query.Size(letter), "out has the wrong shape");
   }
+  // Only from floats to 8 bits may out have several copies of the heads.
+  const bool may_copy = SizeOf(b.out.array.dtype) == 1 && SizeOf(query.array.dtype) > 1;
+  Require(may_copy ? b.out.Size('N') % query.Size('N') == 0 : b.out.Size('N') == query.Size('N'),
+          "out has the wrong heads");
   return b;
 }
 
@@ -86,10 +89,11 @@ AttentionParams ReadCommon(const Call& call, const Buffers& b) {
                     .key = b.key.Part(1),
                     .value = b.value.Part(2),
                     .out = b.out.Part(0),
+                    .copies = b.out.Size('N') / b.query.Size('N'),
                     .query_scale = scale_of("query"),
                     .key_scale = scale_of("key"),
                     .value_scale = scale_of("value"),
-                    .out_scale = ReadScales(call, "out"),
+                    .out_scale = ReadResults(call, b.out.shape).quantized.scale,
                     .scale = call.Float("scale"),
                     .tf32 = call.Int("tf32") != 0,
                     .window_left = std::clamp(call.Int("window_left"), 0, kUnlimited),
@@ -142,7 +146,7 @@ void ReadGradients(const Call& call, const Buffers& b, AttentionBackwardParams& 
   p.d_value = gradient(b.value, "value", 2);
   p.d_bias = forward.bias;
   static_cast<Array&>(p.d_bias) = ReadPerScore(call, "d_bias", forward, kFloatDTypes);
-  p.d_relative_bias = call.Gradient("relative_bias", RelativeBiasShape(forward));
+  p.d_relative_bias = call.Gradient("relative_bias", {forward.heads, 2 * forward.reach + 1});
   p.d_traced_scale = call.Gradient("traced_scale", {});
 }
 
@@ -187,8 +191,12 @@ void PackedAttentionOp(const Call& call, Context& context) {
   Require(p.sequences >= 0 && p.key_tokens == p.tokens, "the offsets or keys have the wrong shape");
   p.cu_seqlens = call.Get("cu_seqlens", {p.sequences + 1}, {DType::kInt32});
   p.max_seqlen = call.Int("max_seqlen");
-  p.reach = ReadReach(call);
-  p.relative_bias = call.Optional("relative_bias", RelativeBiasShape(p));
+  call.Ignore("length_limit");
+  p.zero_spare_rows = !call.Flag("leaves_spare_rows");
+  if (call.Has("relative_bias")) {
+    p.reach = call.Shape("relative_bias", 2)[1] / 2;
+    p.relative_bias = call.Get("relative_bias", {p.heads, 2 * p.reach + 1});
+  }
   RunAttention(call, b, p, context);
 }
 

@@ -27,13 +27,23 @@ void Call::AddBuffer(std::string name, std::string_view dtype, Dimensions dimens
   if (std::ranges::max(dimensions) > kMaxExtent) {
     throw NoKernel(name + " has an axis longer than " + std::to_string(kMaxExtent));
   }
-  // XLA may give an empty buffer no address, which must not make it look absent.
-  if (!data) data = Context::PlaceholderPointer();
   buffers_[std::move(name)] = {known, std::move(dimensions), data};
 }
 
-void Call::AddOption(std::string name, Option value) {
-  options_[std::move(name)] = std::move(value);
+void Call::RequireAllRead() const {
+  auto check = [](const auto& entries) {
+    for (const auto& [name, entry] : entries) {
+      if (!entry.is_read) throw std::invalid_argument("the handler does not read " + name);
+    }
+  };
+  check(buffers_), check(options_);
+}
+
+const std::string& Call::String(const std::string& name) const {
+  const auto found = options_.find(name);
+  if (found == options_.end()) throw std::invalid_argument(name + " is missing");
+  found->second.is_read = true;
+  return found->second.value;
 }
 
 DType Call::DTypeOption(const std::string& name) const { return ParseDType(name, String(name)); }
@@ -56,6 +66,7 @@ Array Call::Get(const std::string& name, const Dimensions& shape, DTypeSet dtype
     throw std::invalid_argument(name + " has the wrong shape");
   }
   if (!dtypes.contains(buffer.dtype)) throw std::invalid_argument(name + " has the wrong dtype");
+  buffer.is_read = true;
   const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
   return {buffer.data, buffer.dtype, shared ? 0 : size};
 }

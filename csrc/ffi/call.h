@@ -1,4 +1,4 @@
-// One piece of a custom call, as the ops' handlers see it, whether XLA runs it or Python plans it.
+// One op's buffers and options, as its handler sees them, whether XLA runs it or Python plans it.
 //
 // A buffer is [groups, ...], where groups is that of the result "out", or 1 if they share it.
 // In a backward call "d_x" is the cotangent of x, and "saved_x" a result of the forward one.
@@ -6,13 +6,13 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
-#include "kernels/common/context.h"
+#include "kernels/runtime/context.h"
 
 namespace fb {
 
@@ -20,11 +20,14 @@ using Dimensions = std::vector<int64_t>;
 
 class Call {
  public:
-  using Option = std::variant<int64_t, double, std::string>;
-
   // `dtype` is NumPy's name for it.
   void AddBuffer(std::string name, std::string_view dtype, Dimensions dimensions, void* data);
-  void AddOption(std::string name, Option value);
+  void AddOption(std::string name, std::string value) { options_[std::move(name)] = {value}; }
+
+  // Throws if the handler passed over a buffer or an option, since the reference would not.
+  void RequireAllRead() const;
+  // For an option that cannot change what the kernels compute.
+  void Ignore(const std::string& option) const { String(option); }
 
   bool Has(const std::string& name) const { return buffers_.contains(name); }
   int groups() const { return Find(OutName()).dimensions[0]; }
@@ -49,12 +52,11 @@ class Call {
   }
 
   DType DTypeOption(const std::string& name) const;
-  int Int(const std::string& name) const { return std::get<int64_t>(options_.at(name)); }
-  double Double(const std::string& name) const { return std::get<double>(options_.at(name)); }
+  int Int(const std::string& name) const { return Number<int64_t>(name); }
+  bool Flag(const std::string& name) const { return options_.contains(name) && Int(name); }
+  double Double(const std::string& name) const { return Number<double>(name); }
   float Float(const std::string& name) const { return Double(name); }
-  const std::string& String(const std::string& name) const {
-    return std::get<std::string>(options_.at(name));
-  }
+  const std::string& String(const std::string& name) const;
 
   // A string option as an enum, whose names are in its order.
   template <class Enum>
@@ -69,7 +71,22 @@ class Call {
     DType dtype;
     Dimensions dimensions;
     void* data;
+    mutable bool is_read = false;
   };
+  struct Option {
+    std::string value;
+    mutable bool is_read = false;
+  };
+
+  template <class T>
+  T Number(const std::string& name) const {
+    const std::string& text = String(name);
+    T value{};
+    if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) {
+      throw std::invalid_argument(name + " is not a number");
+    }
+    return value;
+  }
 
   const Buffer& Find(const std::string& name) const;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ffi/call.h"
-#include "kernels/common/dropout.h"
+#include "kernels/params/dropout.h"
 
 namespace fb {
 

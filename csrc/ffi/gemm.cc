@@ -36,7 +36,6 @@ void GemmOp(const Call& call, Context& context) {
   GemmParams p = ReadProduct(call, "a", "b", "c", call.Int("transpose_a"), call.Int("transpose_b"));
   p.alpha = call.Optional("alpha", {}, {DType::kFloat32});
   p.beta = call.Optional("beta", {}, {DType::kFloat32});
-  ReserveScratch(p, context);
   Gemm(p, context);
 }
 

@@ -1,13 +1,11 @@
-// The one place that knows XLA's types: it turns a call frame into a Call for each piece.
+// The one place that knows XLA's types: it runs a custom call's program once for each piece.
 //
-// Buffers are [pieces, groups, ...], operands first. The attribute "buffers" names all but the last
-// result, which is [pieces, bytes] of scratch. Every other attribute is an option.
-#include <algorithm>
-#include <array>
-#include <sstream>
-#include <utility>
+// The last result is [pieces, bytes] of scratch. Every other buffer is split evenly among the
+// pieces.
+#include <mutex>
+#include <set>
 
-#include "ffi/ops.h"
+#include "ffi/program.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace fb {
@@ -15,95 +13,60 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-std::string_view NameOf(ffi::DataType dtype) {
-  constexpr ffi::DataType kInOrder[] = {ffi::PRED, ffi::S8,  ffi::F8E4M3FN, ffi::F16,
-                                        ffi::BF16, ffi::F32, ffi::S32,      ffi::U32};
-  static_assert(std::size(kInOrder) == std::size(kDTypeNames));
-  const auto* known = std::ranges::find(kInOrder, dtype);
-  return known == std::end(kInOrder) ? "this dtype" : kDTypeNames[known - kInOrder];
+// XLA initializes a call before each of its runs, but kernels stay loaded.
+bool IsFirstOnDevice(std::string_view program) {
+  static std::mutex mutex;
+  static std::set<std::pair<int, size_t>> seen;
+  int device;
+  Check(cudaGetDevice(&device), "cudaGetDevice");
+  const std::pair key{device, std::hash<std::string_view>()(program)};
+  const std::scoped_lock lock(mutex);
+  return seen.insert(key).second;
 }
 
-std::vector<std::string> Split(const std::string& list) {
-  std::vector<std::string> items;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
-  return items;
-}
-
-Call ReadOptions(const ffi::Dictionary& attributes) {
-  Call call;
-  for (auto it = attributes.begin(); it != attributes.end(); ++it) {
-    if (attributes.isa<int64_t>(it)) {
-      call.AddOption(std::string(*it), *attributes.get<int64_t>(*it));
-    } else if (attributes.isa<double>(it)) {
-      call.AddOption(std::string(*it), *attributes.get<double>(*it));
-    } else if (attributes.isa<std::string_view>(it)) {
-      call.AddOption(std::string(*it), std::string(*attributes.get<std::string_view>(*it)));
-    }
-  }
-  return call;
-}
-
-void Execute(const Op& op, cudaStream_t stream, const ffi::Dictionary& attributes,
-             const ffi::RemainingArgs& operands, const ffi::RemainingRets& results) {
+template <Context::Mode kMode>
+ffi::Error Run(cudaStream_t stream, std::string_view program, ffi::RemainingArgs operands,
+               ffi::RemainingRets results) try {
+  if (kMode == Context::Mode::kLoad && !IsFirstOnDevice(program)) return ffi::Error::Success();
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
-  Call call = ReadOptions(attributes);
-  const std::vector<std::string> names = Split(call.String("buffers"));
-  Require(buffers.size() == names.size() + 1, "the buffers do not match their names");
-  const ffi::AnyBuffer& scratch = buffers.back();
-  for (const ffi::AnyBuffer& buffer : buffers) {
-    Require(buffer.dimensions().size() >= 2 && scratch.dimensions().size() == 2 &&
-                buffer.dimensions()[0] == scratch.dimensions()[0],
-            "the buffers do not have the same pieces");
-  }
-
   const Gpu gpu = Gpu::Current();
-  const int64_t pieces = scratch.dimensions()[0];
+  const int64_t pieces = buffers.back().dimensions()[0];
   for (int64_t piece = 0; piece < pieces; ++piece) {
-    auto start = [&](const ffi::AnyBuffer& buffer) {
-      return static_cast<char*>(buffer.untyped_data()) + buffer.size_bytes() / pieces * piece;
-    };
-    for (size_t i = 0; i < names.size(); ++i) {
-      const auto dimensions = buffers[i].dimensions();
-      call.AddBuffer(names[i], NameOf(buffers[i].element_type()),
-                     {dimensions.begin() + 1, dimensions.end()}, start(buffers[i]));
+    std::vector<char*> memory;
+    for (const ffi::AnyBuffer& x : buffers) {
+      memory.push_back(static_cast<char*>(x.untyped_data()) + x.size_bytes() / pieces * piece);
     }
-    Context context(gpu, Split(call.String("forced_kernels")), stream, start(scratch),
-                    scratch.size_bytes() / pieces);
-    op.run(call, context);
+    RunProgram(program, memory, kMode, gpu, stream);
   }
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error::Internal(std::string("jax_fused_bert: ") + error.what());
 }
 
-template <size_t kIndex>
-XLA_FFI_Error* HandlerOf(XLA_FFI_CallFrame* frame) {
-  constexpr auto run = [](cudaStream_t stream, ffi::Dictionary attributes,
-                          ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    try {
-      Execute(kOps[kIndex], stream, attributes, operands, results);
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string(kOps[kIndex].name) + ": " + error.what());
-    }
-  };
-  static auto* handler = ffi::Ffi::Bind()
-                             .Ctx<ffi::PlatformStream<cudaStream_t>>()
-                             .Attrs()
+template <ffi::ExecutionStage kStage, Context::Mode kMode>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind<kStage>()
+                             .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                             .template Attr<std::string_view>("program")
                              .RemainingArgs()
                              .RemainingRets()
-                             .To(run, {ffi::Traits::kCmdBufferCompatible})
+                             .To(Run<kMode>, {ffi::Traits::kCmdBufferCompatible})
                              .release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-void* Handler(size_t index) {
-  constexpr auto handlers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::array<XLA_FFI_Handler*, sizeof...(kIndex)>{HandlerOf<kIndex>...};
-  }(std::make_index_sequence<std::size(kOps)>());
-  return reinterpret_cast<void*>(handlers.at(index));
+// Loading a kernel may wait for the whole device. In the middle of a program, that can deadlock
+// with a collective which waits for another device.
+void* InitializeHandler() {
+  return reinterpret_cast<void*>(Handle<ffi::ExecutionStage::kInitialize, Context::Mode::kLoad>);
+}
+
+void* ExecuteHandler() {
+  return reinterpret_cast<void*>(Handle<ffi::ExecutionStage::kExecute, Context::Mode::kRun>);
 }
 
 }  // namespace fb

@@ -3,6 +3,7 @@
 #include "ffi/dropout.h"
 #include "ffi/ops.h"
 #include "ffi/quantized.h"
+#include "kernels/elementwise/clear.h"
 
 namespace fb {
 
@@ -14,7 +15,7 @@ RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
   return {.groups = call.groups(),
           .rows = int(rows),
           .width = int(width),
-          .row_count = call.Optional("token_count", {}, {DType::kInt32}),
+          .row_count = ReadTokenCount(call),
           .gamma = call.Get("gamma", {width}),
           .beta = call.Get("beta", {width}),
           .epsilon = call.Float("epsilon"),
@@ -30,6 +31,17 @@ RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& nor
   return {.out = call.Get("d_out", {norm.rows, norm.width}),
           .gamma = call.Gradient("gamma", {norm.width}),
           .beta = call.Gradient("beta", {norm.width})};
+}
+
+void ZeroSpareRows(const Call& call, std::initializer_list<const char*> gradients,
+                   Context& context) {
+  const Array count = ReadTokenCount(call);
+  if (!count || call.Flag("leaves_spare_rows")) return;
+  for (const char* name : gradients) {
+    if (!call.Has(name)) continue;
+    const Dimensions shape = call.Shape(name, 2);
+    ClearSpareRows(call.Get(name, shape), call.groups(), shape[0], shape[1], count, context);
+  }
 }
 
 static LayerNormParams ReadLayerNorm(const Call& call) {
@@ -55,6 +67,7 @@ void LayerNormBackwardOp(const Call& call, Context& context) {
   d.dropped = call.Optional("d_x", shape);
   d.bias = call.Gradient("bias", {p.norm.width});
   LayerNormBackward({p, d}, context);
+  ZeroSpareRows(call, {"d_x", "d_residual"}, context);
 }
 
 }  // namespace fb

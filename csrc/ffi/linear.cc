@@ -1,10 +1,14 @@
-// Under differentiation, linear saves its activation's "slopes" and, if it has a norm, the term
-// "activated" that goes into it. The residual and the norm then take a kernel of their own, which
-// on an H100 is faster than a product that also stores that term.
+// Under differentiation, linear saves its activation's "derivatives" and, if it has a norm, the
+// term "activated" that goes into it. The residual and the norm then take a kernel of their own,
+// which on an H100 is faster than a product that also stores that term.
+//
+// In a fused function, the gradient may take over work from its neighbours. It then multiplies d_x
+// by "d_x_factor" or adds "d_x_addend" to it, and finds the parameters' gradients of a second
+// layer, whose buffers start with "paired_".
 #include <utility>
 
 #include "ffi/ops.h"
-#include "kernels/common/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 #include "kernels/layer_norm/layer_norm.h"
 #include "kernels/weight_gradient/weight_gradient.h"
 
@@ -14,11 +18,15 @@ namespace {
 GemmParams ReadLinear(const Call& call) {
   GemmParams p = ReadProduct(call, "x", "weight", "residual", false, call.Has("weight_scale"));
   p.bias = call.Optional("bias", {p.n});
-  p.activation = ReadActivation(call);
+  p.activation =
+      call.Choice<Activation>("activation", {"none", "gelu", "gelu_tanh", "relu", "silu", "tanh"});
+  p.epsilon = call.Float("epsilon");
+  p.row_count = ReadTokenCount(call);
+  // As a factor of the whole product, one scale for all rows costs no stage of its own.
+  if (p.a_scales && !p.a_scales.stride) p.alpha = std::exchange(p.a_scales, {});
   if (call.Has("gamma")) {
     p.norm_gamma = call.Get("gamma", {p.n});
     p.norm_beta = call.Get("beta", {p.n});
-    p.epsilon = call.Float("epsilon");
   }
   return p;
 }
@@ -30,6 +38,7 @@ LayerNormParams NormOf(const GemmParams& p, const Array& activated) {
           .norm = {.groups = p.groups,
                    .rows = p.m,
                    .width = p.n,
+                   .row_count = p.row_count,
                    .gamma = p.norm_gamma,
                    .beta = p.norm_beta,
                    .epsilon = p.epsilon,
@@ -37,25 +46,28 @@ LayerNormParams NormOf(const GemmParams& p, const Array& activated) {
                    .bias = p.activation == Activation::kNone ? p.bias : Array{}}};
 }
 
-}  // namespace
-
-Activation ReadActivation(const Call& call) {
-  return call.Choice<Activation>("activation",
-                                 {"none", "gelu", "gelu_tanh", "relu", "silu", "tanh"});
+DenseLayer ReadPairedLayer(const Call& call, const GemmParams& p) {
+  if (!call.Has("paired_x")) return {};
+  const int64_t k = call.Shape("paired_x", 2)[1], n = call.Shape("paired_d_y", 2)[1];
+  return {{call.Get("paired_x", {p.m, k}, {p.dtype()}), k},
+          {call.Get("paired_d_y", {p.m, n}, {p.dtype()}), n},
+          call.Optional("paired_d_weight", {k, n}),
+          call.Optional("paired_d_bias", {n})};
 }
+
+}  // namespace
 
 void LinearOp(const Call& call, Context& context) {
   const GemmParams p = ReadLinear(call);
   const Array activated = call.Optional("activated", {p.m, p.n}, {p.dtype()});
   const LayerNormParams norm = NormOf(p, activated);
   GemmParams product = p;
-  product.slopes = {call.Optional("slopes", {p.m, p.n}, {p.dtype()}), p.n};
-  if (product.slopes || activated) product.c = {}, product.norm_gamma = product.norm_beta = {};
+  product.derivatives = {call.Optional("derivatives", {p.m, p.n}, {p.dtype()}), p.n};
+  if (product.derivatives || activated) product.c = {}, product.norm_gamma = product.norm_beta = {};
   if (activated) {
     product.out = {activated, p.n};
     if (norm.norm.bias) product.bias = {};
   }
-  ReserveScratch(product, context);
   Gemm(product, context);
   if (activated) {
     LayerNorm(norm, context);
@@ -68,8 +80,8 @@ void LinearBackwardOp(const Call& call, Context& context) {
   const GemmParams p = ReadLinear(call);
   const Dimensions shape{p.m, p.n};
   const int64_t size = int64_t{p.m} * p.n;
-  const Array slopes = call.Optional("saved_slopes", shape, {p.dtype()});
-  Require(slopes || p.activation == Activation::kNone, "the slopes were not saved");
+  const Array derivatives = call.Optional("saved_derivatives", shape, {p.dtype()});
+  Require(derivatives || p.activation == Activation::kNone, "the derivatives were not saved");
   const Array d_residual = call.Optional("d_residual", shape, {p.dtype()});
   Array d_bias = call.Gradient("bias", {p.n});
   // The cotangent on its way back to the product, and the memory for it.
@@ -85,26 +97,33 @@ void LinearBackwardOp(const Call& call, Context& context) {
   } else if (d_residual) {
     Elementwise({.groups = p.groups, .size = size, .x = d_y, .out = d_residual}, context);
   }
-  if (slopes || d_y.dtype != p.dtype()) {
-    Elementwise({p.groups, size, d_y, slopes, {}, memory()}, context);
+  if (derivatives || d_y.dtype != p.dtype()) {
+    Elementwise({p.groups, size, d_y, derivatives, {}, memory()}, context);
     d_y = own;
   }
 
-  if (const Array d_x = call.Optional("d_x", {p.m, p.k}, {p.dtype()})) {
+  const DenseLayer layer{p.a, {d_y, p.n}, call.Gradient("weight", {p.k, p.n}), d_bias};
+  WeightGradient({p.groups, p.m, {layer, ReadPairedLayer(call, p)}, p.row_count, p.tf32}, context);
+  auto like_x = [&](const char* name) {
+    return Matrix{call.Optional(name, {p.m, p.k}, {p.dtype()}), p.k};
+  };
+  if (const Matrix d_x = like_x("d_x")) {
+    const Matrix factor = like_x("d_x_factor");
     Gemm({.groups = p.groups,
           .m = p.m,
           .n = p.k,
           .k = p.n,
           .a = {d_y, p.n},
           .b = p.b,
-          .out = {d_x, p.k},
+          .c = factor ? factor : like_x("d_x_addend"),
+          .out = d_x,
           .transpose_b = true,
           .tf32 = p.tf32,
-          .descending = true},
+          .multiplies = bool(factor),
+          .row_count = p.row_count},
          context);
   }
-  const DenseLayer layer{p.a, {d_y, p.n}, call.Gradient("weight", {p.k, p.n}), d_bias};
-  WeightGradient({.groups = p.groups, .rows = p.m, .layers = {layer}, .tf32 = p.tf32}, context);
+  ZeroSpareRows(call, {"d_x", "d_residual"}, context);
 }
 
 }  // namespace fb

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "ffi/call.h"
-#include "kernels/common/row_norm.h"
 #include "kernels/gemm/gemm.h"
+#include "kernels/layer_norm/row_norm.h"
 
 namespace fb {
 
@@ -19,13 +19,10 @@ void PackedAttentionOp(const Call& call, Context& context);
 void PaddedAttentionOp(const Call& call, Context& context);
 
 void UnpackOp(const Call& call, Context& context);
-void EncoderLayerOp(const Call& call, Context& context);
-void EncoderOp(const Call& call, Context& context);
 
 void LayerNormBackwardOp(const Call& call, Context& context);
 void EmbeddingBackwardOp(const Call& call, Context& context);
 void LinearBackwardOp(const Call& call, Context& context);
-void EncoderBackwardOp(const Call& call, Context& context);
 
 struct Op {
   std::string_view name;  // That of the primitive in Python.
@@ -41,24 +38,26 @@ inline constexpr Op kOps[] = {
     {"packed_attention", PackedAttentionOp},
     {"padded_attention", PaddedAttentionOp},
     {"unpack", UnpackOp},
-    {"encoder_layer", EncoderLayerOp},
-    {"encoder", EncoderOp},
     {"layer_norm_backward", LayerNormBackwardOp},
     {"embedding_layer_norm_backward", EmbeddingBackwardOp},
     {"linear_backward", LinearBackwardOp},
     {"packed_attention_backward", PackedAttentionOp},
     {"padded_attention_backward", PaddedAttentionOp},
-    {"encoder_backward", EncoderBackwardOp},
 };
-
-// The XLA FFI handler of kOps[index].
-void* Handler(size_t index);
 
 // Parts of calls that several ops have.
 RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
 RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm);
 GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
                        bool transpose_a, bool transpose_b);
-Activation ReadActivation(const Call& call);
+
+inline Array ReadTokenCount(const Call& call) {
+  return call.Optional("token_count", {}, {DType::kInt32});
+}
+
+// Zeroes the rows past the token count in those of these gradients that the call has, unless it
+// says that nothing reads them.
+void ZeroSpareRows(const Call& call, std::initializer_list<const char*> gradients,
+                   Context& context);
 
 }  // namespace fb

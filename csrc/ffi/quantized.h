@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ffi/call.h"
-#include "kernels/common/quantized.h"
+#include "kernels/params/quantized.h"
 
 namespace fb {
 
@@ -22,10 +22,11 @@ struct Results {
 inline Results ReadResults(const Call& call, const Dimensions& shape) {
   const Array out = call.Get(call.OutName(), shape, kFloatDTypes | kByteDTypes);
   if (SizeOf(out.dtype) > 1) return {out};
+  Require(out.dtype == call.DTypeOption("out_dtype"), "out has the wrong dtype");
   const DType dtype = call.DTypeOption("float_dtype");
   return {call.Has("unquantized") ? call.Get("unquantized", shape, {dtype}) : Array{nullptr, dtype},
           {out, ReadScales(call, "out"), call.Optional("row_scales", {shape[0]}, {DType::kFloat32}),
-           call.Int("rotate") != 0}};
+           call.Int("hadamard") != 0}};
 }
 
 }  // namespace fb

@@ -26,6 +26,6 @@ foreach(generation sm90 sm80 sm75)
 endforeach()
 add_kernels(sm90 ${sm90_files} attention/copy_heads.cu gemm/sm90_training.cu)
 add_kernels(sm80 ${sm80_files})
-add_kernels(sm75 ${sm75_files} common/clear.cu common/elementwise.cu common/partial_sums.cu
+add_kernels(sm75 ${sm75_files} elementwise/clear.cu elementwise/elementwise.cu elementwise/partial_sums.cu
             embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
             layer_norm/layer_norm.cu unpack/unpack.cu)

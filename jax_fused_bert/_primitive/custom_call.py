@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.pieces import Pieces
+from jax_fused_bert._primitive.program import Buffer, Step
 from jax_fused_bert._primitive.signature import NUMBER, Shape, Signature
 
 # The types of one piece of each buffer, by their names in the handler.
@@ -19,9 +20,13 @@ Buffers = dict[str, ShapedArray]
 class CustomCall:
     """The forward handler's call: operands in, results out."""
 
+    is_higher_order = False
+
     def __init__(self, op: str, signature: Signature, operands: Mapping[str, ShapedArray]):
         self.op, self.signature, self.operands = op, signature, operands
         self.handler = op
+        # What the handler calls each of the primitive's arguments.
+        self.arguments = list(operands)
 
     def pieces(self, cuts: Shape = ()) -> Pieces:
         return Pieces(self.signature, self.operands, cuts)
@@ -56,12 +61,16 @@ class CustomCall:
         """The primitive's results."""
         return list(map(pieces.join, self.signature.results, outputs))
 
-    def plan(self, pieces: Pieces, portable: bool = False) -> _extension.Plan:
-        """Asks the handler how it would run one piece."""
-        types = self.inputs(pieces) | self.outputs(pieces)
-        buffers = [(name, x.dtype.name, x.shape) for name, x in types.items()]
-        forced = self.signature.forced_kernels
-        return _extension.plan(self.handler, buffers, self.options(), forced, portable)
+    def step(self, pieces: Pieces) -> Step:
+        """The step for one piece. Each buffer is an array of its own, whose base is its name."""
+        inputs, outputs = (
+            {name: Buffer(name, 0, x.dtype, x.shape) for name, x in types.items()}
+            for types in (self.inputs(pieces), self.outputs(pieces))
+        )
+        return Step(self.handler, self.options(), inputs, outputs, self.signature.forced_kernels)
+
+    def plan(self, pieces: Pieces) -> _extension.Plan:
+        return self.step(pieces).plan()
 
 
 class BackwardCall(CustomCall):
@@ -80,9 +89,11 @@ class BackwardCall(CustomCall):
         cotangents: Sequence[str],
         wrt: Sequence[str],
         summed: Collection[str],
+        is_higher_order: bool,
     ):
         super().__init__(op, signature, operands)
-        self.handler = f"{op}_backward"
+        self.handler, self.is_higher_order = f"{op}_backward", is_higher_order
+        self.arguments += [f"d_{name}" for name in cotangents]
         self.given, self.wrt = cotangents, wrt
         self.cotangents = list(dict.fromkeys([next(iter(signature.results)), *cotangents]))
         self.unshared = {x: bool(signature.operands[x].leading) and x not in summed for x in wrt}
@@ -116,11 +127,11 @@ class BackwardCall(CustomCall):
             for name, output in zip(self.wrt, outputs, strict=True)
         ]
 
-    def plan(self, pieces: Pieces, portable: bool = False) -> _extension.Plan:
+    def plan(self, pieces: Pieces) -> _extension.Plan:
         if self.signature.saved_items:
             # Where the forward call ran its reference, nothing was saved.
             signature = self.signature.without_saved().saving()
             operands = {name: self.operands[name] for name in signature.operands}
             forward = CustomCall(self.op, signature, operands)
             forward.plan(forward.pieces(pieces.cuts))
-        return super().plan(pieces, portable)
+        return super().plan(pieces)

@@ -13,6 +13,8 @@ from jax.interpreters import mlir
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.custom_call import CustomCall
+from jax_fused_bert._primitive.pieces import Pieces
+from jax_fused_bert._primitive.program import assemble
 from jax_fused_bert._primitive.signature import Shape
 from jax_fused_bert._primitive.typing_rules import result_types
 
@@ -34,7 +36,7 @@ def lower_function(
     ]
 
 
-def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
+def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices XLA may still split this op over."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
@@ -43,7 +45,7 @@ def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(context, "num_devices", 1)
 
 
-def _choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
+def choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
     """Follows the shardings that the types state, then spreads other devices over the batch."""
     leading = call.signature.leading_shape(call.operands)
     if not all(isinstance(size, int) for size in leading):
@@ -53,7 +55,7 @@ def _choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
         math.prod(result.sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
         for entry in tuple(result.sharding.spec)[: len(leading)]
     ]
-    spare = max(_automatic_devices(ctx) // math.prod(shards), 1)
+    spare = max(automatic_devices(ctx) // math.prod(shards), 1)
     cuts = []
     for size, stated in zip(leading, shards, strict=True):
         extra = math.gcd(size // stated, spare)
@@ -63,28 +65,33 @@ def _choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
     return tuple(cuts)
 
 
-def lower_custom_call(call: CustomCall, ctx: mlir.LoweringRuleContext, *args: Any) -> list[Any]:
-    """Lowers to a handler. Raises NoKernelError if that could not run the call."""
-    pieces = call.pieces(_choose_cuts(ctx, call))
-    exporting = ctx.module_context.lowering_parameters.for_export
-    scratch = ShapedArray((call.plan(pieces, exporting).scratch_bytes,), np.dtype(np.uint8))
-    inputs, outputs = call.inputs(pieces), call.outputs(pieces)
-    results = [x.update(shape=(pieces.count, *x.shape)) for x in (*outputs.values(), scratch)]
-    attributes = call.options() | {
-        "buffers": ",".join([*inputs, *outputs]),
-        "forced_kernels": ",".join(call.signature.forced_kernels),
-    }
+def lower_custom_call(
+    call: CustomCall, pieces: Pieces, ctx: mlir.LoweringRuleContext, *args: Any
+) -> list[Any]:
+    """Lowers to a custom call of one step."""
+    step = call.step(pieces)
+    program, scratch = assemble([step], list(step.inputs), list(step.outputs), is_export(ctx))
+    results = [x.update(shape=(pieces.count, *x.shape)) for x in call.outputs(pieces).values()]
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
-        *found, _ = _custom_call_p.bind(
+        *found, _ = custom_call_p.bind(
             *call.cut(pieces, arrays),
             handler=call.handler,
-            attributes=tuple(attributes.items()),
-            results=tuple(results),
+            program=program,
+            results=(*results, scratch_type(scratch, pieces.count)),
         )
         return call.join(pieces, found)
 
     return lower_function(run, ctx, *args)
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def scratch_type(size: int, pieces: int = 1) -> ShapedArray:
+    """That of a custom call's last result."""
+    return ShapedArray((pieces, size), np.dtype(np.uint8))
 
 
 def _sharding_rule(operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> Any:
@@ -105,22 +112,20 @@ def _sharding_rule(operands: Sequence[ShapedArray], results: Sequence[ShapedArra
 
 
 def _emit_custom_call(
-    ctx: mlir.LoweringRuleContext, *args: Any, handler: str, attributes: Any, results: Any
+    ctx: mlir.LoweringRuleContext, *args: Any, handler: str, program: str, results: Any
 ) -> Any:
     partitioning = None
-    if results[0].shape[0] != 1:
+    if results[-1].shape[0] != 1:
         partitioning = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
             "sdy.sharding_rule": _sharding_rule(_operand_types(ctx), results),
         }
-    wire_types: dict[type, Any] = {bool: np.int64, int: np.int64, float: np.float64, str: str}
-    wired = {name: wire_types[type(value)](value) for name, value in attributes}
     emit = jax.ffi.ffi_lowering(_extension.target(handler), extra_attributes=partitioning)
-    return emit(ctx, *args, **wired)
+    return emit(ctx, *args, program=program)
 
 
 # Bound only while lowering, so that the reshapes around it can be written in jax.numpy.
-_custom_call_p = Primitive("jax_fused_bert_custom_call")
-_custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(lambda *_, results, **__: results)
-mlir.register_lowering(_custom_call_p, _emit_custom_call)
+custom_call_p = Primitive("jax_fused_bert_custom_call")
+custom_call_p.multiple_results = True
+custom_call_p.def_abstract_eval(lambda *_, results, **__: results)
+mlir.register_lowering(custom_call_p, _emit_custom_call)

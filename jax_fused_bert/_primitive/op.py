@@ -13,18 +13,19 @@ The plain gradient, a vjp with no direction, may have a handler of its own on CU
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters.xla import apply_primitive
 from jax.typing import DTypeLike
 
-from jax_fused_bert._extension import FallbackWarning, NoKernelError
-from jax_fused_bert._primitive import lowering, padding, reference, typing_rules
+from jax_fused_bert._extension import FallbackWarning
+from jax_fused_bert._primitive import lowering, padding, reference, route, typing_rules
 from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
 from jax_fused_bert._primitive.reference import Arrays
 from jax_fused_bert._primitive.signature import NUMBER, SAVED, Axes, Signature
@@ -78,15 +79,6 @@ class Arguments(NamedTuple):
         return self.directions[:index] + self.directions[index + 1 :]
 
 
-class Site(NamedTuple):
-    """The types of a call's operands and first result, and its part in a gradient."""
-
-    operands: Arrays
-    out: jax.ShapeDtypeStruct
-    saves: bool
-    is_backward: bool
-
-
 class Op:
     """A fused op: its custom call on CUDA, and its reference everywhere else.
 
@@ -97,8 +89,9 @@ class Op:
       backward: `backward(operands, cotangents, **options)`, for a reference with no reverse mode.
       backward_handler: Whether the extension has the handler `<name>_backward`.
       summed: The operands, besides parameters, whose gradients that handler sums over groups.
-      for_xla: `for_xla(site, **options)` gives None, or if the reference is faster on CUDA too,
-        further options for it. It must then give what the op saves.
+      xla: Where XLA is faster than the handler on CUDA. Its function must give what the op saves.
+      activations: The operands that the kernels read only once the previous kernel has ended.
+        They may read the others sooner, so no step of the same custom call may write those.
     """
 
     def __init__(
@@ -109,9 +102,10 @@ class Op:
         *,
         backward_handler: bool = False,
         summed: Collection[str] = (),
-        for_xla: Callable[..., dict[str, Any] | None] | None = None,
+        xla: route.XlaRule | None = None,
+        activations: Collection[str] = (),
     ):
-        self._for_xla = for_xla
+        self.xla, self.activations = xla, activations
         self.name, self.reference, self.backward, self.summed = name, reference, backward, summed
         self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
         for primitive in [self.forward_p, self.vjp_p][: 1 + backward_handler]:
@@ -179,7 +173,7 @@ class Op:
     def _define(self, suffix: str) -> Primitive:
         primitive = Primitive(f"fused_{self.name}{suffix}")
         primitive.multiple_results = True
-        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_impl(functools.partial(apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
@@ -305,9 +299,15 @@ class Op:
         ]
 
     def lower_reference(
-        self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
+        self,
+        ctx: mlir.LoweringRuleContext,
+        *values: Any,
+        signature: Signature,
+        of: Derivative,
+        xla: reference.Reference | None = None,
     ) -> list[Any]:
         """The lowering rule on every platform but CUDA, and of derivatives with no handler."""
+        definition = xla or self.reference
 
         def evaluate(*flat: jax.Array) -> list[jax.Array]:
             args = Arguments.unflatten(flat, signature, of)
@@ -315,54 +315,33 @@ class Op:
                 return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
             if of.wrt:
                 function = reference.pullback(
-                    signature, self.reference, self.backward, args.cotangents, of.wrt
+                    signature, definition, self.backward, args.cotangents, of.wrt
                 )
             else:
-                function = reference.forward(signature, self.reference)
+                function = reference.forward(signature, definition)
             outputs = functools.reduce(reference.along, args.directions, function)(args.operands)
             return [outputs[name] for name in of.wrt or signature.results]
 
         return lowering.lower_function(evaluate, ctx, *values)
 
-    def xla_signature(
-        self, avals: Sequence[Any], signature: Signature, of: Derivative
-    ) -> Signature | None:
-        """What the reference runs with, if that is faster here than the handler."""
-        if self._for_xla is None or signature.forced_kernels or of.directions:
-            return None
+    def custom_call(self, avals: Sequence[Any], signature: Signature, of: Derivative) -> CustomCall:
+        """The handler's call for one of the primitives in `OPS`."""
         operands = Arguments.unflatten(avals, signature, of).operands
-        (_, axes, dtype), *_ = signature.result_items
-        out = jax.ShapeDtypeStruct(signature.full_shape(axes, operands), dtype)
-        saves = any(name in signature.results for name, *_ in signature.saved_items)
-        options = self._for_xla(Site(operands, out, saves, bool(of.wrt)), **signature.options)
-        if options is None:
-            return None
-        return signature._replace(option_items=(*signature.option_items, *options.items()))
-
-    def custom_call(
-        self, avals: Sequence[Any], signature: Signature, of: Derivative
-    ) -> CustomCall | None:
-        """The handler's call for one of the primitives in `OPS`, unless it is not one to run."""
-        operands = Arguments.unflatten(avals, signature, of).operands
-        shapes = [next(iter(signature.result_shapes(operands).values()))]
-        if of.wrt:
-            shapes += [operands[name].shape for name in signature.without_saved().operands]
-        if of.directions or not signature.use_kernels or any(0 in shape for shape in shapes):
-            return None
-        if of.wrt:
-            return BackwardCall(self.name, signature, operands, of.cotangents, of.wrt, self.summed)
-        return CustomCall(self.name, signature, operands)
+        if not of.wrt:
+            return CustomCall(self.name, signature, operands)
+        return BackwardCall(
+            self.name, signature, operands, of.cotangents, of.wrt, self.summed, bool(of.directions)
+        )
 
     def lower_kernel(
         self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
     ) -> list[Any]:
         """The lowering rule on CUDA of the primitives in `OPS`."""
-        if faster := self.xla_signature(ctx.avals_in, signature, of):
-            signature = faster
-        elif call := self.custom_call(ctx.avals_in, signature, of):
-            try:
-                return lowering.lower_custom_call(call, ctx, *values)
-            except NoKernelError as error:
-                message = f"{call.handler} runs its jax.numpy reference on the GPU: {error}."
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-        return self.lower_reference(ctx, *values, signature=signature, of=of)
+        call = self.custom_call(ctx.avals_in, signature, of)
+        chosen = route.choose(call, self.xla, "cuda", lowering.choose_cuts(ctx, call))
+        if chosen.pieces is not None:
+            return lowering.lower_custom_call(call, chosen.pieces, ctx, *values)
+        if chosen.is_fallback:
+            message = f"{call.handler} runs its jax.numpy reference on the GPU: {chosen.reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        return self.lower_reference(ctx, *values, signature=signature, of=of, xla=chosen.function)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax_fused_bert.bert.families import FAMILIES, HEADS, Family
 from jax_fused_bert.bert.other_fields import OtherFields
+from jax_fused_bert.bert.spec import LayerSpec
 from jax_fused_bert.ops import checks
 
 # The values of hidden_act, and what `linear` calls them.
@@ -135,6 +136,23 @@ class BertConfig:
         """The most tokens that a sequence has positions for."""
         unused = self.pad_token_id + 1 if self.family.counts_positions else 0
         return self.max_position_embeddings - unused
+
+    @property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        """The description of each layer."""
+        hidden = self.hidden_dropout_prob
+        after_attention = hidden * self.family.drops_attention_output
+        spec = LayerSpec(
+            width=self.hidden_size,
+            heads=self.num_attention_heads,
+            key_heads=self.num_attention_heads,
+            head_size=self.hidden_size // self.num_attention_heads,
+            inner=self.intermediate_size,
+            activation=self.activation,
+            epsilon=self.layer_norm_eps,
+            dropout_rates=(self.attention_probs_dropout_prob, after_attention, hidden),
+        )
+        return (spec,) * self.num_hidden_layers
 
     @property
     def activation(self) -> str:

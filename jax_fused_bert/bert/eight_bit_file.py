@@ -4,7 +4,7 @@ Version 1: config.json has `"jax_fused_bert": {"format_version": 1, "quantizatio
 "fp8". The tensors are in a file that transformers does not look for, since it would take them for
 floats. Those that are not quantised have their usual names. Each of the layers' four weights is
 `<field>.values`, the bytes of `[layers, out, in]`, and `<field>.scale`, float32 `[layers, out]`, as
-`Layers.quantize` makes them. A change to that method or to its rotation needs a new version here.
+`Recipe.quantize` makes them. A change to a recipe or to the Hadamard transform needs a new version here.
 """
 
 import dataclasses
@@ -16,10 +16,11 @@ import numpy as np
 
 from jax_fused_bert.bert import config_file, parameters
 from jax_fused_bert.bert.config import BertConfig
+from jax_fused_bert.bert.parameters import WEIGHTS, Layers
+from jax_fused_bert.bert.recipe import RECIPES
 from jax_fused_bert.bert.tensors import Tensors
 from jax_fused_bert.ops import checks
-from jax_fused_bert.ops.layers import WEIGHTS, Layers
-from jax_fused_bert.quantization import FP8, INT8, Quantized
+from jax_fused_bert.ops.quantization import FP8, INT8, Quantized
 
 NAME = "model.8bit.safetensors"
 TENSORS = [f"{field}.{part}" for field in WEIGHTS for part in ("values", "scale")]
@@ -64,7 +65,7 @@ def read(
     floats = Layers._make(
         jax.ShapeDtypeStruct(shapes[name], float_dtype) for name in Layers._fields
     )
-    expected = jax.eval_shape(lambda layers: layers.quantize(dtype), floats)
+    expected = jax.eval_shape(RECIPES[dtype].quantize, floats)
     weights = {}
     for field in WEIGHTS:
         like = getattr(expected, field)

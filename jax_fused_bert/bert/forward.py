@@ -1,33 +1,32 @@
 """What a model computes: an embedding, the layers and a head, always on packed tokens."""
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jax_fused_bert import packing
+from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import heads
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS
+from jax_fused_bert.bert.layer import Stream, layer
+from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS, WEIGHTS, Layers, Model
+from jax_fused_bert.bert.recipe import FLOATS, Format, Recipe
+from jax_fused_bert.ops import packing
+from jax_fused_bert.ops.dropout import split_keys
 from jax_fused_bert.ops.embedding import embed
-from jax_fused_bert.ops.encoder import encoder
-from jax_fused_bert.ops.encoder_layer import Stream, stream_form
-
-if TYPE_CHECKING:
-    from jax_fused_bert.bert.model import Bert
+from jax_fused_bert.ops.numerics import widen
+from jax_fused_bert.ops.output import Output
 
 Outputs = tuple[jax.Array, jax.Array | None]
 
 
 @functools.partial(jax.jit, static_argnames=("max_seqlen", "remat"))
 def packed(
-    model: Bert,
+    model: Model,
     ids: Ids,
     cu_seqlens: jax.Array,
     key: jax.Array | None,
@@ -39,10 +38,9 @@ def packed(
     key, head_key = _split(key)
     if ids.position_ids is None:
         ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
-    # No layer reads a spare row, but its NaN would reach the gradient of the embeddings' norm.
     real = packing.is_real(cu_seqlens, tokens)
-    ids = jax.tree.map(lambda x: jnp.where(real, x, 0), ids)
-    states = _encode(model, ids, cu_seqlens, key, max_seqlen=max_seqlen, remat=remat)
+    states = _encode(model, ids, cu_seqlens, key, remat, max_seqlen=max_seqlen)
+    states = packing.zero_unless(real, states)
     if model.config.head != "sequence_classification":
         return states, heads.per_token(model, states, real, head_key)
     begins = cu_seqlens[..., :-1]
@@ -52,7 +50,7 @@ def packed(
 
 @functools.partial(jax.jit, static_argnames="remat")
 def padded(
-    model: Bert, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+    model: Model, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
 ) -> Outputs:
     """The states and the logits of `[batch, length]`."""
     key, head_key = _split(key)
@@ -76,14 +74,14 @@ def _split(key: jax.Array | None) -> tuple[Any, ...]:
     return (None, None) if key is None else tuple(jax.random.split(key))
 
 
-def _padded_positions(model: Bert, words: jax.Array, columns: jax.Array) -> jax.Array:
+def _padded_positions(model: Model, words: jax.Array, columns: jax.Array) -> jax.Array:
     if not model.config.family.counts_positions:
         return columns
     counted = words != (pad := model.config.pad_token_id)
     return pad + jnp.where(counted, jnp.cumsum(counted, -1, dtype=jnp.int32), 0)
 
 
-def _packed_positions(model: Bert, words: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
+def _packed_positions(model: Model, words: jax.Array, cu_seqlens: jax.Array) -> jax.Array:
     tokens, pad = words.shape[-1], model.config.pad_token_id
     positions = packing.positions(cu_seqlens, tokens)
     if not model.config.family.counts_positions:
@@ -93,14 +91,14 @@ def _packed_positions(model: Bert, words: jax.Array, cu_seqlens: jax.Array) -> j
 
 
 def _encode_padded(
-    model: Bert, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+    model: Model, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
 ) -> jax.Array:
     like = ids.input_ids
     batch, length = like.shape
     pieces = _pieces(like)
     rows, width = batch // pieces, model.config.hidden_size
 
-    options = {"remat": remat, "zero_spare_rows": False, "length_limit": length * (pieces > 1)}
+    limit = length if pieces > 1 else None
 
     # Where there is one piece, a reshape would otherwise take the rows for what is sharded.
     sharding = jax.typeof(like).sharding
@@ -120,7 +118,9 @@ def _encode_padded(
             ids, cu_seqlens, hint = jax.tree.map(plan.pack, ids), plan.cu_seqlens, None
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
-        states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=hint, **options)
+        states = _encode(
+            model, ids, cu_seqlens, own_key, remat, max_seqlen=hint, length_limit=limit
+        )
         return states.reshape(rows, length, width) if mask is None else plan.unpack(states)
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
@@ -138,33 +138,44 @@ def _pieces(input_ids: jax.Array) -> int:
     return stated * math.gcd(input_ids.shape[0] // stated, automatic) if automatic > 1 else stated
 
 
+@fuse
 def _encode(
-    model: Bert,
+    model: Model,
     ids: Ids,
     cu_seqlens: jax.Array,
     key: jax.Array | None,
-    **options: Any,
+    remat: bool,
+    **lengths: int | None,
 ) -> jax.Array:
-    """The encoder on packed ids that have positions, and are in range on spare rows too."""
-    config, table = model.config, model.embeddings.relative_table
+    """The encoder on packed ids that have positions. Spare rows are unspecified."""
+    specs, table = model.config.layer_specs, model.embeddings.relative_table
+    if isinstance(model.layers, list):
+        layers = [_rounded(own, model.dtype) for own in model.layers]
+    else:
+        layers = _rounded(model.layers, model.dtype).unstack()
+    between = Recipe.of(layers[0]).qkv
     key, layers_key = _split(key)
-    hidden = config.hidden_dropout_prob
-    after_attention = hidden * config.family.drops_attention_output
-    return encoder(
-        _embed(model, ids, key, token_count=cu_seqlens[..., -1]),
-        cu_seqlens,
-        model.layers,
-        relative_bias=None if table is None else table[_relative_buckets()].T,
-        dropout_rates=(config.attention_probs_dropout_prob, after_attention, hidden),
-        dropout_key=layers_key,
-        heads=config.num_attention_heads,
-        activation=config.activation,
-        epsilon=config.layer_norm_eps,
-        **options,
-    )
+    keys = [None] * len(specs) if key is None else split_keys(layers_key, (len(specs), 3))
+    # Widened, so that the layers' gradients of it are summed in float32.
+    bias = None if table is None else widen(table)[_relative_buckets()].T
+
+    stream = _embed(model, ids, key, cu_seqlens[..., -1], between)
+    for index, (spec, own) in enumerate(zip(specs, layers, strict=True)):
+        result = between if index + 1 < len(specs) else Format()
+        run = functools.partial(layer, spec=spec, result=result, **lengths)
+        stream = (jax.checkpoint(run) if remat else run)(stream, own, cu_seqlens, bias, keys[index])
+    return cast(jax.Array, stream.x)
 
 
-def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array) -> Stream:
+def _rounded(layers: Layers, dtype: np.dtype) -> Layers:
+    if Recipe.of(layers) is not FLOATS:
+        return layers
+    return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
+
+
+def _embed(
+    model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array, to: Format
+) -> Stream:
     p, (words, positions, types) = model.embeddings, ids
     assert positions is not None
     tables, indices = [p.word_table, p.position_table], [words, positions]
@@ -172,14 +183,14 @@ def _embed(model: Bert, ids: Ids, key: jax.Array | None, token_count: jax.Array)
         tables.append(p.type_table)
         # Zeros that come from the positions share their fusion. A constant needs its own kernel.
         indices.append(jnp.minimum(positions, 0) if types is None else types)
-    first = model.layers[0] if isinstance(model.layers, list) else model.layers
+    scale = None if to.scale is None else jnp.float32(to.scale)
     result = embed(
         tables,
         indices,
         p.gamma,
         p.beta,
         model.config.layer_norm_eps,
-        stream_form(first.qkv_weight, model.dtype),
+        Output(model.dtype, to.dtype, scale, to.hadamard, keep_floats=to.dtype is not None),
         dropout_rate=0 if key is None else model.config.hidden_dropout_prob,
         dropout_key=key,
         token_count=token_count,

@@ -1,24 +1,18 @@
 """Turns hidden states into logits."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 
-from jax_fused_bert import packing
+from jax_fused_bert.bert.parameters import Model
+from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.dropout import dropout
-from jax_fused_bert.ops.gemm import linear
 from jax_fused_bert.ops.numerics import allows_tf32, contract
+from jax_fused_bert.ops.products import linear
 from jax_fused_bert.ops.unpack import unpack_rows
-
-if TYPE_CHECKING:
-    from jax_fused_bert.bert.model import Bert
 
 
 def per_sequence(
-    model: Bert, states: jax.Array, first: jax.Array, key: jax.Array | None
+    model: Model, states: jax.Array, first: jax.Array, key: jax.Array | None
 ) -> jax.Array:
     """The logits of the rows `first` of `[..., tokens, width]`, and zeros for rows past its end."""
     exists = first < states.shape[-2]
@@ -27,13 +21,13 @@ def per_sequence(
 
 
 def per_token(
-    model: Bert, states: jax.Array, real: jax.Array, key: jax.Array | None
+    model: Model, states: jax.Array, real: jax.Array, key: jax.Array | None
 ) -> jax.Array | None:
     """The logits of every real row, if the model has a head."""
     return None if model.head is None else packing.zero_unless(real, _logits(model, states, key))
 
 
-def _logits(model: Bert, x: jax.Array, key: jax.Array | None) -> jax.Array:
+def _logits(model: Model, x: jax.Array, key: jax.Array | None) -> jax.Array:
     config, p = model.config, model.head
     assert p is not None and config.head is not None
     layout = config.family.heads[config.head]

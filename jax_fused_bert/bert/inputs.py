@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert import packing
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, packing
 
 
 class Ids(NamedTuple):

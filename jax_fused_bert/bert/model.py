@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert import quantization
 from jax_fused_bert.bert import checkpoint, forward, inputs, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.parameters import Embeddings, Head
-from jax_fused_bert.ops import checks
+from jax_fused_bert.bert.parameters import Embeddings, Head, Layers
+from jax_fused_bert.bert.recipe import RECIPES
+from jax_fused_bert.ops import checks, quantization
 from jax_fused_bert.ops.dropout import checked_key
-from jax_fused_bert.ops.layers import Layers
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 
 class BertOutput(NamedTuple):
@@ -144,7 +143,7 @@ class Bert:
             raise ValueError(
                 f"{op}: the model is already in {weight.dtype}. Quantize the original instead."
             )
-        return dataclasses.replace(self, layers=self.layers.quantize(dtype))
+        return dataclasses.replace(self, layers=RECIPES[dtype].quantize(self.layers))
 
     def __call__(
         self,

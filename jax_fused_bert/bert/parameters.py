@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.ops.layers import AXES, Layers
+from jax_fused_bert.ops.quantization import Quantized
 
 RELATIVE_BUCKETS = 32
 # Three times as many as XLM-R XXL has.
@@ -27,6 +27,35 @@ class Embeddings(NamedTuple):
     relative_table: jax.Array | None
 
 
+class Layers(NamedTuple):
+    """The parameters of all layers, stacked: few arrays make a jitted call cheap to dispatch.
+
+    `LayerSpec.shapes` has their shapes after the axis of the layers. The columns of `qkv_weight`
+    are in the order `[3, heads, head_size]`.
+    """
+
+    qkv_weight: jax.Array | Quantized
+    qkv_bias: jax.Array
+    out_weight: jax.Array | Quantized
+    out_bias: jax.Array
+    attention_gamma: jax.Array
+    attention_beta: jax.Array
+    up_weight: jax.Array | Quantized
+    up_bias: jax.Array
+    down_weight: jax.Array | Quantized
+    down_bias: jax.Array
+    output_gamma: jax.Array
+    output_beta: jax.Array
+
+    def unstack(self) -> list["Layers"]:
+        """Those of each layer. XLA copies them, unless they go to the kernels of a fused function."""
+        stacks, tree = jax.tree.flatten(self)
+        return [tree.unflatten(own) for own in zip(*map(jnp.unstack, stacks), strict=True)]
+
+
+WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))
+
+
 class Head(NamedTuple):
     """A dense layer and a norm, where the head has them, and the layer that gives the logits.
 
@@ -41,18 +70,32 @@ class Head(NamedTuple):
     logits_bias: jax.Array
 
 
+class Model(Protocol):
+    """What the forward pass needs of a `Bert`."""
+
+    @property
+    def embeddings(self) -> Embeddings: ...
+    @property
+    def layers(self) -> Layers | list[Layers]: ...
+    @property
+    def head(self) -> Head | None: ...
+    @property
+    def config(self) -> BertConfig: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
     """The shape of each field of `Embeddings`, `Layers` and `Head` that the model has."""
     depth, width = config.num_hidden_layers, config.hidden_size
-    sizes = {"width": width, "attended": width, "qkv_width": 3 * width}
-    sizes["inner"] = config.intermediate_size
+    layer = config.layer_specs[0].shapes
     found = {
         "word_table": (config.vocab_size, width),
         "position_table": (config.max_position_embeddings, width),
         **({"type_table": (config.type_vocab_size, width)} if config.type_vocab_size else {}),
         "gamma": (width,),
         "beta": (width,),
-        **{name: (depth, *(sizes[axis] for axis in axes)) for name, axes in AXES.items()},
+        **{name: (depth, *layer[name]) for name in Layers._fields if name in layer},
     }
     if config.family.relative_bias:
         found["relative_table"] = RELATIVE_BUCKETS, config.num_attention_heads

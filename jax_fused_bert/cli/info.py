@@ -31,11 +31,15 @@ def run(_: argparse.Namespace) -> None:
         )
     for dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
         print(f"\nIn {np.dtype(dtype)}, on 32 sequences of 128 tokens at BERT-base's sizes:")
-        for op, kernels, cause in dict.fromkeys(
-            registry.choices(functools.partial(_every_op, dtype))
-        ):
-            names = ", ".join(dict.fromkeys(kernels))
-            print(f"  {op}: {names or f'the jax.numpy reference, since {cause}'}")
+        routes = registry.routes(functools.partial(_every_op, dtype))
+        for line in dict.fromkeys(f"  {op}: {_describe(route)}" for op, route in routes):
+            print(line)
+
+
+def _describe(route: registry.Route) -> str:
+    if route.kind == "kernel":
+        return ", ".join(dict.fromkeys(route.kernels))
+    return f"{'XLA' if route.kind == 'xla' else 'the jax.numpy reference'}, since {route.reason}"
 
 
 def _every_op(dtype: DTypeLike) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from jax_fused_bert._primitive import NUMBER, Arrays, numbering
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.output import Output
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 # Seven rounds are the fewest that pass BigCrush (Salmon et al., "Parallel random numbers", 2011).
 _ROUNDS = 7
@@ -132,14 +132,10 @@ def _seed(key: jax.Array) -> jax.Array:
     return jnp.stack(seed)
 
 
-def split_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """`[*shape, 2]` of independent seeds, each of which `seed_key` turns into a key."""
-    return jnp.stack(philox((numbering(shape), 0, 0, 0), tuple(_seed(key)))[:2], -1)
-
-
-def seed_key(seed: jax.Array) -> jax.Array:
-    """The key whose masks are those of a seed."""
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+def split_keys(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Independent keys, whose data are the seeds of their masks whatever kind `key` is."""
+    seeds = jnp.stack(philox((numbering(shape), 0, 0, 0), tuple(_seed(key)))[:2], -1)
+    return jax.random.wrap_key_data(seeds, impl="threefry2x32")
 
 
 class Dropout(NamedTuple):
@@ -177,9 +173,8 @@ class Dropout(NamedTuple):
     def is_on(self) -> bool:
         return self.seed is not None or self.mask is not None
 
-    @property
-    def operands(self) -> inputs.Operands:
-        return {"dropout_seed": (self.seed, "2"), "dropout_mask": (self.mask, "... width")}
+    def operands(self, rows: str = "...") -> inputs.Operands:
+        return {"dropout_seed": (self.seed, "2"), "dropout_mask": (self.mask, f"{rows} width")}
 
     def options(self, numbered: str) -> dict[str, Any]:
         """What the op and its reference take. `numbered` is the axes that tell masks apart."""

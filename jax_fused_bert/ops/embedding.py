@@ -49,9 +49,12 @@ def _reference(
     dropout_rate: float = 0,
     **output: Any,
 ) -> Arrays:
-    rows = [_look_up(operands[f"tables[{i}]"], operands[f"ids[{i}]"]) for i in range(tables)]
+    ids = (inputs.counted(operands, operands[f"ids[{i}]"]) for i in range(tables))
+    rows = [_look_up(operands[f"tables[{i}]"], own) for i, own in enumerate(ids)]
     y = normalize(_COMBINERS[combine](rows), operands["gamma"], operands["beta"], epsilon)
-    return finish(drop_rows(y, operands, dropout_rate), operands, **output)
+    return finish(
+        inputs.counted(operands, drop_rows(y, operands, dropout_rate)), operands, **output
+    )
 
 
 _embedding = Op("embedding_layer_norm", _reference, backward_handler=True)
@@ -68,17 +71,12 @@ def embed(
     combine: str = "add",
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
-    token_count: jax.Array | None = None,
+    token_count: ArrayLike | None = None,
 ) -> Any:
-    """`embedding_layer_norm`, which may stop after `token_count` tokens.
-
-    `token_count` is int32, `[...]` for ids of `[..., tokens]`. Later rows of the result are
-    unspecified, so it suits only a consumer that ignores them, as `encoder_layer` does.
-    """
+    """`embedding_layer_norm`, whose result may stand for floats of another dtype than the tables."""
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
-    tokens = "..." if token_count is None else "* tokens"
-    operands: inputs.Operands = {}
+    tokens, operands = inputs.rows(op, token_count, jnp.shape(ids[0]))
     for i, (given, index) in enumerate(zip(tables, ids, strict=True)):
         table = inputs.matching(op, f"tables[{i}]", given, "tables[0]", first)
         if table.ndim != 2 or table.shape[0] == 0:
@@ -90,10 +88,9 @@ def embed(
         operands[f"ids[{i}]"] = checks.indices(op, f"ids[{i}]", index, table.shape[0]), tokens
     operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
     operands["beta"] = checks.floating(op, "beta", beta), "width"
-    operands["token_count"] = token_count, "*"
     dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
     results = _embedding(
-        operands | output.operands | dropout.operands,
+        operands | output.operands | dropout.operands(),
         output.results(f"{tokens} width"),
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
@@ -112,6 +109,7 @@ def embedding_layer_norm(
     *,
     epsilon: float = 1e-12,
     combine: str = "add",
+    token_count: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
@@ -130,7 +128,7 @@ def embedding_layer_norm(
       epsilon: Added to the variance.
       combine: How the tables' rows combine: "add", "add_gelu" for the exact GELU of their sum, or
         "multiply".
-      dropout_rate: As in `layer_norm`, as is `dropout_key`.
+      token_count: As in `layer_norm`, as are `dropout_rate` and `dropout_key`.
       out_dtype: The result's dtype; that of the tables by default. With int8 or float8_e4m3fn the
         result is `Quantized`.
       out_scale: As in `layer_norm`, as are `rotate` and `return_unquantized`.
@@ -165,4 +163,5 @@ def embedding_layer_norm(
         combine=combine,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
+        token_count=token_count,
     )

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert import quantization
 from jax_fused_bert._primitive import Arrays
-from jax_fused_bert.ops import checks
+from jax_fused_bert.ops import checks, quantization
 from jax_fused_bert.ops.numerics import widen
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 Input = jax.Array | Quantized
 Operands = dict[str, tuple[Any, str]]
@@ -94,3 +93,20 @@ def real(operands: Arrays, name: str) -> jax.Array:
     if (scale := operands.get(f"{name}_scale")) is None:
         return widen(operands[name])
     return quantization.decode(operands[name], scale)
+
+
+def rows(op: str, token_count: Any, shape: tuple[int, ...]) -> tuple[str, Operands]:
+    """The axes of an op's rows, which have this shape, and the operand that counts the real ones."""
+    if token_count is None:
+        return "...", {}
+    if shape and isinstance(shape[-1], int):
+        token_count = checks.indices(op, "token_count", token_count, shape[-1] + 1)
+    return "* tokens", {"token_count": (checks.integers(op, "token_count", token_count), "*")}
+
+
+def counted(operands: Arrays, x: jax.Array) -> jax.Array:
+    """In a reference, `[tokens, ...]` with zeros past the token count, if there is one."""
+    if "token_count" not in operands:
+        return x
+    is_real = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) < operands["token_count"]
+    return jnp.where(is_real, x, 0)

@@ -6,11 +6,11 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays, Op
-from jax_fused_bert.interleaving import SLAB, deinterleave, interleave
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.dropout import Dropout, drop_rows
+from jax_fused_bert.ops.interleaving import SLAB, deinterleave, interleave
 from jax_fused_bert.ops.output import Output, finish
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 
 def normalize(z: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: float) -> jax.Array:
@@ -35,7 +35,7 @@ def _reference(
     **output: Any,
 ) -> Arrays:
     def rows(name: str) -> jax.Array:
-        real = inputs.real(operands, name)
+        real = inputs.counted(operands, inputs.real(operands, name))
         return deinterleave(real) if interleaved else real
 
     z = rows("x")
@@ -48,10 +48,16 @@ def _reference(
     y = normalize(z, operands["gamma"], operands["beta"], epsilon)
     if dropout_at == "output":
         y = drop_rows(y, operands, dropout_rate)
+    y, z = inputs.counted(operands, y), inputs.counted(operands, z)
     return finish(interleave(y) if interleaved else y, operands, **output) | {"sum": z}
 
 
-_layer_norm = Op("layer_norm", _reference, backward_handler=True)
+_layer_norm = Op(
+    "layer_norm",
+    _reference,
+    backward_handler=True,
+    activations=["x", "x_scale", "residual", "residual_scale"],
+)
 
 
 def layer_norm(
@@ -62,6 +68,7 @@ def layer_norm(
     bias: ArrayLike | None = None,
     residual: ArrayLike | Quantized | None = None,
     epsilon: float = 1e-12,
+    token_count: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     dropout_mask: ArrayLike | None = None,
@@ -83,6 +90,9 @@ def layer_norm(
       bias: `[width]`.
       residual: `[..., width]`, in the dtype of `x`.
       epsilon: Added to the variance.
+      token_count: How many rows of `[..., tokens, width]` are real: integers, `[...]`, which may be
+        traced. Later rows are not computed. They may hold anything, are unspecified in the
+        results, and get zeros as their gradient.
       dropout_rate: The share of elements to zero. The others are divided by `1 - dropout_rate`.
       dropout_key: The PRNG key that the mask is drawn from.
       dropout_mask: In place of a key: booleans, `[..., width]`, true where an element is kept.
@@ -117,16 +127,16 @@ def layer_norm(
     gamma = checks.floating(op, "gamma", gamma)
     interleaved = layout == "interleaved"
     if interleaved:
-        _check_interleaved(terms["x"], gamma, output, return_sum)
-    axes = f"* slabs tokens {SLAB}" if interleaved else "... width"
-    operands: inputs.Operands = {}
+        _check_interleaved(terms["x"], gamma, output, return_sum or token_count is not None)
+    rows, operands = inputs.rows(op, token_count, terms["x"].shape[:-1])
+    axes = f"* slabs tokens {SLAB}" if interleaved else f"{rows} width"
     for name, term in terms.items():
         if interleaved:
             operands |= inputs.by_group(op, name, term, axes)
         else:
             operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
     sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
-    options = output.options | dropout.options("...")
+    options = output.options | dropout.options(rows)
     if dropout.is_on:
         options["dropout_at"] = dropout_at
     results = _layer_norm(
@@ -136,7 +146,7 @@ def layer_norm(
             "beta": (checks.floating(op, "beta", beta), "width"),
             "bias": (checks.optional_floating(op, "bias", bias), "width"),
             **output.operands,
-            **dropout.operands,
+            **dropout.operands(rows),
         },
         output.results(axes) | {"sum": (sum_dtype, axes)},
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
@@ -149,11 +159,13 @@ def layer_norm(
     return output.wrap(results, *extras)
 
 
-def _check_interleaved(x: inputs.Input, gamma: jax.Array, output: Output, return_sum: bool) -> None:
+def _check_interleaved(x: inputs.Input, gamma: jax.Array, output: Output, has_more: bool) -> None:
     start = f"{_layer_norm.name}: the interleaved layout"
     if not isinstance(x, Quantized) or output.scale is None:
         raise ValueError(f"{start} needs Quantized input and out_scale.")
-    if output.rotate or output.keep_floats or return_sum:
-        raise ValueError(f"{start} does not take rotate, return_unquantized or return_sum.")
+    if output.hadamard or output.keep_floats or has_more:
+        raise ValueError(
+            f"{start} does not take rotate, return_unquantized, return_sum or token_count."
+        )
     if x.ndim >= 3 and gamma.shape != ((width := x.shape[-3] * SLAB),):
         raise ValueError(f"{start} gives x the width {width}, but gamma has shape {gamma.shape}.")

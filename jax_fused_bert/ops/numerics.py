@@ -1,8 +1,19 @@
-"""The arithmetic that all references share: how wide sums are, and how matrices multiply."""
+"""The arithmetic that all references share: activations, wide sums and products."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
 
 # Settings of jax_default_matmul_precision that TF32's 10-bit mantissa satisfies.
 _TF32_SETTINGS = {

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert import quantization
 from jax_fused_bert._primitive import Arrays
-from jax_fused_bert.ops import checks, inputs
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops import checks, inputs, quantization
+from jax_fused_bert.ops.quantization import Quantized
 
 
 class Output(NamedTuple):
@@ -19,14 +18,14 @@ class Output(NamedTuple):
       float_dtype: That of a floating-point result, or what an 8-bit one stands for.
       eight_bits: The dtype of an 8-bit result.
       scale: Its static scale. Without one, the op finds a scale for each row.
-      rotate: Whether its rows are rotated.
+      hadamard: Whether its rows pass through the Hadamard transform.
       keep_floats: Whether the floating-point result is returned beside it.
     """
 
     float_dtype: np.dtype
     eight_bits: np.dtype | None = None
     scale: jax.Array | None = None
-    rotate: bool = False
+    hadamard: bool = False
     keep_floats: bool = False
 
     @classmethod
@@ -69,7 +68,7 @@ class Output(NamedTuple):
         if self.eight_bits is None:
             return {}
         names = {"out_dtype": self.eight_bits.name, "float_dtype": self.float_dtype.name}
-        return names | {"rotate": self.rotate}
+        return names | {"hadamard": self.hadamard}
 
     def results(self, axes: str) -> dict[str, tuple[DTypeLike | None, str]]:
         if self.eight_bits is None:
@@ -85,18 +84,22 @@ class Output(NamedTuple):
         out = results["out"]
         if self.eight_bits is not None:
             scale = results["row_scales"] if self.scale is None else self.scale
-            out = Quantized(out, scale, self.float_dtype, rotated=self.rotate)
+            out = Quantized(out, scale, self.float_dtype, rotated=self.hadamard)
         if self.keep_floats:
             extras = results["unquantized"], *extras
         return (out, *extras) if extras else out
 
 
 def finish(
-    y: jax.Array, operands: Arrays, out_dtype: str = "", rotate: bool = False, float_dtype: str = ""
+    y: jax.Array,
+    operands: Arrays,
+    out_dtype: str = "",
+    hadamard: bool = False,
+    float_dtype: str = "",
 ) -> Arrays:
     """In a reference, the results for the wide values `y`."""
     del float_dtype  # Only what the kernels keep between two passes.
     if not out_dtype:
         return {"out": y}
-    values, scale = quantization.encode(y, np.dtype(out_dtype), operands.get("out_scale"), rotate)
+    values, scale = quantization.encode(y, np.dtype(out_dtype), operands.get("out_scale"), hadamard)
     return {"out": values, "row_scales": scale, "unquantized": y}

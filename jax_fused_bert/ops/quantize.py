@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert._primitive import Arrays, Op, refuse_derivative
+from jax_fused_bert._primitive import Arrays, Op, Reference, Site, refuse_derivative
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.output import Output, finish
-from jax_fused_bert.quantization import Quantized, checked_scale, eight_bit_dtype, encode
+from jax_fused_bert.ops.quantization import Quantized, checked_scale, eight_bit_dtype, encode
 
 # XLA reads rows twice to find their scales. So does the kernel, if they are odd and very long.
 _LEAST_KERNEL_WIDTH, _VECTOR, _MOST_ODD_WIDTH = 64, 8, 1024
@@ -21,13 +21,16 @@ def _reference(operands: Arrays, **output: Any) -> Arrays:
     return finish(operands["x"], operands, **output)
 
 
-_quantize_rows = Op("quantize", _reference)
-
-
-def _suits_kernel(x: jax.Array) -> bool:
+def _xla(site: Site, **_: Any) -> tuple[str, Reference] | None:
+    x = site.operands["x"]
     if not isinstance(width := x.shape[-1], int) or x.dtype.itemsize > 4:
-        return False
-    return width >= _LEAST_KERNEL_WIDTH and (width % _VECTOR == 0 or width <= _MOST_ODD_WIDTH)
+        return "no kernel takes such rows", _reference
+    if width < _LEAST_KERNEL_WIDTH or (width % _VECTOR and width > _MOST_ODD_WIDTH):
+        return "its rows are short, or long and odd", _reference
+    return None
+
+
+_quantize_rows = Op("quantize", _reference, xla=_xla, activations=["x"])
 
 
 def quantize(
@@ -58,8 +61,8 @@ def quantize(
     if not isinstance(axis, int | np.integer | None) or not -x.ndim <= (axis or 0) < x.ndim:
         raise ValueError(f"{op}: axis must be None or an axis of x, of {x.shape}, got {axis!r}.")
     last = -1 if axis is None else int(axis) % x.ndim - x.ndim
-    if scale is None and axis is not None and last == -1 and _suits_kernel(x):
-        output = Output(x.dtype, dtype, rotate=bool(rotate))
+    if scale is None and axis is not None and last == -1:
+        output = Output(x.dtype, dtype, hadamard=bool(rotate))
         rows = "... width"
         return output.wrap(_quantize_rows({"x": (x, rows)}, output.results(rows), **output.options))
     static = None
@@ -76,10 +79,10 @@ def quantize(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _quantize(
-    x: jax.Array, scale: jax.Array | None, dtype: np.dtype, last: int, whole: bool, rotate: bool
+    x: jax.Array, scale: jax.Array | None, dtype: np.dtype, last: int, whole: bool, hadamard: bool
 ) -> tuple[jax.Array, jax.Array]:
     x, scale = _without_derivative((x, scale))
-    return encode(jnp.moveaxis(x, last, -1), dtype, scale, rotate, axis=None if whole else -1)
+    return encode(jnp.moveaxis(x, last, -1), dtype, scale, hadamard, axis=None if whole else -1)
 
 
 # Rounding's own derivative is zero, which would train nothing and say nothing.

@@ -25,7 +25,7 @@ def _backward(operands: Arrays, cotangents: Arrays) -> Arrays:
     return {"packed": unpack_rows(cotangents["out"], inverse)}
 
 
-_unpack = Op("unpack", _reference, _backward)
+_unpack = Op("unpack", _reference, _backward, activations=["packed"])
 
 
 def unpack_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:

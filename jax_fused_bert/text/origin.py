@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_fused_bert.bert import Bert, config_file, parameters
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 from jax_fused_bert.text.settings import SENTENCE_TRANSFORMER
 
 CLASSIFIER = "sequence_classification"

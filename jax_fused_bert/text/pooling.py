@@ -7,9 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_fused_bert import packing
-from jax_fused_bert.ops.gemm import ACTIVATIONS
-from jax_fused_bert.ops.numerics import contract, widen
+from jax_fused_bert.ops import packing
+from jax_fused_bert.ops.numerics import ACTIVATIONS, contract, widen
 
 
 class _Texts(NamedTuple):

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert import Bert
-from jax_fused_bert.ops.encoder import unstack
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 from jax_fused_bert.text import pipeline
 from jax_fused_bert.text.pooling import Pooler
 from jax_fused_bert.text.tokenizer import Tokens
@@ -49,7 +48,7 @@ class Runner:
             model, pooler = jax.device_put((self.model, self._pooler), device)
             if device.platform != "gpu" and not isinstance(model.layers.qkv_weight, Quantized):
                 # Copying each layer's weights at every call would triple the time of a short text.
-                model = dataclasses.replace(model, layers=unstack(model.layers))
+                model = dataclasses.replace(model, layers=model.layers.unstack())
             self._replicas[device] = model, pooler
         return self._replicas[device]
 

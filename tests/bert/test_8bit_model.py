@@ -16,13 +16,15 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
-from jax_fused_bert import _extension, _primitive
-from jax_fused_bert.ops.encoder_layer import Stream, encoder_layer
-from jax_fused_bert.ops.layers import WEIGHTS
+from jax_fused_bert import _extension
+from jax_fused_bert.bert.layer import Stream, layer
+from jax_fused_bert.bert.parameters import WEIGHTS
+from jax_fused_bert.bert.recipe import RECIPES
 from support import harness, models, oracles
 from support.cases.model_8bit import in_8_bits
 from support.eight_bits import both_dtypes, float32_slack, quantized, rounding_complaints
 from support.harness import BF16, F16, F32, FP8, INT8, Call, int32
+from support.layers import STEPS
 from support.models import TINY, relative_errors
 
 # On a token's relative error after two layers, where noise adds up like a random walk. Rounding to
@@ -139,7 +141,7 @@ def test_realistic_widths(dtype, width, name, floats):
 
 @both_dtypes
 def test_a_layer_passes_on_its_result_in_8_bits_too(backend, dtype):
-    layers, (_, cu_seqlens) = in_8_bits(float_model(384), dtype).layers, batch("short")
+    model, (_, cu_seqlens) = in_8_bits(float_model(384), dtype), batch("short")
     tokens = cu_seqlens[-1]
     x = harness.normal(0, (tokens + 15, 384), F16)
     operand = quantized(x, rotate=True)
@@ -147,12 +149,17 @@ def test_a_layer_passes_on_its_result_in_8_bits_too(backend, dtype):
         operand = fb.Quantized(x.astype(FP8), np.array(1, F32), F16)
     x[tokens:] = np.nan
     (operand.values if dtype == FP8 else operand.scale)[tokens:] = np.nan
-    options = {"heads": 12, "activation": "gelu", "epsilon": 1e-12}
-    call = Call(encoder_layer, Stream(operand, x), cu_seqlens, layers, 0, **options)
+
+    @fb.fuse
+    def first_layer(stream, layers, cu_seqlens):
+        options = {"spec": model.config.layer_specs[0], "result": RECIPES[dtype].qkv}
+        return layer(stream, layers.unstack()[0], cu_seqlens, **options)
+
+    call = Call(first_layer, Stream(operand, x), model.layers, cu_seqlens)
     reference, failures = call.on_cpu(), []
     results = on_each_generation(call.on_gpu) if backend.is_gpu else [("reference", reference)]
     for name, (following, out) in results:
-        failures += token_complaints(name, out, reference.x, tokens, NOISE[dtype])
+        failures += token_complaints(name, out[:tokens], reference.residual, tokens, NOISE[dtype])
         assert (following.dtype, following.rotated) == (dtype, dtype == INT8)
         following = jax.tree.map(lambda x: x[:tokens] if x.ndim else x, following)
         answer = oracles.wide(out[:tokens])
@@ -184,17 +191,16 @@ def test_a_bad_traced_id_makes_only_its_own_sequence_nan(dtype, width):
 def test_hopper_needs_no_pass_that_only_quantises(monkeypatch, dtype, width, heads, tokens):
     if not any("sm90" in kernel.name for kernel in fb.list_kernels()):
         pytest.skip("installed without Hopper's kernels")
-    monkeypatch.setattr(_extension, "_gpu", lambda: (90, 132))
+    monkeypatch.setattr(_extension, "gpu", lambda: _extension.Gpu(90, 132))
     sizes = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": 4 * width}
     config = fb.BertConfig(num_hidden_layers=2, **sizes)
     model = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), BF16).quantize(dtype))
     ids, cu_seqlens = np.zeros(tokens, np.int32), np.arange(0, tokens + 1, 128, np.int32)
-    program = jax.make_jaxpr(packed)(model, ids, cu_seqlens).jaxpr
-    (_, embedding), *layers = (choice[:2] for choice in _primitive.planned_kernels(program))
+    embedding, *steps = (x.kernels for _, x in harness.routes(packed, model, ids, cu_seqlens))
     assert len(embedding) == 1
     expected = ["gemm_sm90", "attention_sm90", *["gemm_sm90"] * 3]
-    found = [["_".join(name.split("_")[:2]) for name in names] for _, names in layers]
-    assert found == [expected] * 2, layers
+    found = ["_".join(name.split("_")[:2]) for names in steps for name in names]
+    assert found == expected * 2, steps
 
 
 @pytest.mark.parametrize(("mode", "mean", "worst"), [("int8", 0.999, 0.99), ("fp8", 0.995, 0.98)])
@@ -243,8 +249,8 @@ def test_strict_promotion_and_scales_that_were_cast():
 
     with jax.numpy_dtype_promotion("strict"):
         model = jax.tree.map(cast, jax.tree.map(cast, MODEL).quantize("int8"))
-        lowered = Call(packed, model, IDS[0], int32([0, 6])).lower_for_cuda()
-    assert lowered.as_text().count("@jax_fused_bert_encoder_layer") == TINY.num_hidden_layers
+        handlers, _ = harness.custom_calls(packed, model, IDS[0], int32([0, 6]))
+    assert handlers == ["embedding_layer_norm", *STEPS.split() * TINY.num_hidden_layers]
 
 
 @pytest.mark.any_device

@@ -57,10 +57,10 @@ def test_heads_that_are_padded_for_hopper(varied):
 def test_the_custom_calls_have_the_reference_s_gradients(name):
     case = CASES[name]
     expected, call = oracle(case), case.call(*SINGLE)
-    with stand_in.enabled() as calls:
+    with stand_in.enabled(forced=True) as calls:
         found = call.on_cpu()
     harness.fail_on(complaints("stand-in", found, expected, F32), "The model's gradients:")
-    assert any("saved_states" in buffers for buffers in calls)
+    assert any("d_x_factor" in buffers for buffers in calls)
 
 
 def test_vmap_over_keys_gives_each_its_own_gradient(backend):
@@ -92,7 +92,7 @@ def test_every_kernel_stops_at_the_token_count():
     tables = "attention_backward", "layer_norm_backward", "weight_gradient", "gemm"
     for label, _, found in gradients.on_each_kernel(call, tables, call.on_gpu):
         failures += complaints(label, found, expected, F16)
-    assert "encoder_backward" in fb.kernels_used(call, call.arrays)
+    assert "linear_backward" in fb.kernels_used(call, call.arrays)
     harness.fail_on(failures, "The model's gradients:")
 
 

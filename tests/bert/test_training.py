@@ -158,8 +158,9 @@ def test_sharded_custom_calls_have_the_reference_s_gradient_and_only_sum(axis_ty
         actual, collectives = run_sharded(mesh, *arguments)
     assert relative_errors(flat(actual), flat(expected)) < 1e-5
     assert collectives == {"all-reduce"}
-    rows = [buffers["d_x"] for buffers in calls if "saved_states" in buffers]
-    assert rows == [(1, 1, IDS.size // 4, CONFIG.hidden_size)] * 4
+    rows = [step["d_x"][:3] for step in calls if {"d_x", "token_count"} <= step.keys()]
+    # Each layer has four products and two norms.
+    assert rows == [(1, 1, IDS.size // 4)] * (4 * 6 * CONFIG.num_hidden_layers)
 
 
 def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):
@@ -178,10 +179,12 @@ def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):
 @pytest.mark.parametrize("key", [None, np.uint32([0, 1])], ids=["plain", "dropout"])
 def test_the_cuda_program_has_one_call_each_way_for_all_layers(key):
     model = dataclasses.replace(MODEL, dtype=np.dtype(jnp.bfloat16))
-    handlers, _ = custom_calls(jax.grad(loss), model, key)
-    forward = ["embedding_layer_norm", "encoder", "unpack", "unpack", "linear"]
-    backward = [name + "_backward" * (name != "unpack") for name in reversed(forward)]
-    assert sorted(handlers) == sorted(forward + backward)
+    _, text = custom_calls(jax.grad(loss), model, key)
+    # A call is named after its first step.
+    last = "linear" if key is None else "layer_norm"
+    encoder = ["embedding_layer_norm", f"{last}_backward"]
+    others = [*["unpack"] * 4, "linear", "linear_backward"]
+    assert sorted(re.findall(r"@jax_fused_bert_(\w+)", text)) == sorted(encoder + others)
 
 
 def test_bad_dropout_keys():

@@ -20,7 +20,6 @@ import numpy as np
 import pytest
 
 import jax_fused_bert as fb
-from jax_fused_bert import _primitive
 from support import harness, models, oracles
 from support.cases import (
     attention_8bit,
@@ -222,12 +221,12 @@ def programs(case, call, others=()):
         with fb.force_kernel(*forced.values()):
             traced = jax.jit(call).trace(call.arrays)
         try:
-            plans = list(_primitive.planned_kernels(traced.jaxpr.jaxpr))
+            rows = harness.planned_rows(traced.jaxpr.jaxpr)
         except ValueError as error:
             if "cannot run" in str(error):
                 continue
             raise
-        yield name, [row for _, rows, _ in plans for row in rows], traced
+        yield name, rows, traced
 
 
 def disagreements(case, name, found, expected):

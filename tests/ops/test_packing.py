@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
-from jax_fused_bert import packing
+from jax_fused_bert.ops import packing
 
 # Right padding, left padding, holes, no token at all, and no padding.
 MASK = np.array([[1, 1, 0, 0], [0, 0, 0, 1], [1, 0, 1, 0], [0, 0, 0, 0], [1, 1, 1, 1]], np.int32)

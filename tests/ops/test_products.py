@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import jax_fused_bert as fb
-from jax_fused_bert import _primitive
 from jax_fused_bert.ops import products
 from support import eight_bits, gradients, harness, stand_in
 from support.cases import gemm_8bit, training
@@ -20,8 +19,7 @@ pytestmark = harness.needs_extension
 @pytest.fixture
 def all_are_large(monkeypatch):
     """Spares the oracles the real sizes. What was traced under it must not outlive it."""
-    monkeypatch.setattr(products, "_SIZEABLE", 1)
-    monkeypatch.setattr(products, "_LEAST_COMPOSED_WIDTH", 1)
+    monkeypatch.setattr(products.routes, "_SIZEABLE", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -36,8 +34,10 @@ def routed(backend):
 
 def routes(function, *args):
     """Each op's kernels on an H100, with the tile shapes left out."""
-    plans = _primitive.planned_kernels(jax.make_jaxpr(function)(*args).jaxpr)
-    return [(op, *("_".join(name.split("_")[:2]) for name in rows)) for op, rows, _ in plans]
+    return [
+        (op, *("_".join(name.split("_")[:2]) for name in route.kernels or [route.kind]))
+        for op, route in harness.routes(function, *args)
+    ]
 
 
 def by_one_kernel(op):
@@ -166,7 +166,7 @@ class TestWithTheSameResults:
             "training with remat": (training.CASES["groups"], "linear_backward"),
             "inference": (
                 training.Case(training.SMALL, training.RAGGED, [], dropout=False, varied=()),
-                "encoder_layer",
+                "linear",
             ),
         },
     )

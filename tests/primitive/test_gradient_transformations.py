@@ -123,7 +123,7 @@ def test_grad_of_vmap_under_remat_sums_over_examples(place, op):
 @every_op
 def test_the_pieces_of_a_partitioned_call_on_one_device(place, op):
     args, options, _ = arguments(op, F16)
-    with mock.patch.object(lowering, "_automatic_devices", return_value=4):
+    with mock.patch.object(lowering, "automatic_devices", return_value=4):
         check(place, op, *args, **options)
 
 
@@ -171,7 +171,7 @@ def test_shards_have_one_device_s_masks_and_only_sum(calls, op, axis_types):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_operands_that_groups_share_get_their_sum(calls, call, devices):
     op, args, options = call(normal(0, (4, 3, 64, 8), F32), harness.norm_parameters(8))
-    with mock.patch.object(lowering, "_automatic_devices", return_value=devices):
+    with mock.patch.object(lowering, "automatic_devices", return_value=devices):
         check(harness.REFERENCE, op, *args, **options, **DROPOUT)
     assert "d_out" in calls[-1]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fused_bert as fb
-from jax_fused_bert import _extension, _primitive
+from jax_fused_bert import _extension
 from support import gradients, harness
 from support.harness import DTYPES, F16, FP8, INT8, KERNELS, Call, int32, normal
 
@@ -96,14 +96,9 @@ def training_rows(table, forward_table):
     for name in names_in(table):
         for call in calls:
             with fb.force_kernel(name), contextlib.suppress(ValueError):
-                if any(name in plan for _, plan, _ in planned(call)):
+                if any(name in route.kernels for _, route in harness.routes(call, call.arrays)):
                     yield name
                     break
-
-
-def planned(call):
-    """What `kernels_used` reports on a GPU."""
-    return list(_primitive.planned_kernels(jax.make_jaxpr(call)(call.arrays).jaxpr))
 
 
 @harness.needs_extension
@@ -140,7 +135,7 @@ def test_forcing_reaches_a_function_that_is_already_traced():
     call, name = layer_norm(), names_in("layer_norm")[-1]
     assert name not in call.lower_for_cuda().as_text()
     with fb.force_kernel(name):
-        assert f'forced_kernels = "{name}"' in call.lower_for_cuda().as_text()
+        assert f"force {name}" in call.lower_for_cuda().as_text()
 
 
 @harness.needs_extension

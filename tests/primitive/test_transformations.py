@@ -1,5 +1,6 @@
 """Every op under JAX's transformations, against loops and finite differences of the oracles."""
 
+import collections
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jax_fused_bert as fb
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive import lowering
-from jax_fused_bert.ops import products
-from jax_fused_bert.ops.products import Product
+from jax_fused_bert.ops.products.routes import Product
 from support import harness
 from support.harness import BF16, F16, F32, assert_close, custom_calls, int32
 from support.meshes import AUTO, EXPLICIT, mesh_of, run_sharded
@@ -104,7 +104,7 @@ def test_eager_and_jit(path, subject):
 def test_vmap_over_any_operands(path, subject):
     examples = [path.operands(subject, seed=seed) for seed in range(3)]
     subsets = subject.subsets
-    if path.name != "stand_in" and subject.handler == "encoder_layer":
+    if path.name != "stand_in" and subject is SUBJECTS["fused_layer"]:
         # Its reference is slow to compile, so one operand of each kind must do.
         subsets = [("cu_seqlens",), ("up_weight",), ("output_gamma",), subsets[-1]]
 
@@ -160,12 +160,11 @@ def test_the_pieces_of_a_partitioned_call_on_one_device(path, subject):
     examples = [path.operands(subject, seed=seed) for seed in range(2)]
     program = jax.jit(lambda operands, stacked: (subject(operands), jax.vmap(subject)(stacked)))
     with (
-        mock.patch.object(lowering, "_automatic_devices", return_value=4),
-        mock.patch.object(Product, "suits_xla", return_value=False),
-        mock.patch.object(products, "is_composed", return_value=False),
+        mock.patch.object(lowering, "automatic_devices", return_value=4),
+        mock.patch.object(Product, "why_xla", return_value=""),
     ):
         lowered = program.lower(operands, stack(examples))
-    assert lowered.as_text().count("num_batch_dims") == 2
+    assert lowered.as_text().count("num_batch_dims") == 2 * len(subject.handlers)
     shared, separate = lowered.compile()(operands, stack(examples))
     path.check(subject, shared, lambda op: op(operands))
     path.check(subject, separate, lambda op: stack(map(op, examples)))
@@ -177,9 +176,14 @@ def test_vmap_copies_no_shared_operand(calls, subject):
     stacked = pick(stack([operands] * 3), subject.batched)
     jax.block_until_ready(jax.jit(mapped_over(subject, stacked))(operands | stacked))
     jax.block_until_ready(jax.jit(subject)(operands))
-    mapped, alone = ({name: np.prod(shape) for name, shape in call.items()} for call in calls)
-    growth = sorted(mapped[name] // alone[name] for name in alone)
-    assert growth == [1] * (len(operands) - len(stacked)) + [3] * (len(stacked) + 1)
+    steps = len(subject.handlers)
+    growth = collections.Counter(
+        np.prod(mapped[name]) // np.prod(alone[name])
+        for mapped, alone in zip(calls[:steps], calls[steps:], strict=True)
+        for name in alone
+    )
+    assert growth.keys() <= {1, 3}
+    assert growth[1] == len(operands) - len(stacked)
 
 
 # Derivatives. They run in float64, where finite differences are good to six digits and more.
@@ -385,8 +389,8 @@ def test_each_device_runs_only_its_own_batch(calls, subject, layout):
     assert actual.sharding.is_equivalent_to(NamedSharding(mesh, layout.spec), actual.ndim)
     # Each device has a quarter of the rows and one copy of the weights, as if it were alone.
     jax.block_until_ready(jax.jit(subject)(subject.operands(batch=2)))
-    *shards, alone = calls
-    assert shards == [alone] * 4
+    steps = len(subject.handlers)
+    assert sorted(calls[:-steps], key=str) == sorted(calls[-steps:] * 4, key=str)
 
 
 @pytest.mark.usefixtures("x64", "calls")
@@ -529,7 +533,7 @@ def test_sharded_export_gathers_nothing(calls):
     subject, mesh = SUBJECTS["linear"], mesh_of(AUTO)
     operands = subject.operands(batch=8)
     sharded = place(subject, operands, mesh, P("a"))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(_extension.target(subject.handler))]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(_extension.target("linear"))]
     export = jax.export.export(jax.jit(subject), platforms=["cpu"], disabled_checks=allowed)
     loaded = jax.export.deserialize(export(sharded).serialize())
     actual, collectives = run_sharded(mesh, loaded.call, sharded)
@@ -544,20 +548,18 @@ def test_sharded_export_gathers_nothing(calls):
 @harness.needs_extension
 @every_op
 def test_cuda_lowering_is_our_custom_call(subject, monkeypatch):
-    monkeypatch.setattr(Product, "suits_xla", lambda *_, **__: False)
+    monkeypatch.setattr(Product, "why_xla", lambda *_, **__: "")
     operands = subject.operands(sizes=ALIGNED, dtype=np.float16)
     for function, argument in [(subject, operands), (jax.vmap(subject), stack([operands] * 2))]:
         handlers, text = custom_calls(function, argument)
-        assert handlers == [subject.handler]
+        assert handlers == subject.handlers
         assert not re.search(r"stablehlo\.(dot_general|reduce|gather)", text)
 
     first = next(name for name, x in operands.items() if x.dtype == np.float16)
     gradient = jax.grad(lambda x, rest: jnp.sin(subject(rest | {first: x})).sum())
     handlers = custom_calls(gradient, operands[first], operands)[0]
-    assert subject.handler in handlers
-    if subject.handler not in ("gemm", "encoder_layer"):
-        backward = "unpack" if subject.handler == "unpack" else f"{subject.handler}_backward"
-        assert handlers == [subject.handler, backward]
+    backward = [name + "_backward" * (name != "unpack") for name in reversed(subject.handlers)]
+    assert handlers == subject.handlers + backward * (subject.steps != "gemm")
 
 
 @every_op
@@ -639,7 +641,7 @@ def test_compiled_program_reads_new_offsets(path):
 @on_paths(Path("reference"), KERNELS)
 def test_threads_and_devices_do_not_interfere(path):
     devices = jax.devices() if path.name == "kernels" else jax.devices("cpu")[:2]
-    subject = SUBJECTS["encoder_layer" if path.name == "kernels" else "linear"]
+    subject = SUBJECTS["fused_layer" if path.name == "kernels" else "linear"]
     jobs = [
         jax.device_put(path.operands(subject, seed=seed), devices[seed % len(devices)])
         for seed in range(4)

@@ -69,23 +69,23 @@ class Dropout:
         return np.where(kept, x * (1 / (1 - self.dropout_rate) if self.dropout_rate < 1 else 0), 0)
 
 
-def _gelu_tanh_slope(x):
+def _gelu_tanh_derivative(x):
     c = math.sqrt(2 / math.pi)
     t = np.tanh(c * (x + 0.044715 * x * x * x))
     return (1 + t) / 2 + x / 2 * (1 - t * t) * c * (1 + 3 * 0.044715 * x * x)
 
 
-def _silu_slope(x):
+def _silu_derivative(x):
     s = (1 + np.tanh(x / 2)) / 2
     return s + x * s * (1 - s)
 
 
-_SLOPES = {
+DERIVATIVES = {
     None: np.ones_like,
     "gelu": lambda x: oracles.erfc(-x / 2**0.5) / 2 + x * np.exp(-x * x / 2) / (2 * np.pi) ** 0.5,
-    "gelu_tanh": _gelu_tanh_slope,
+    "gelu_tanh": _gelu_tanh_derivative,
     "relu": lambda x: x > 0,
-    "silu": _silu_slope,
+    "silu": _silu_derivative,
     "tanh": lambda x: 1 - np.tanh(x) ** 2,
 }
 
@@ -156,7 +156,10 @@ class Formulas:
         activation, kept = {"add_gelu": "gelu"}.get(combine), self.dropout.of_rows(d_out.shape)
         z = r(ACTIVATIONS[activation](combined))
         out, d_z, d_gamma, d_beta = self._norm(r(drop(d_out, kept)), z, gamma, beta, epsilon)
-        d_z, gradients = r(d_z * _SLOPES[activation](combined)), {"gamma": d_gamma, "beta": d_beta}
+        d_z, gradients = (
+            r(d_z * DERIVATIVES[activation](combined)),
+            {"gamma": d_gamma, "beta": d_beta},
+        )
         for i, (table, index, valid) in enumerate(zip(tables, ids, inside, strict=True)):
             d_rows = r(d_z * math.prod(rows[:i] + rows[i + 1 :])) if combine == "multiply" else d_z
             gradients[f"tables[{i}]"] = np.zeros(table.shape, d_rows.dtype)
@@ -172,7 +175,7 @@ class Formulas:
         if norm is not None:
             out, d_z, *d_norm = self._norm(d_z, out, *norm, epsilon)
             gradients = dict(zip(["norm[0]", "norm[1]"], d_norm, strict=True))
-        d = r(d_z * r(_SLOPES[activation](before).astype(d_z.dtype)))
+        d = r(d_z * r(DERIVATIVES[activation](before).astype(d_z.dtype)))
         rows = np.broadcast_to(x, d.shape[:-1] + x.shape[-1:]).reshape(-1, x.shape[-1])
         gradients["weight"] = rows.T @ d.reshape(-1, d.shape[-1])
         return (out,), gradients | {"x": r(d @ weight.T), "bias": d, "residual": d_z}
@@ -271,72 +274,3 @@ class Formulas:
         else:
             gradients = {"qkv": _reordered(np.stack(d_qkv, -4), "3TNH", layout)}
         return (out,), gradients | {"relative_bias": d_table}
-
-
-def _layer(x, cu_seqlens, p, dropouts, heads, activation, epsilon):
-    """A layer's result, and the function from its cotangent to the gradients."""
-    plain, (attending, *dropping) = Formulas(), (Formulas(dropout=d) for d in dropouts)
-    gradients = {}
-
-    def step(formula, shape, names, **arguments):
-        """`names` gives the parameter that each of the other arguments is."""
-        arguments |= {argument: p[name] for argument, name in names.items() if name in p}
-
-        def pull(cotangent):
-            found = formula((cotangent.reshape(shape),), **arguments)[1]
-            gradients.update({n: sum_to(p[n].shape, found[a]) for a, n in names.items() if n in p})
-            return found
-
-        return formula((np.zeros(shape),), **arguments)[0][0], pull
-
-    def linear(x, name, has_bias=True, **options):
-        names = {"weight": f"{name}_weight"} | ({"bias": f"{name}_bias"} if has_bias else {})
-        return step(plain.linear, (len(x), p[names["weight"]].shape[1]), names, x=x, **options)
-
-    def project(formulas, x, name, norm, residual):
-        product, pull_product = linear(x, name, has_bias=False)
-        names = {"bias": f"{name}_bias", "gamma": f"{norm}_gamma", "beta": f"{norm}_beta"}
-        arguments = {"x": product, "residual": residual, "epsilon": epsilon}
-        out, pull_norm = step(formulas.layer_norm, product.shape, names, **arguments)
-
-        def pull(cotangent):
-            found = pull_norm(cotangent)
-            return pull_product(found["x"])["x"], found["residual"]
-
-        return out, pull
-
-    qkv, pull_qkv = linear(x, "qkv")
-    qkv, names = qkv.reshape(len(x), 3, heads, -1), {"relative_bias": "relative_bias"}
-    attended, pull_attended = step(
-        attending.packed_attention, qkv[:, 0].shape, names, qkv=qkv, cu_seqlens=cu_seqlens
-    )
-    normed, pull_normed = project(dropping[0], attended.reshape(x.shape), "out", "attention", x)
-    inner, pull_inner = linear(normed, "up", activation=activation)
-    out, pull_out = project(dropping[1], inner, "down", "output", normed)
-
-    def pull(cotangent):
-        d_inner, d_normed = pull_out(cotangent)
-        d_attended, d_x = pull_normed(d_normed + pull_inner(d_inner)["x"])
-        return d_x + pull_qkv(pull_attended(d_attended)["qkv"])["x"], gradients
-
-    return out, pull
-
-
-def encoder(cotangents, x, cu_seqlens, stacks, rates, seeds, **options):
-    """Like a method of `Formulas`, for one group of `[tokens, width]`.
-
-    `stacks` has the layers' parameters by name, and `seeds` is `[layers, sites, 2]` or None.
-    """
-    real, pulls = (np.arange(len(x)) < cu_seqlens[-1])[:, None], []
-    x = np.where(real, x, 0)
-    for index in range(len(stacks["qkv_bias"])):
-        dropouts = [Dropout(r, seeds[index, i]) if r else Dropout() for i, r in enumerate(rates)]
-        own = {name: stack[index] for name, stack in stacks.items()}
-        x, pull = _layer(x, cu_seqlens, own, dropouts, **options)
-        pulls.append(pull)
-    d_x, layers = np.where(real, *cotangents, 0), []
-    for pull in reversed(pulls):
-        d_x, gradients = pull(d_x)
-        layers.insert(0, gradients)
-    gradients = {name: np.stack([layer[name] for layer in layers]) for name in stacks}
-    return (np.where(real, x, 0),), gradients | {"x": d_x}

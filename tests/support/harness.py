@@ -28,7 +28,7 @@ import numpy as np
 import pytest
 
 import jax_fused_bert as fb
-from jax_fused_bert import _extension
+from jax_fused_bert import _extension, _fusion
 from support import oracles
 
 F16, BF16, F32 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32))
@@ -194,7 +194,7 @@ OPS = {
 
 def kernel_names(table, dtype=None):
     """The rows of a table that this GPU runs, or else an H100; or those that take a dtype."""
-    sm, _ = _extension._gpu()
+    sm, _ = _extension.gpu()
     return [
         kernel.name
         for kernel in fb.list_kernels()
@@ -204,9 +204,20 @@ def kernel_names(table, dtype=None):
     ]
 
 
+def routes(function, *args):
+    """Each call of an op, and how it runs on this GPU, or else on an H100."""
+    return list(_fusion.routes(jax.make_jaxpr(function)(*args).jaxpr, "cuda"))
+
+
+def planned_rows(jaxpr):
+    """The kernels that a traced program launches, in order."""
+    return [row for _, route in _fusion.routes(jaxpr, "cuda") for row in route.kernels]
+
+
 def custom_calls(function, *args, platform="cuda"):
+    """The handler of each step of each custom call, and the lowered program."""
     text = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
-    return re.findall(rf"custom_call @{_extension.target('')}(\w+)", text), text
+    return re.findall(r"\\0Astep (\w+)", text), text
 
 
 def skip_without_kernels(dtype):

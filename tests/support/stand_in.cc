@@ -16,34 +16,15 @@ namespace ffi = xla::ffi;
 // Returns whether it succeeded.
 using Callback = bool (*)(const char* call);
 
+// Its address, its bytes and its first size.
 void Describe(std::ostream& json, const ffi::AnyBuffer& buffer) {
-  json << "[" << reinterpret_cast<std::uintptr_t>(buffer.untyped_data()) << ",\""
-       << buffer.element_type() << "\"";
-  for (int64_t size : buffer.dimensions()) json << "," << size;
-  json << "]";
+  json << "[" << reinterpret_cast<std::uintptr_t>(buffer.untyped_data()) << ","
+       << buffer.size_bytes() << "," << (buffer.dimensions().size() ? buffer.dimensions()[0] : 1) << "]";
 }
 
-// Only the types that the CUDA handlers decode. Any other leaves the JSON malformed.
-void Describe(std::ostream& json, const ffi::Dictionary& attributes, std::string_view name) {
-  json << std::quoted(name) << ":";
-  if (attributes.contains<int64_t>(name)) {
-    json << *attributes.get<int64_t>(name);
-  } else if (attributes.contains<double>(name)) {
-    json << std::scientific << std::setprecision(17) << *attributes.get<double>(name);
-  } else if (attributes.contains<std::string_view>(name)) {
-    json << std::quoted(*attributes.get<std::string_view>(name));
-  }
-}
-
-std::string Describe(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                     ffi::Dictionary attributes) {
+std::string Describe(std::string_view program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::ostringstream json;
-  json << "{";
-  for (std::string_view name : attributes) {
-    Describe(json, attributes, name);
-    json << ",";
-  }
-  json << "\"inputs\":" << operands.size() << ",\"memory\":[";
+  json << "{\"program\":" << std::quoted(program) << ",\"memory\":[";
   for (size_t i = 0; i < operands.size(); ++i) {
     Describe(json, *operands.get<ffi::AnyBuffer>(i));
     json << ",";
@@ -59,11 +40,10 @@ std::string Describe(ffi::RemainingArgs operands, ffi::RemainingRets results,
 }  // namespace
 
 extern "C" XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame, Callback callback) {
-  auto run = [callback](ffi::RemainingArgs operands, ffi::RemainingRets results,
-                        ffi::Dictionary attributes) {
-    return callback(Describe(operands, results, attributes).c_str())
+  auto run = [callback](std::string_view program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    return callback(Describe(program, operands, results).c_str())
                ? ffi::Error::Success()
                : ffi::Error::Internal("the stand-in failed; its traceback is on stderr");
   };
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(run)->Call(frame);
+  return ffi::Ffi::Bind().Attr<std::string_view>("program").RemainingArgs().RemainingRets().To(run)->Call(frame);
 }

@@ -4,19 +4,19 @@ The references cannot show what XLA does with a custom call, such as gathering i
 whether a backward call gets what its forward call saved and has its gradients summed.
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
 import json
 import math
 import os
+import re
 import shlex
 import subprocess
 import tempfile
 import traceback
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -25,17 +25,15 @@ import numpy as np
 from jax.interpreters import mlir
 
 import jax_fused_bert as fb
-from jax_fused_bert import _extension
+from jax_fused_bert import _extension, _primitive
+from jax_fused_bert._fusion import primitive as fusion
 from jax_fused_bert._primitive.op import OPS
-from jax_fused_bert.ops.encoder_layer import DROPOUT_SITES
-from jax_fused_bert.ops.layers import Layers
 from support import gradient_oracles, oracles
 from support.gradient_oracles import Dropout, Formulas, sum_to
-from support.subjects import encoder_layer_formula, unpack_formula
+from support.subjects import unpack_formula
 
 _SCRATCH_BYTES = 16
-_DTYPES = {"PRED": "?", "S8": "i1", "U8": "u1", "S32": "i4", "U32": "u4"}
-_DTYPES |= {"F16": "f2", "BF16": "bfloat16", "F32": "f4", "F64": "f8"}
+_SAVED = "derivatives", "activated", "statistics"
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -45,30 +43,34 @@ _calls = []
 
 
 @contextlib.contextmanager
-def enabled():
-    """Yields a list that gains each executed call, as its buffers' shapes by name."""
+def enabled(forced=False):
+    """Yields a list that gains each executed step, as its buffers' shapes by name.
+
+    With `forced`, no product goes to XLA.
+    """
     _install()
     _calls.clear()
-    plan = _extension.Plan(("stand_in",), _SCRATCH_BYTES)
-    with _enabled(True), mock.patch.object(_extension, "plan", return_value=plan):
+    plan = _extension.Plan(("stand_in",), _SCRATCH_BYTES, 0)
+    forcing = _primitive.forced_kernels(("stand_in",)) if forced else contextlib.nullcontext()
+    with _enabled(True), forcing, mock.patch.object(_extension, "plan", return_value=plan):
         yield _calls
 
 
 @functools.cache
 def _install():
-    """Registers the handlers and their lowerings. The cache keeps the handlers alive."""
-    library, handlers = _compile(), []
+    """Registers the handler and its lowerings. The cache keeps the handler alive."""
+    library, callback = _compile(), _Callback(_guarded)
     library.Handle.argtypes, library.Handle.restype = [ctypes.c_void_p, _Callback], ctypes.c_void_p
-    for primitive, op in OPS.items():
-        name = op.name + "_backward" * (primitive is op.vjp_p)
-        callback = _Callback(functools.partial(_guarded, _FORMULAS[name]))
-        handlers.append(_Handler(lambda frame, callback=callback: library.Handle(frame, callback)))
-        target = _extension.target(name)
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handlers[-1]), platform="cpu")
+    handler = _Handler(lambda frame: library.Handle(frame, callback))
+    for target in map(_extension.target, _FORMULAS):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
         if _extension.native is None:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
-        mlir.register_lowering(primitive, functools.partial(_lower, op), platform="cpu")
-    return handlers
+    rules = {primitive: (op.lower_kernel, op.lower_reference) for primitive, op in OPS.items()}
+    rules[fusion.fused_p] = fusion.lower_steps, fusion.lower_op_by_op
+    for primitive, pair in rules.items():
+        mlir.register_lowering(primitive, functools.partial(_lower, *pair), platform="cpu")
+    return handler
 
 
 def _compile():
@@ -80,47 +82,94 @@ def _compile():
         return ctypes.CDLL(str(library))
 
 
-def _lower(op, *args, **params):
-    return (op.lower_kernel if _enabled.value else op.lower_reference)(*args, **params)
+def _lower(on_cuda, elsewhere, *args, **params):
+    return (on_cuda if _enabled.value else elsewhere)(*args, **params)
 
 
-def _guarded(formula, description):
+def _guarded(description):
     try:
-        _handle(formula, **json.loads(description))
+        _run_program(**json.loads(description, strict=False))
     except Exception:
         traceback.print_exc()
         return False
     return True
 
 
-def _view(address, dtype, *shape):
-    dtype = np.dtype(_DTYPES[dtype])
-    size = int(np.prod(shape)) * dtype.itemsize
-    return np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(address))
+def _run_program(program, memory):
+    """Reads the text as csrc/ffi/program.cc does. Memory that a step may write starts as NaN."""
+    pieces = memory[-1][2]
+    memory = [
+        np.frombuffer((ctypes.c_byte * size).from_address(address), np.uint8).reshape(pieces, -1)
+        for address, size, _ in memory
+    ]
+    memory[-1][...] = 0xFF
+    for keyword, name, *words in map(str.split, program.splitlines()):
+        if keyword == "step":
+            handler, options, buffers = name, {}, {}
+        elif keyword == "option":
+            is_number = re.fullmatch(r"[-+.e\d]+", words[0])
+            options[name] = json.loads(words[0]) if is_number else words[0]
+        elif keyword == "buffer":
+            dtype, (index, offset, *shape) = jnp.dtype(words[0]), map(int, words[1:])
+            part = memory[index][:, offset : offset + math.prod(shape) * dtype.itemsize]
+            buffers[name] = part.view(dtype).reshape(pieces, *shape)
+        elif keyword == "run":
+            assert int(words[0]) == _SCRATCH_BYTES
+            memory[-1][:, int(name) : int(name) + _SCRATCH_BYTES] = 0xFF
+            _calls.append({name: array.shape for name, array in buffers.items()})
+            _run_step(_FORMULAS[handler], buffers, **options)
 
 
-def _handle(
-    formula, *, memory, inputs, buffers, forced_kernels, tf32=None, length_limit=0, **options
-):
-    *arrays, scratch = (_view(*description) for description in memory)
-    named = list(zip(buffers.split(","), arrays, strict=True))
-    _calls.append({name: array.shape for name, array in named})
-    arrays, results = dict(named[:inputs]), dict(named[inputs:])
-    is_backward = "d_out" in arrays
-    pieces, groups, *shape = (arrays["d_out"] if is_backward else results["out"]).shape
-    assert scratch.shape == (pieces, _SCRATCH_BYTES)
-    assert all(x.shape[:2] in [(pieces, 1), (pieces, groups)] for _, x in named)
+def _is_result(name, is_backward):
+    if is_backward:
+        given = "d_out", "d_sum", "d_x_addend", "d_x_factor", "paired_d_y"
+        return name.removeprefix("paired_").startswith("d_") and name not in given
+    return name in ("out", "sum", "row_scales", "unquantized", "lse", *_SAVED)
+
+
+def _run_step(formula, buffers, tf32=None, length_limit=0, **options):
+    is_backward = "d_out" in buffers
+    results = {name: x for name, x in buffers.items() if _is_result(name, is_backward)}
+    arrays = {name: x for name, x in buffers.items() if name not in results}
+    pieces, groups, *shape = buffers["d_out" if is_backward else "out"].shape
+    assert all(x.shape[:2] in [(pieces, 1), (pieces, groups)] for x in buffers.values())
+    # The gradient of the residual is written before that of x, which may add it.
+    addend, d_residual = arrays.get("d_x_addend"), results.get("d_residual")
+    if addend is not None and d_residual is not None and np.shares_memory(addend, d_residual):
+        del arrays["d_x_addend"]
+        options["adds_own_residual"] = True
+    for result in results.values():
+        result.view(np.uint8)[...] = 0xFF
     sums = {name: np.zeros(result.shape) for name, result in results.items()}
     for piece, group in np.ndindex(pieces, groups):
-        operands = {name: _wide(x[piece, group % x.shape[1]]) for name, x in arrays.items()}
         # Unevenly sharded calls are padded with pieces that hold anything.
         with np.errstate(all="ignore"):
-            answers = formula(_Group(group, tuple(shape)), **operands, **options)
+            operands = {name: _wide(x[piece, group % x.shape[1]]) for name, x in arrays.items()}
+            answers = _counted(formula, _Group(group, tuple(shape)), operands, **options)
             for name, total in sums.items():
                 answer = sum_to(total.shape[2:], answers[name]) if is_backward else answers[name]
                 total[piece, group % total.shape[1]] += answer
     for name, result in results.items():
         result[...] = sums[name]
+
+
+def _counted(formula, group, operands, leaves_spare_rows=False, **options):
+    """Reads no row past the token count, and gives NaN there unless zeros are promised."""
+    count = operands.pop("token_count", None)
+    offsets = operands.get("cu_seqlens")
+    if count is None and not leaves_spare_rows:
+        return formula(group, **operands, **options)
+    real = np.arange(group.shape[0]) < (offsets[-1] if count is None else count)
+
+    def filled(arrays, names, value):
+        rows = [name for name in arrays if name.startswith(names)]
+        return arrays | {name: np.where(real, arrays[name].T, value).T for name in rows}
+
+    read = "x", "residual", "ids", "d_out", "d_sum", "d_x_", "paired_x", "paired_d_y"
+    answers = formula(group._replace(real=real), **filled(operands, read, 0), **options)
+    answers = filled(answers, ("out", "sum", "derivatives", "activated"), np.nan)
+    gradients = "d_x", "d_residual", "d_qkv", "d_query", "d_key", "d_value"
+    return filled(answers, gradients, np.nan if leaves_spare_rows else 0)
 
 
 def _wide(x):
@@ -132,6 +181,7 @@ class _Group(NamedTuple):
 
     index: int
     shape: tuple
+    real: Any = ...  # Its rows before the token count.
 
     def formulas(self, numbered, arguments):
         """Takes dropout out of `arguments`. `numbered` is the shape of what has numbers."""
@@ -153,7 +203,8 @@ def _backward(formula):
         saved = {name.removeprefix("saved_"): arguments.pop(name) for name in saved}
         results, gradients = formula(group, d_out, **arguments)
         # The formulas need nothing that was saved, but a kernel would go wrong without it.
-        intact = all(np.allclose(x, results[n], 2**-6, 1e-4, True) for n, x in saved.items())
+        pairs = ((x, np.broadcast_to(results[name], x.shape)) for name, x in saved.items())
+        intact = all(np.allclose(x[group.real], y[group.real], 2**-6, 1e-4, True) for x, y in pairs)
         return {f"d_{name}": x if intact else x * np.nan for name, x in gradients.items()}
 
     return handle
@@ -175,13 +226,11 @@ def _layer_norm(group, d_out, interleaved, d_sum=0, **arguments):
     return {"out": out, "sum": total}, gradients
 
 
-def _embedding(group, d_out, tables, token_count=None, **arguments):
+def _embedding(group, d_out, tables, **arguments):
     formulas = group.formulas(group.shape[:-1], arguments)
     tables, ids = ([arguments.pop(f"{x}[{i}]") for i in range(tables)] for x in ("tables", "ids"))
-    real = np.arange(len(d_out)) < (len(d_out) if token_count is None else token_count)
-    ids, d_out = [np.where(real, index, 0) for index in ids], np.where(real[:, None], d_out, 0)
     (out,), gradients = formulas.embedding_layer_norm((d_out,), tables, ids, **arguments)
-    return {"out": np.where(real[:, None], out, np.nan)}, gradients
+    return {"out": out}, gradients
 
 
 def _linear(group, d_out, activation, gamma=None, beta=None, **arguments):
@@ -192,19 +241,22 @@ def _linear(group, d_out, activation, gamma=None, beta=None, **arguments):
     (out,), gradients = Formulas().linear((d_out,), **arguments)
     if gamma is not None:
         gradients |= {"gamma": gradients["norm[0]"], "beta": gradients["norm[1]"]}
-    # Any array that follows its rows will do for what is saved.
     product = arguments["x"] @ arguments["weight"]
-    return {"out": out, "slopes": product, "activated": -product}, gradients
+    derivatives = gradient_oracles.DERIVATIVES[arguments["activation"]](
+        product + arguments.get("bias", 0)
+    )
+    # Any array that follows its rows will do for the term that only this op's gradient reads.
+    return {"out": out, "derivatives": derivatives, "activated": -product}, gradients
 
 
-def _int8_linear(x, x_scale, weight, weight_scale, out_dtype, float_dtype, rotate, **arguments):
+def _int8_linear(x, x_scale, weight, weight_scale, out_dtype, float_dtype, hadamard, **arguments):
     """With an 8-bit result that has a scale for each row."""
     x, weight = fb.Quantized(x, x_scale), fb.Quantized(weight, weight_scale, axis=-2)
-    return _quantize(oracles.linear(x, weight, **arguments), out_dtype, float_dtype, rotate)
+    return _quantize(oracles.linear(x, weight, **arguments), out_dtype, float_dtype, hadamard)
 
 
-def _quantize(x, out_dtype, float_dtype, rotate):
-    y, dtype = oracles.rotate(x) if rotate else x, np.dtype(out_dtype)
+def _quantize(x, out_dtype, float_dtype, hadamard):
+    y, dtype = oracles.rotate(x) if hadamard else x, np.dtype(out_dtype)
     scale = oracles.largest_fits(y, dtype)
     return {"out": oracles.round_to(y / scale[:, None], dtype), "row_scales": scale}
 
@@ -245,20 +297,22 @@ def _padded_attention(group, d_out, layout, window_left, window_right, key_mask=
     return results | {"out": out, "statistics": _fingerprint(out)}, gradients
 
 
-def _encoder_layer(x, cu_seqlens, index, max_seqlen, zero_spare_rows, **options):
-    layers = Layers._make(map(options.pop, Layers._fields))
-    out = encoder_layer_formula(x, cu_seqlens, layers, index, **options)
-    out[cu_seqlens[-1] :] = 0 if zero_spare_rows else np.nan
-    return {"out": out}
-
-
-def _encoder(group, d_out, x, cu_seqlens, remat, max_seqlen, dropout_seeds=None, **options):
-    names = [name for name in (*Layers._fields, "relative_bias") if name in options]
-    stacks = {name: options.pop(f"rounded_{name}", options.pop(name)) for name in names}
-    rates = [options.pop(f"{site}_rate") for site in DROPOUT_SITES]
-    arguments = x, cu_seqlens, stacks, rates, dropout_seeds
-    (out,), gradients = gradient_oracles.encoder((d_out,), *arguments, **options)
-    return collections.defaultdict(lambda: _fingerprint(out), out=out), gradients
+def _linear_backward(
+    group,
+    d_x_factor=1,
+    d_x_addend=0,
+    adds_own_residual=False,
+    paired_x=None,
+    paired_d_y=None,
+    **arguments,
+):
+    found = _backward(_linear)(group, **arguments)
+    found["d_x"] = found["d_x"] * d_x_factor + (
+        found["d_residual"] if adds_own_residual else d_x_addend
+    )
+    if paired_x is not None:
+        found |= {"paired_d_weight": paired_x.T @ paired_d_y, "paired_d_bias": paired_d_y}
+    return found
 
 
 # Each gives an op's results and gradients for one group, from the cotangent of its first result and
@@ -269,13 +323,12 @@ _WITH_BACKWARD = {
     "linear": _linear,
     "packed_attention": _packed_attention,
     "padded_attention": _padded_attention,
-    "encoder": _encoder,
 }
 _FORMULAS = {
     **{name: _forward(formula) for name, formula in _WITH_BACKWARD.items()},
     **{f"{name}_backward": _backward(formula) for name, formula in _WITH_BACKWARD.items()},
     "quantize": _plain(_quantize),
     "gemm": _plain(_gemm),
-    "encoder_layer": _plain(_encoder_layer),
+    "linear_backward": _linear_backward,
     "unpack": _plain(lambda **arrays: {"out": unpack_formula(**arrays)}),
 }

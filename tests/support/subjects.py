@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops.encoder_layer import Stream, encoder_layer
-from jax_fused_bert.ops.layers import Layers
 from jax_fused_bert.ops.unpack import unpack_rows
-from support import oracles
+from support import layers, oracles
 
 
 class Sizes(NamedTuple):
@@ -71,14 +69,14 @@ class Subject:
 
     Attributes:
       op: The function.
-      handler: The name of its custom call.
+      steps: The names of the handlers that it runs, in order and separated by spaces.
       draw: Gives the operands with a batch axis, and the parameters, each by name.
       apply: `apply(op, **operands)` makes the call.
       formula: The op in NumPy, unless `oracles` has it under the same name.
     """
 
     op: Callable
-    handler: str
+    steps: str
     draw: Callable[[Draw], tuple[dict, dict]]
     apply: Callable = lambda op, **operands: op(**operands)
     formula: Callable | None = None
@@ -94,6 +92,10 @@ class Subject:
         return batched | parameters
 
     @property
+    def handlers(self):
+        return self.steps.split()
+
+    @property
     def batched(self):
         """The names of the operands that have a batch axis."""
         return list(self.draw(Draw(0, 1, TINY, np.float32))[0])
@@ -106,22 +108,6 @@ class Subject:
         return [subset for count in counts for subset in itertools.combinations(names, count)]
 
 
-def float_layer(x, *args, **options):
-    return encoder_layer(Stream(None, x), *args, **options).x
-
-
-def encoder_layer_formula(x, cu_seqlens, layers, index, *, heads, activation, epsilon, **attention):
-    p = Layers._make(array[index] for array in layers)
-    qkv = oracles.linear(x, p.qkv_weight, p.qkv_bias).reshape(*x.shape[:-1], 3, heads, -1)
-    context = oracles.packed_attention(qkv, cu_seqlens, **attention).reshape(x.shape)
-    norm = p.attention_gamma, p.attention_beta
-    x = oracles.linear(context, p.out_weight, p.out_bias, residual=x, norm=norm, epsilon=epsilon)
-    inner = oracles.linear(x, p.up_weight, p.up_bias, activation=activation)
-    norm = p.output_gamma, p.output_beta
-    x = oracles.linear(inner, p.down_weight, p.down_bias, residual=x, norm=norm, epsilon=epsilon)
-    return np.where((np.arange(x.shape[-2]) < cu_seqlens[..., -1:])[..., None], x, 0)
-
-
 def unpack_formula(packed, rows):
     """Rows that are out of range pick the NaN or the zeros that are appended."""
     zeros = np.zeros((*packed.shape[:-2], 1, packed.shape[-1]), packed.dtype)
@@ -129,22 +115,9 @@ def unpack_formula(packed, rows):
     return np.take_along_axis(padded, rows.clip(-1, packed.shape[-2])[..., None], -2)
 
 
-def _layers(d):
-    depth, width, inner = 2, d.width, 2 * d.width
-    shapes = {"qkv": (width, 3 * width), "out": (width, width)}
-    shapes |= {"up": (width, inner), "down": (inner, width)}
-    arrays = {}
-    for name, (k, n) in shapes.items():
-        arrays |= {f"{name}_weight": d.weight(depth, k, n), f"{name}_bias": d.vector(depth, n)}
-    for name in ("attention", "output"):
-        arrays[f"{name}_gamma"] = d.vector(depth, width, mean=1)
-        arrays[f"{name}_beta"] = d.vector(depth, width)
-    return arrays
-
-
-def _apply_layer(op, x, cu_seqlens, **layers):
-    heads = (TINY if x.shape[-1] == TINY.width else ALIGNED).heads
-    return op(x, cu_seqlens, Layers(**layers), 1, heads=heads, activation="gelu", epsilon=1e-12)
+def _apply_layer(op, x, cu_seqlens, **stacks):
+    sizes = TINY if x.shape[-1] == TINY.width else ALIGNED
+    return op(x, x, cu_seqlens, stacks, layers.spec_of(sizes.heads, sizes.head_size))[0]
 
 
 SUBJECTS = {
@@ -218,12 +191,15 @@ SUBJECTS = {
             {},
         ),
     ),
-    "encoder_layer": Subject(
-        float_layer,
-        "encoder_layer",
-        lambda d: ({"x": d.rows(d.width), "cu_seqlens": d.offsets()}, _layers(d)),
+    "fused_layer": Subject(
+        layers.second_layer,
+        layers.STEPS,
+        lambda d: (
+            {"x": d.rows(d.width), "cu_seqlens": d.offsets()},
+            layers.draw_stacks(d, layers.spec_of(d.heads, d.head_size)),
+        ),
         _apply_layer,
-        encoder_layer_formula,
+        layers.formula,
     ),
     "unpack": Subject(
         unpack_rows,

@@ -36,9 +36,12 @@ void CheckLimits(const AttentionParams& p, int tile_rows) {
     throw NoKernel("there are over 2^30 sequences times heads");
 }
 
-void Attention(const AttentionParams& p, Context& context) {
+void Attention(AttentionParams p, Context& context) {
   CheckLimits(p);
-  RunWithScratch(AttentionKernels(), p, context);
+  context.LaunchWhereLastEnded([&](bool descending) {
+    p.descending = descending;
+    RunWithScratch(AttentionKernels(), p, context);
+  });
 }
 
 }  // namespace fb

@@ -9,10 +9,10 @@
 // unsigned 8 bits, and the output is divided by their sum.
 #pragma once
 
-#include "kernels/common/dropout.h"
-#include "kernels/common/heads.h"
-#include "kernels/common/quantized.h"
-#include "kernels/common/registry.h"
+#include "kernels/params/dropout.h"
+#include "kernels/params/heads.h"
+#include "kernels/params/quantized.h"
+#include "kernels/runtime/registry.h"
 
 namespace fb {
 
@@ -30,13 +30,22 @@ struct PerScore : Array {
   bool HasEachScore() const { return data && query_stride && key_stride; }
 };
 
-// What a kernel is compiled for. Each includes the one before.
-enum class Features {
-  kPlain,   // Lengths and a positive scale.
-  kMasks,   // The key mask and the window.
-  kStrips,  // A bias or a mask whose entries lie side by side; both, if the bias has 16 bits.
-  kAll,     // Any biases, any mask and any scale.
+// What a call may need beyond lengths and a positive scale. A kernel is compiled for any set.
+enum class Feature {
+  kKeyMask,
+  kWindow,
+  kBias,           // A bias or a mask for each score, which a kernel may stage in shared memory.
+  kIrregularBias,  // One that it cannot stage: broadcast over keys, or in float32 beside a mask.
+  kRelativeBias,
+  kAnyScale,  // One that is traced, or not positive.
 };
+using Features = EnumSet<Feature>;
+
+inline constexpr Features kNoFeatures{};
+inline constexpr Features kKeyMaskAndWindow{Feature::kKeyMask, Feature::kWindow};
+inline constexpr Features kStagedBias = kKeyMaskAndWindow | Features{Feature::kBias};
+inline constexpr Features kAllFeatures =
+    kStagedBias | Features{Feature::kIrregularBias, Feature::kRelativeBias, Feature::kAnyScale};
 
 // The launches of a call that each claim their items from a counter.
 enum WorkCounter { kQueriesCounter, kKeysCounter, kShortCounter, kWorkCounters };
@@ -76,20 +85,25 @@ struct AttentionParams {
   int reach = 0;
   int relative_step = 1;  // -1 for query minus key.
 
-  // Start from the last sequences, which are still in L2 if the previous kernel ended there.
-  bool descending = false;
+  bool descending = false;      // Whether to start from the last sequences; set by Attention.
   int* work_counter = nullptr;  // The first of kWorkCounters, zeroed; set by ReserveScratch.
 
   DType dtype() const { return query.dtype; }
 
-  bool SkipsTiles() const { return key_mask || window_left < tokens || window_right < key_tokens; }
+  bool HasWindow() const { return window_left < tokens || window_right < key_tokens; }
+  bool SkipsTiles() const { return key_mask || HasWindow(); }
 
   Features features() const {
-    if (scale <= 0 || traced_scale || relative_bias) return Features::kAll;
-    if (!bias && !mask) return SkipsTiles() ? Features::kMasks : Features::kPlain;
     const bool broadcasts_keys = (bias && !bias.key_stride) || (mask && !mask.key_stride);
-    const bool is_too_much = bias && mask && SizeOf(bias.dtype) > 2;
-    return broadcasts_keys || is_too_much ? Features::kAll : Features::kStrips;
+    const bool is_too_large = bias && mask && SizeOf(bias.dtype) > 2;
+    Features needed{};
+    needed.Insert(Feature::kKeyMask, bool(key_mask));
+    needed.Insert(Feature::kWindow, HasWindow());
+    needed.Insert(Feature::kBias, bias || mask);
+    needed.Insert(Feature::kIrregularBias, broadcasts_keys || is_too_large);
+    needed.Insert(Feature::kRelativeBias, bool(relative_bias));
+    needed.Insert(Feature::kAnyScale, scale <= 0 || traced_scale);
+    return needed;
   }
 
   // The length that a sequence has room for, on average.
@@ -122,6 +136,6 @@ const Table<AttentionParams>& AttentionKernels();
 void ReserveScratch(AttentionParams& params, Context& context);
 // Throws NoKernel if a call is past the limits of all kernels.
 void CheckLimits(const AttentionParams& params, int tile_rows = 64);
-void Attention(const AttentionParams& params, Context& context);
+void Attention(AttentionParams params, Context& context);
 
 }  // namespace fb

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/attention/copy_heads.h"
-#include "kernels/common/launch.cuh"
+#include "kernels/runtime/launch.cuh"
 
 namespace fb {
 namespace {
@@ -13,7 +13,8 @@ constexpr int kAcross = 64, kRuns = 4, kTokens = 8;
 // tokens and units.
 template <class Unit>
 __global__ void __launch_bounds__(kAcross* kRuns)
-    Kernel(const __grid_constant__ CopyHeadsParams p, unsigned token_blocks, unsigned unit_blocks) {
+    Kernel(NextKernel next, const __grid_constant__ CopyHeadsParams p, unsigned token_blocks,
+           unsigned unit_blocks) {
   const unsigned line = blockIdx.x / unit_blocks, part = line / token_blocks;
   const int group = part % p.groups;
   const CopyHeadsParams::Copy& copy = p.copies[part / p.groups];
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(kAcross* kRuns)
   const int head = unit / head_units, offset = unit % head_units * sizeof(Unit);
   const int first = (line % token_blocks * kRuns + threadIdx.x / kAcross) * kTokens;
   const int tokens = RowCount(p.token_count, group, copy.tokens) - first;
-  ReleaseNextKernel();
+  next.Release();
   WaitForPreviousKernel();
   if (tokens <= 0 || head >= copy.heads || (group > 0 && copy.to.group_stride == 0)) return;
 

@@ -1,8 +1,8 @@
 // Copies arrays of heads in one launch, cutting each head short or padding it with zeros.
 #pragma once
 
-#include "kernels/common/context.h"
-#include "kernels/common/heads.h"
+#include "kernels/params/heads.h"
+#include "kernels/runtime/context.h"
 
 namespace fb {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/attention/work.cuh"
-#include "kernels/common/dropout.cuh"
+#include "kernels/device/dropout.cuh"
 
 namespace fb {
 

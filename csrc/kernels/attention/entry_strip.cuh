@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/attention/per_score.cuh"
-#include "kernels/common/tile_copy.cuh"
-#include "kernels/common/warp_mma.cuh"
+#include "kernels/device/tile_copy.cuh"
+#include "kernels/device/warp_mma.cuh"
 
 namespace fb {
 

@@ -22,7 +22,7 @@
 #include "kernels/attention/entry_strip.cuh"
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
-#include "kernels/common/ragged_map.cuh"
+#include "kernels/device/ragged_map.cuh"
 
 namespace fb::hopper_attention {
 
@@ -72,7 +72,7 @@ struct Block {
   using KeyTile = Tile<T, kKeys>;
   using TransposedTile = SwizzledTile<1, kColumns, kKeys>;
   using Mask = Masking<kKeys, Shape::kFeatures>;
-  static constexpr bool kStrips = Shape::kFeatures == Features::kStrips;
+  static constexpr bool kStrips = Mask::kStagesBias;
 
   struct Arguments {
     RaggedMap<Shape::kInterleaved> query, key, value, out;
@@ -275,7 +275,7 @@ struct Block {
       Pin(products);
       shared.keys.Release(key_at);
       masking.Apply(products, item.first + 16 * warp, key, entries);
-      if constexpr (Shape::kFeatures >= Features::kStrips) {
+      if constexpr (Mask::kStagesBias || Mask::kGathersBias) {
         const int next = masking.Next(key);
         if (next < masking.End()) masking.Fetch(entries, item.first + 16 * warp, next);
       }
@@ -296,7 +296,7 @@ struct Block {
         PackWeights<T>(scores + k / 2, weights[k / kDepth]);
         softmax.Count(weights[k / kDepth]);
       }
-      if (!kInteger && Shape::kFeatures != Features::kPlain && p.key_mask) {
+      if (!kInteger && Mask::kKeyMask && p.key_mask) {
         ZeroHiddenValues(masking, key, warp / 4);
       }
       Pin(sums), Pin(weights);
@@ -385,7 +385,7 @@ struct Block {
 
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
-    Kernel(const __grid_constant__ typename B::Arguments args) {
+    Kernel(NextKernel next, const __grid_constant__ typename B::Arguments args) {
   // What the block starts with, less the producer's, shared among the consumers.
   constexpr int kLaunchRegisters = 65536 / (B::kThreads * B::Shape::kBlocksPerSm) / 8 * 8;
   constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : kLaunchRegisters > 64 ? 32 : 24;
@@ -399,7 +399,7 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
     cute::prefetch_tma_descriptor(&args.value.map);
     cute::prefetch_tma_descriptor(&args.out.map);
   }
-  ReleaseNextKernel();
+  next.Release();
 
   // Consumers touch the call's results only for items that the producer sent after its wait.
   if (warp >= B::kConsumerWarps) {

@@ -10,24 +10,30 @@ namespace fb {
 
 template <int kTileKeys, Features kFeatures>
 class Masking {
-  static constexpr bool kPlain = kFeatures == Features::kPlain, kAll = kFeatures == Features::kAll;
-  static constexpr bool kStrips = kFeatures == Features::kStrips;
   static constexpr int kWords = kTileKeys / 32;
 
  public:
+  static constexpr bool kKeyMask = kFeatures.contains(Feature::kKeyMask);
+  static constexpr bool kWindow = kFeatures.contains(Feature::kWindow);
+  static constexpr bool kRelativeBias = kFeatures.contains(Feature::kRelativeBias);
+  static constexpr bool kAnyScale = kFeatures.contains(Feature::kAnyScale);
+  // A bias or a mask goes straight to registers, or else is staged in shared memory.
+  static constexpr bool kGathersBias = kFeatures.contains(Feature::kIrregularBias);
+  static constexpr bool kStagesBias = kFeatures.contains(Feature::kBias) && !kGathersBias;
+  static constexpr bool kScalesScores = kGathersBias || kRelativeBias || kAnyScale;
+  static_assert(!kStagesBias || !kScalesScores, "staging applies the scale itself");
+
   // `input_scale` is the product of the queries' and the keys'.
   FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item, float input_scale = 1)
       : p_(p), item_(item), input_scale_(input_scale) {}
 
   // Key tiles start at First(), then Next(key), and so on, while that is below End().
   FB_DEVICE int First() const {
-    return kPlain ? 0 : SkipHidden(max(item_.first - p_.window_left, 0) / 32 * 32);
+    return SkipHidden(kWindow ? max(item_.first - p_.window_left, 0) / 32 * 32 : 0);
   }
-  FB_DEVICE int Next(int key) const {
-    return kPlain ? key + kTileKeys : SkipHidden(key + kTileKeys);
-  }
+  FB_DEVICE int Next(int key) const { return SkipHidden(key + kTileKeys); }
   FB_DEVICE int End() const {
-    return kPlain ? item_.keys : min(item_.keys, item_.first + item_.queries + p_.window_right);
+    return kWindow ? min(item_.keys, item_.first + item_.queries + p_.window_right) : item_.keys;
   }
 
   // Which of the 32 keys from `key`, a multiple of 32, lie before End() and pass the key mask.
@@ -35,7 +41,7 @@ class Masking {
     const int count = End() - key;
     if (count <= 0) return 0;
     const uint32_t present = count >= 32 ? ~0u : (1u << count) - 1;
-    if (kPlain || !p_.key_mask) return present;
+    if (!kKeyMask || !p_.key_mask) return present;
     return present & p_.key_mask.Group<const uint32_t>(item_.group)[key / 32];
   }
   FB_DEVICE bool HasKey(int key) const { return Word(key & ~31) >> key % 32 & 1; }
@@ -48,20 +54,21 @@ class Masking {
   }
 
   FB_DEVICE float Scale() const {
-    return kAll && p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group) : p_.scale;
+    return kAnyScale && p_.traced_scale ? *p_.traced_scale.Group<const float>(item_.group)
+                                        : p_.scale;
   }
 
   // What turns the scores that Apply leaves into exponents of 2.
   FB_DEVICE float Log2Scale() const {
-    return kAll || kStrips ? kLog2E : p_.scale * kLog2E * input_scale_;
+    return kScalesScores || kStagesBias ? kLog2E : p_.scale * kLog2E * input_scale_;
   }
 
   // Starts to load what Apply needs of the bias and the mask. EntryPairs take only one of them.
   template <class Pairs>
   FB_DEVICE void Fetch(Pairs& fetched, int query, int key) const {
-    if constexpr (kStrips) {
+    if constexpr (kStagesBias) {
       fetched.Load(p_, item_, query, key);
-    } else if (kAll && (p_.bias.paired || p_.mask.paired)) {
+    } else if (kGathersBias && (p_.bias.paired || p_.mask.paired)) {
       fetched.Load(p_.bias.paired ? p_.bias : p_.mask, p_, item_, query, key);
     }
   }
@@ -78,12 +85,12 @@ class Masking {
       ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : hidden; });
     };
     auto distance = [&](int i) { return key + StripColumn(i) - query - StripRow(RowHalf(i)); };
-    if constexpr (kStrips) fetched.Apply(scores, p_);
-    if constexpr (kAll) {
+    if constexpr (kStagesBias) fetched.Apply(scores, p_);
+    if constexpr (kScalesScores) {
       const float scale = input_scale_ * Scale();
       ForEach([&](int i) { scores[i] *= scale; });
-      if (p_.bias) AddBias(scores, query, key, fetched);
-      if (p_.relative_bias) {
+      if (kGathersBias && p_.bias) AddBias(scores, query, key, fetched);
+      if (kRelativeBias && p_.relative_bias) {
         VisitFloat(p_.relative_bias.dtype, [&]<class T>(T) {
           const int reach = p_.reach;
           const T* centre = p_.relative_bias.Group<const T>(item_.group) +
@@ -93,14 +100,16 @@ class Masking {
           });
         });
       }
-      if (p_.mask) HideMasked(scores, query, key, fetched);
+      if (kGathersBias && p_.mask) HideMasked(scores, query, key, fetched);
     }
-    if constexpr (!kPlain) {
+    if constexpr (kWindow) {
       if (key - (query + 15) < -p_.window_left || key + kTileKeys - 1 - query > p_.window_right) {
         hide_unless([&](int i) {
           return -p_.window_left <= distance(i) && distance(i) <= p_.window_right;
         });
       }
+    }
+    if constexpr (kKeyMask) {
       if (p_.key_mask) {
         if (HasAllKeys(key)) return;
         uint32_t words[kWords];
@@ -123,8 +132,9 @@ class Masking {
   }
 
   FB_DEVICE int SkipHidden(int key) const {
-    if (!p_.key_mask) return key;
-    while (key < End() && Word(key) == 0) key += 32;
+    if (kKeyMask && p_.key_mask) {
+      while (key < End() && Word(key) == 0) key += 32;
+    }
     return key;
   }
 

@@ -79,7 +79,7 @@ Table<Params> WithPaddedRow(const char* name) {
   auto accepts = [](const Params& original, const Gpu& gpu) {
     if (Preferred(rows, original, gpu)) return false;
     Params params = original;
-    Context planning(gpu, {});
+    Context planning(Context::Mode::kPlan, gpu);
     const PaddedHeads padded(params, planning);
     return Preferred(rows, params, gpu) != nullptr;
   };

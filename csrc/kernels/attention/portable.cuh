@@ -11,8 +11,8 @@
 #include "kernels/attention/dropout.cuh"
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
-#include "kernels/common/tile_copy.cuh"
-#include "kernels/common/warp_mma.cuh"
+#include "kernels/device/tile_copy.cuh"
+#include "kernels/device/warp_mma.cuh"
 
 namespace fb::portable_attention {
 
@@ -50,7 +50,7 @@ FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const Work
 
 template <class Mma, class Arch, int kColumns>
 __global__ void __launch_bounds__(kThreads)
-    Kernel(const __grid_constant__ AttentionParams p, int max_items) {
+    Kernel(NextKernel next, const __grid_constant__ AttentionParams p, int max_items) {
   using T = typename Mma::T;
   using Shared = Storage<T, kColumns>;
   constexpr int kKeys = Shared::kKeys, kPitch = Pitch<T>(kColumns);
@@ -63,13 +63,13 @@ __global__ void __launch_bounds__(kThreads)
 
   WorkFinder<kRows> finder(p, max_items);
   GroupScales<T> scales;
-  ReleaseNextKernel();
+  next.Release();
   WaitForPreviousKernel();
   for (int index = blockIdx.x;; index += gridDim.x) {
     const WorkItem item = finder.Find(index);
     if (item.rows == 0) return;
     scales.Update(p, item.group);
-    const Masking<kKeys, Features::kAll> masking(p, item, scales.scores);
+    const Masking<kKeys, kAllFeatures> masking(p, item, scales.scores);
     const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
     auto copy_keys = [&](T* tile, const Heads& from, int key) {
       const uint64_t present = masking.Word(key) | uint64_t{masking.Word(key + 32)} << 32;

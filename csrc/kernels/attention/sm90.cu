@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/attention/hopper.cuh"
-#include "kernels/common/clear.h"
+#include "kernels/elementwise/clear.h"
 
 namespace fb::hopper_attention {
 namespace {
@@ -12,47 +12,47 @@ struct Serves {
   static constexpr bool kInterleaved = kSlabs;
   static constexpr int kColumns = kColumnCount;
   static constexpr Features kFeatures = kFeatureSet;
-  static constexpr bool kDrops = kFeatureSet == Features::kAll;
+  static constexpr bool kDrops = kFeatureSet.Includes(kAllFeatures);
 };
 
 // On an H100, small independent blocks beat taller tiles on ragged batches: 72 us against 77 for
 // lengths around 160, and 45 against 66 around 28.
-struct Short : Serves<64, Features::kPlain> {
+struct Short : Serves<64, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
 };
-struct Narrow : Serves<32, Features::kPlain> {
+struct Narrow : Serves<32, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 4, kBlocksPerSm = 4;
 };
-struct Tall : Serves<64, Features::kPlain> {
+struct Tall : Serves<64, kNoFeatures> {
   static constexpr int kConsumers = 3, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
 };
 // TMA is slow with rows that do not fill the tile, so these share their keys among more queries. On
 // an H100, 45 us against 55 at head size 40, though so few registers make its products take turns.
-struct Medium : Serves<64, Features::kPlain> {
+struct Medium : Serves<64, kNoFeatures> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
 };
-struct Long : Serves<64, Features::kPlain> {
+struct Long : Serves<64, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 128, kStages = 2, kBlocksPerSm = 2;
 };
-struct Masked : Serves<64, Features::kMasks> {
+struct Masked : Serves<64, kKeyMaskAndWindow> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
 };
-struct Biased : Serves<64, Features::kStrips> {
+struct Biased : Serves<64, kStagedBias> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 2, kBlocksPerSm = 3;
 };
-struct General : Serves<64, Features::kAll> {
+struct General : Serves<64, kAllFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
 };
-struct Wide : Serves<128, Features::kPlain> {
+struct Wide : Serves<128, kNoFeatures> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
-struct WideMasked : Serves<128, Features::kMasks> {
+struct WideMasked : Serves<128, kKeyMaskAndWindow> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
-struct WideBiased : Serves<128, Features::kStrips> {
+struct WideBiased : Serves<128, kStagedBias> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 1;
 };
-struct WideGeneral : Serves<128, Features::kAll> {
+struct WideGeneral : Serves<128, kAllFeatures> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
 
@@ -64,11 +64,11 @@ struct Dropping : Shape {
 
 // In int8, tiles are half the size. On an H100 a fourth block gains 6% on ragged batches.
 template <int kColumns, bool kInterleaved = false>
-struct ShortInt8 : Serves<kColumns, Features::kPlain, kInterleaved> {
+struct ShortInt8 : Serves<kColumns, kNoFeatures, kInterleaved> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 4;
 };
 // TMA is slow with rows of 32 bytes, so these share their keys among more queries.
-struct MediumInterleaved : Serves<64, Features::kPlain, true> {
+struct MediumInterleaved : Serves<64, kNoFeatures, true> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 6, kBlocksPerSm = 2;
 };
 struct TallInterleaved : Tall {
@@ -85,7 +85,7 @@ bool Accepts(const AttentionParams& p, const Gpu&) {
   const bool stores_halves = p.dtype() == DType::kInt8 ? out_bytes == 2 : p.out.dtype == p.dtype();
   if (out_bytes != 1 && !stores_halves) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns && p.key_tokens > 0 &&
-         p.features() <= Shape::kFeatures && covers(p.query, p.key, p.value, p.out);
+         Shape::kFeatures.Includes(p.features()) && covers(p.query, p.key, p.value, p.out);
 }
 
 // On an H100, 71 us against 79 at length 384, and 379 against 445 at 4,096.

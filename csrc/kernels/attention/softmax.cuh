@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/attention/work.cuh"
-#include "kernels/common/fragments.cuh"
+#include "kernels/device/fragments.cuh"
 
 namespace fb {
 

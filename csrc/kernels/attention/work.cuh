@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
+#include "kernels/device/numeric.cuh"
+#include "kernels/runtime/launch.cuh"
 
 namespace fb {
 

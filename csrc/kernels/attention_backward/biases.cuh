@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/attention_backward/pass.cuh"
-#include "kernels/common/clear.h"
-#include "kernels/common/partial_sums.h"
+#include "kernels/elementwise/clear.h"
+#include "kernels/elementwise/partial_sums.h"
 
 namespace fb::attention_backward {
 

@@ -105,8 +105,8 @@ struct PassTeam {
   }
 
   FB_DEVICE bool AddsToBias() const {
-    static_assert(kTeams == 1 || S::kFeatures != Features::kAll, "an Assignment is a block's");
-    return !kOwnsKeys && S::kFeatures == Features::kAll && args.biases.per_score;
+    static_assert(kTeams == 1 || !S::kBias, "an Assignment is a block's");
+    return !kOwnsKeys && S::kBias && args.biases.per_score;
   }
 
   FB_DEVICE void LoadOwn(const WorkItem& item) {

@@ -14,14 +14,15 @@ namespace fb::attention_backward {
 constexpr int kTileRows = 64;
 
 // Heads are padded with zeros to kColumns.
-template <class Element, int kColumnCount, Features kFeatureSet, bool kDropout>
+template <class Element, class Shape, bool kDropout>
 struct Steps {
   using T = Element;
-  static constexpr int kColumns = kColumnCount, kValues = kTileRows / 2;
-  static constexpr Features kFeatures = kFeatureSet;
-  static constexpr bool kMasks = kFeatures != Features::kPlain, kDrops = kDropout;
+  static constexpr int kColumns = Shape::kColumns, kValues = kTileRows / 2;
+  static constexpr Features kFeatures = Shape::kFeatures;
+  static constexpr bool kMasks = kFeatures.contains(Feature::kKeyMask), kDrops = kDropout;
+  static constexpr bool kBias = kFeatures.contains(Feature::kBias);
   // A bias may be so large that an offset which included the top score would lose the sum.
-  static constexpr bool kKeepsTops = kFeatures == Features::kAll;
+  static constexpr bool kKeepsTops = kBias;
   using Tile = SwizzledTile<2, kTileRows, kColumns>;
   using Strip = SwizzledTile<2, 16, kColumns>;
   using Mask = Masking<kTileRows, kFeatures>;

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/attention_backward/biases.cuh"
-#include "kernels/common/tile_copy.cuh"
-#include "kernels/common/warp_mma.cuh"
+#include "kernels/device/tile_copy.cuh"
+#include "kernels/device/warp_mma.cuh"
 
 namespace fb::attention_backward {
 
@@ -29,7 +29,7 @@ struct Block {
   static constexpr int kStreamed = sizeof(T) == 2 && kColumns <= 64 ? 64 : 32;
   static constexpr int kStages = Arch::kAmpere && kRowBytes <= 256 ? 2 : 1, kValues = kStreamed / 2;
   static constexpr int kDiagonalBytes = BiasGradients::kDiagonalBytes<kRows, kStreamed>;
-  using Mask = Masking<kStreamed, Features::kAll>;
+  using Mask = Masking<kStreamed, kAllFeatures>;
   using Sums = float[kColumns / 2];
 
   // What the probabilities and their gradients need to know of a query.
@@ -230,11 +230,11 @@ struct Block {
 
 template <class B>
 __global__ void __launch_bounds__(B::kThreads)
-    PortableKernel(const __grid_constant__ PortableArguments args) {
+    PortableKernel(NextKernel next, const __grid_constant__ PortableArguments args) {
   extern __shared__ uint4 portable_shared[];
   B block{args, *reinterpret_cast<typename B::Storage*>(portable_shared)};
   WorkFinder<B::kRows> finder(args.pass.p, args.max_items);
-  ReleaseNextKernel();
+  next.Release();
   WaitForPreviousKernel();
   const Assignment& assignment = args.assignment;
   for (int turn = assignment.Copy(); turn < assignment.turns; turn += assignment.copies) {

@@ -2,7 +2,7 @@
 #include "kernels/attention_backward/hopper.cuh"
 #include "kernels/attention_backward/hopper_short.cuh"
 #include "kernels/attention_backward/hopper_teams.cuh"
-#include "kernels/common/clear.h"
+#include "kernels/elementwise/clear.h"
 
 namespace fb::attention_backward {
 namespace {
@@ -16,12 +16,12 @@ struct Shape {
 };
 
 // On an H100, three consumers that share their stream were no faster, even at length 384.
-using Narrow = Shape<32, Features::kPlain>;
-using Plain = Shape<64, Features::kPlain>;
-using Masked = Shape<64, Features::kMasks>;
-using General = Shape<64, Features::kAll, 2>;
-using Wide = Shape<128, Features::kMasks, 2>;
-using WideGeneral = Shape<128, Features::kAll, 2>;
+struct Narrow : Shape<32, kNoFeatures> {};
+struct Plain : Shape<64, kNoFeatures> {};
+struct Masked : Shape<64, kKeyMaskAndWindow> {};
+struct General : Shape<64, kAllFeatures, 2> {};
+struct Wide : Shape<128, kKeyMaskAndWindow, 2> {};
+struct WideGeneral : Shape<128, kAllFeatures, 2> {};
 
 template <class Shape>
 bool Accepts(const Params& b, const Gpu&) {
@@ -29,7 +29,7 @@ bool Accepts(const Params& b, const Gpu&) {
   auto maps = [&](const auto&... arrays) { return (... && HasRaggedMap(arrays, p.groups)); };
   if ((b.d_bias && !b.d_bias.HasEachScore()) || b.d_relative_bias || b.d_traced_scale) return false;
   return p.head_size % 8 == 0 && p.head_size <= Shape::kColumns &&
-         p.features() <= Shape::kFeatures && maps(p.query, p.key, p.value, p.out, b.d_out) &&
+         Shape::kFeatures.Includes(p.features()) && maps(p.query, p.key, p.value, p.out, b.d_out) &&
          b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();
 }
 
@@ -101,14 +101,14 @@ void LaunchShape(const Params& b, Context& context) {
   int* any_left = nullptr;
   if (may_be_long) {
     args.offsets = RowValues::Reserve(p, context), args.deltas = RowValues::Reserve(p, context);
-    if (Shape::kFeatures == Features::kAll) args.tops = RowValues::Reserve(p, context);
+    if (Shape::kFeatures.contains(Feature::kBias)) args.tops = RowValues::Reserve(p, context);
     if (kShortFirst) {
       args.any_left = any_left = static_cast<int*>(context.Scratch(sizeof(int)));
       args.lengths.least = kShortLength + 1;
     }
   }
   auto launch = [&]<class T, bool kDrops>(T, std::bool_constant<kDrops>) {
-    using S = Steps<T, Shape::kColumns, Shape::kFeatures, kDrops>;
+    using S = Steps<T, Shape, kDrops>;
     if constexpr (kShortFirst) {
       if (!context.planning()) LaunchShort<S>(b, any_left, context);
     }

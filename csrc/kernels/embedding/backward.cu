@@ -1,10 +1,10 @@
 // The embedding's gradients. The norm's kernel sends each token's straight to the tables', or to
 // float32 sums that are then added up or rounded into them.
-#include "kernels/common/clear.h"
-#include "kernels/common/row_norm_backward.cuh"
+#include "kernels/elementwise/clear.h"
 #include "kernels/embedding/sparse_gradient.cuh"
 #include "kernels/embedding/table_rows.cuh"
 #include "kernels/embedding/table_sums.cuh"
+#include "kernels/layer_norm/row_norm_backward.cuh"
 
 namespace fb {
 

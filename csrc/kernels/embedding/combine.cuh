@@ -1,9 +1,10 @@
 // How the tables' values combine: Finish(Join(...Join(kNeutral, first)..., last)).
 //
-// Slope(own, others) is the derivative with respect to one value, given the Join of the others.
+// Derivative(own, others) is the derivative with respect to one value, given the Join of the
+// others.
 #pragma once
 
-#include "kernels/common/activation.cuh"
+#include "kernels/device/activation.cuh"
 #include "kernels/embedding/embedding.h"
 
 namespace fb {
@@ -12,21 +13,21 @@ struct AddValues {
   static constexpr float kNeutral = 0;
   FB_DEVICE static float Join(float a, float b) { return a + b; }
   FB_DEVICE static float Finish(float x) { return x; }
-  FB_DEVICE static float Slope(float, float) { return 1; }
+  FB_DEVICE static float Derivative(float, float) { return 1; }
 };
 
 struct AddThenGelu : AddValues {
   // Out of line, since it is long, rare, and wanted for each of a thread's values.
   __device__ __noinline__ static float Finish(float x) { return Activations<false>::Gelu(x / 2); }
-  FB_DEVICE static float Slope(float own, float others) {
-    return Activations<false>::Slope<Activation::kGelu>((own + others) / 2);
+  FB_DEVICE static float Derivative(float own, float others) {
+    return Activations<false>::Derivative<Activation::kGelu>((own + others) / 2);
   }
 };
 
 struct MultiplyValues : AddValues {
   static constexpr float kNeutral = 1;
   FB_DEVICE static float Join(float a, float b) { return a * b; }
-  FB_DEVICE static float Slope(float, float others) { return others; }
+  FB_DEVICE static float Derivative(float, float others) { return others; }
 };
 
 #pragma nv_exec_check_disable

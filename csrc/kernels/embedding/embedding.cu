@@ -1,5 +1,5 @@
-#include "kernels/common/row_norm_table.cuh"
 #include "kernels/embedding/table_rows.cuh"
+#include "kernels/layer_norm/row_norm_table.cuh"
 
 namespace fb {
 

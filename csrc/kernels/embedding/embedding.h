@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/common/registry.h"
-#include "kernels/common/row_norm.h"
+#include "kernels/layer_norm/row_norm.h"
+#include "kernels/runtime/registry.h"
 
 namespace fb {
 

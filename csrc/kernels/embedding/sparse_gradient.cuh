@@ -5,10 +5,10 @@
 // place of their second token. Tokens are numbered through all groups.
 #pragma once
 
-#include "kernels/common/clear.h"
-#include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
+#include "kernels/device/numeric.cuh"
+#include "kernels/elementwise/clear.h"
 #include "kernels/embedding/embedding.h"
+#include "kernels/runtime/launch.cuh"
 
 namespace fb {
 

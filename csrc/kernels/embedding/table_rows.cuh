@@ -1,8 +1,8 @@
 // The embedding's rows, as a Source for the kernels in row_norm.cuh and row_norm_backward.cuh.
 #pragma once
 
-#include "kernels/common/row_segment.cuh"
 #include "kernels/embedding/combine.cuh"
+#include "kernels/layer_norm/row_segment.cuh"
 
 namespace fb {
 

@@ -5,15 +5,15 @@
 // to it for as long as its tokens have the same id.
 #pragma once
 
-#include "kernels/common/row_norm.cuh"
 #include "kernels/embedding/combine.cuh"
+#include "kernels/layer_norm/row_norm.cuh"
 
 namespace fb {
 
 // The derivative of a combined value with respect to that of one table.
-inline __device__ __noinline__ float Slope(const EmbeddingParams& p, int group, int row, int column,
-                                           int table) {
-  float slope = NAN;
+inline __device__ __noinline__ float Derivative(const EmbeddingParams& p, int group, int row,
+                                                int column, int table) {
+  float derivative = NAN;
   VisitCombine(p.combine, [&]<class F>(F) {
     float own = 0, others = F::kNeutral;
     for (int i = 0; i < p.tables; ++i) {
@@ -25,9 +25,9 @@ inline __device__ __noinline__ float Slope(const EmbeddingParams& p, int group, 
         i == table ? own = x : others = F::Join(others, x);
       });
     }
-    slope = F::Slope(own, others);
+    derivative = F::Derivative(own, others);
   });
-  return slope;
+  return derivative;
 }
 
 template <class Shape, bool kResident>
@@ -75,8 +75,8 @@ class TableSums {
       if (p_.forward.combine != Combine::kAdd) {
         ForEachValue<Shape>([&](int i) {
           const int column = columns.OfVector(i / Shape::kSize) + i % Shape::kSize;
-          term.Set(i,
-                   term[i] * Slope(p_.forward, group_, row, min(column, columns.width - 1), table));
+          term.Set(i, term[i] * Derivative(p_.forward, group_, row, min(column, columns.width - 1),
+                                           table));
         });
       }
       if (alone >> table & 1) return columns.Store(term, {to, p_.targets[table].dtype}, 0, 0);

@@ -1,9 +1,9 @@
 // The element-wise part of the epilogue, which all GEMM kernels share.
 #pragma once
 
-#include "kernels/common/activation.cuh"
-#include "kernels/common/fragments.cuh"
-#include "kernels/common/quantize.cuh"
+#include "kernels/device/activation.cuh"
+#include "kernels/device/fragments.cuh"
+#include "kernels/device/quantize.cuh"
 #include "kernels/gemm/gemm.h"
 
 namespace fb {
@@ -46,7 +46,7 @@ struct Accumulator {
   }
 
   // The butterflies of a rotation. A thread holds all the columns that they mix.
-  FB_DEVICE void Rotate() {
+  FB_DEVICE void ApplyHadamard() {
 #pragma unroll
     for (int first = 0; first < kValues; first += 32) {
 #pragma unroll

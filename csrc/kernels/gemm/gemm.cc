@@ -10,13 +10,28 @@ void FoldGroupsIntoRows(GemmParams& p) {
   auto follows = [&](const auto& x) { return !x || x.group_stride == int64_t{p.m} * x.stride; };
   auto shared = [](const auto&... arrays) { return (... && (arrays.group_stride == 0)); };
   if (!p.transpose_a && follows(p.a) && follows(p.a_scales) && follows(p.c) && follows(p.out) &&
-      follows(p.slopes) &&
+      follows(p.derivatives) &&
       shared(p.b, p.b_scales, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta,
              p.quantized.scale) &&
       int64_t{p.groups} * p.m <= kMaxExtent) {
     p.m *= p.groups;
     p.groups = 1;
   }
+}
+
+void ReserveExchange(GemmParams& p, Context& context) {
+  // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
+  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
+  const int64_t rows = std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128);
+  if (p.norm_gamma) p.moments = context.ZeroedScratch(rows * kMomentsBytesPerRow);
+  if (p.quantized.row_scales) p.magnitudes = context.ZeroedScratch(rows * kMagnitudesBytesPerRow);
+}
+
+void RunKernel(GemmParams p, Context& context) {
+  context.LaunchWhereLastEnded([&](bool descending) {
+    p.descending = descending;
+    Run(Select(GemmKernels(), p, context), p, context);
+  });
 }
 
 // Leaves quantising to the layer norm's kernel, and the norm too if no product fuses it.
@@ -28,10 +43,9 @@ void GemmThenRows(const GemmParams& p, Context& context) {
   if (norms_later) product.norm_gamma = product.norm_beta = {};
   const DType dtype = norms_later ? DType::kFloat32 : p.out.dtype;
   if (!p.out || p.out.dtype != dtype || (norms_later && p.quantized)) {
-    const int64_t size = int64_t{p.m} * p.n;
-    product.out = {{context.TemporaryScratch(p.groups * size * SizeOf(dtype)), dtype, size}, p.n};
+    product.out = {context.ScratchArray(p.groups, int64_t{p.m} * p.n, dtype), p.n};
   }
-  Run(Select(GemmKernels(), product, context), product, context);
+  RunKernel(product, context);
   LayerNorm({.x = product.out,
              .norm = {.groups = p.groups,
                       .rows = p.m,
@@ -60,23 +74,17 @@ const Table<GemmParams>& GemmKernels() {
   return table;
 }
 
-void ReserveScratch(GemmParams& p, Context& context) {
-  // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
-  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
-  const int64_t rows = std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128);
-  if (p.norm_gamma) p.moments = context.ZeroedScratch(rows * kMomentsBytesPerRow);
-  if (p.quantized.row_scales) p.magnitudes = context.ZeroedScratch(rows * kMagnitudesBytesPerRow);
-}
-
 void Gemm(GemmParams p, Context& context) {
   if (p.dtype() == DType::kInt8 && p.k >= 1 << 17) {
     throw NoKernel("a sum of " + std::to_string(p.k) + " int8 products could overflow");
   }
+  if (p.groups > 1) p.row_count = {};
+  ReserveExchange(p, context);
   FoldGroupsIntoRows(p);
   if ((p.norm_gamma || p.quantized) && !Find(GemmKernels(), p, context)) {
     GemmThenRows(p, context);
   } else {
-    Run(Select(GemmKernels(), p, context), p, context);
+    RunKernel(p, context);
   }
 }
 

@@ -2,9 +2,9 @@
 // Sums have 32 bits, but for those of fp8 where `tf32` allows less.
 #pragma once
 
-#include "kernels/common/activation.h"
-#include "kernels/common/quantized.h"
-#include "kernels/common/registry.h"
+#include "kernels/params/activation.h"
+#include "kernels/params/quantized.h"
+#include "kernels/runtime/registry.h"
 
 namespace fb {
 
@@ -13,6 +13,19 @@ struct Matrix : Array {
   int64_t stride = 0;
 
   bool IsAligned() const { return Array::IsAligned(stride); }
+};
+
+// The stages of an epilogue, in the order in which they run. Between the first two, every epilogue
+// scales its columns and adds the bias.
+enum class Stage {
+  kScaleRows,        // By a_scales.
+  kSaveDerivatives,  // Of the activation.
+  kActivate,
+  kAdd,       // beta * c.
+  kMultiply,  // By c.
+  kLayerNorm,
+  kStoreFloats,
+  kQuantize,
 };
 
 struct GemmParams {
@@ -34,23 +47,46 @@ struct GemmParams {
   Activation activation = Activation::kNone;
   // Optional [m, n] in the dtype of a: receives the activation's derivatives. Then there is no c,
   // norm or transposed operand.
-  Matrix slopes;
+  Matrix derivatives;
   bool multiplies = false;  // Whether c is a factor, and not added. Then b alone is transposed.
 
   // Optional [n], in any floating-point dtype. With a norm, out is dense.
   Array norm_gamma, norm_beta;
   float epsilon = 0;
 
-  // Optional int32 scalar, for one group, which no kernel of this call writes. The rows of out from
-  // there on are unspecified.
+  // Optional int32 scalar, which no kernel of this call writes. The rows of out from there on are
+  // unspecified. They are skipped only if there is one group.
   Array row_count;
-  // Start from the last rows, which are still in L2 if the previous kernel ended there.
-  bool descending = false;
 
-  // Set by ReserveScratch, and zeroed: blocks that share rows exchange these.
+  // Gemm sets the rest: whether to start from the last rows, and the zeroed memory through which
+  // blocks that share rows exchange their statistics.
+  bool descending = false;
   void *moments = nullptr, *magnitudes = nullptr;
 
   DType dtype() const { return a.dtype; }
+
+  FB_HOST_DEVICE bool Has(Stage stage) const {
+    switch (stage) {
+      case Stage::kScaleRows:
+        return bool(a_scales);
+      case Stage::kSaveDerivatives:
+        return bool(derivatives);
+      case Stage::kActivate:
+        return activation != Activation::kNone;
+      case Stage::kAdd:
+        return c && !multiplies;
+      case Stage::kMultiply:
+        return multiplies;
+      case Stage::kLayerNorm:
+        return bool(norm_gamma);
+      case Stage::kStoreFloats:
+        return bool(out);
+      case Stage::kQuantize:
+        return bool(quantized);
+    }
+    return false;
+  }
+
   // Whether a result depends on the others in its row.
   bool SpansRows() const { return norm_gamma || quantized.row_scales; }
 };
@@ -63,8 +99,6 @@ Table<GemmParams> GemmKernelsSm90();
 Table<GemmParams> GemmKernelsSm80();
 Table<GemmParams> GemmKernelsSm75();
 const Table<GemmParams>& GemmKernels();
-
-void ReserveScratch(GemmParams& params, Context& context);
 
 // One kernel, or two where none can also norm or quantise. What is quantised then passes through
 // the dtype of out.

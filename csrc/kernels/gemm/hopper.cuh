@@ -25,7 +25,7 @@ namespace fb::hopper_gemm {
 
 // c and out are of type Element, and so are a and b unless they have 8 bits.
 template <class Element, int kItemBytes, class TileShape, bool kTransposeA, bool kTransposeB,
-          Steps kSteps = Steps{}>
+          class Stages = CallsStages>
 struct Block {
   using T = Element;
   using Shape = TileShape;
@@ -34,12 +34,12 @@ struct Block {
   using Position = RingPosition<Shape::kStages>;
   static constexpr int kDepth = kSliceBytes / kItemBytes;
   static constexpr bool kMaySplit = Shape::kConsumers == 1, kScaled = kItemBytes == 1;
-  using Finisher = Epilogue<T, Shape, kScaled, kSteps>;
+  using Finisher = Epilogue<T, Shape, kScaled, Stages>;
   using Strip = typename Finisher::Strip;
   using Results = typename Finisher::Results;
   // Consumers that share a tile have the registers to keep rotated results through the next tile's
   // products, by when the other blocks' magnitudes have long arrived.
-  static constexpr bool kDefers = Shape::kTeamSize == 2 && kSteps.scaling == Scaling::kRotated;
+  static constexpr bool kDefers = Shape::kTeamSize == 2 && Stages::kScaling == Scaling::kHadamard;
 
   struct Storage {
     SliceA a[Shape::kStages];
@@ -156,7 +156,7 @@ struct Block {
     auto pass_staging = [&](int to) {
       if (!Finisher::kUsesStaging) return;
       cute::tma_store_wait<0>();
-      if (to < schedule.tiles && Elect()) Stage(to, warp);
+      if (to < schedule.tiles && Elect()) HandOverStaging(to, warp);
       __syncwarp();
     };
     if (team == 0 && Finishes(warp)) pass_staging(0);
@@ -166,7 +166,7 @@ struct Block {
     Tile tile;
     float scales[Results::kRows];
     auto find_scales = [&](int i) { finisher(i).FindScales(tile, scales); };
-    auto store_rotated = [&](int i) { finisher(i).StoreRotated(acc, tile, scales); };
+    auto store_hadamard = [&](int i) { finisher(i).StoreHadamard(acc, tile, scales); };
     for (int i = team; i < schedule.tiles; i += Shape::kTeams) {
       __syncwarp();
       const auto at = RingPosition<2>::After(i);
@@ -178,14 +178,14 @@ struct Block {
       auto compute = [&]<class Operand>(Operand) {
         Accumulator<Shape::kStrips, Shape::kColumns, Sum<Operand>> sums = {};
         Multiply<Operand>(i, team, warp, sums, midway, [&] {
-          if (kDefers && i > 0) store_rotated(i - 1);
+          if (kDefers && i > 0) store_hadamard(i - 1);
         });
-        // Fixed steps start with the conversion, so that it overlaps with the rest.
-        if (kSteps.fixed) shared.briefs.AwaitFull(at);
+        // Fixed stages start with the conversion, so that it overlaps with the rest.
+        if (Stages::kFixed) shared.briefs.AwaitFull(at);
         acc.Convert(sums);
       };
       if constexpr (kScaled) {
-        VisitByte(Finisher::StepsOf(p).operands, compute);
+        VisitByte(Stages::OperandsOf(p), compute);
       } else {
         compute(T{});
       }
@@ -193,11 +193,11 @@ struct Block {
         if (Splits()) SumSplits(warp, acc);
         if (!Finishes(warp)) return;
       }
-      if (!kSteps.fixed) shared.briefs.AwaitFull(at);
+      if (!Stages::kFixed) shared.briefs.AwaitFull(at);
       const auto& brief = shared.brief[at.stage];
       if (finisher(i).Finish(acc, brief, Staging(warp), shared.staged[team][warp])) {
         tile = brief.tile;
-        if (!kDefers) find_scales(i), store_rotated(i);
+        if (!kDefers) find_scales(i), store_hadamard(i);
       }
       __syncwarp();
       shared.briefs.ReleaseByLane(at);
@@ -205,13 +205,13 @@ struct Block {
     }
     __syncwarp();
     if (const int last = schedule.tiles - 1; kDefers && last >= 0) {
-      find_scales(last), store_rotated(last);
+      find_scales(last), store_hadamard(last);
     }
     cute::tma_store_wait<0>();
   }
 
   // Hands a warp's free staging strips to the team of tile i, with c loaded into them.
-  FB_DEVICE void Stage(int i, int warp) {
+  FB_DEVICE void HandOverStaging(int i, int warp) {
     Barrier& staged = shared.staged[i % Shape::kTeams][warp];
     if (!p.c) return staged.arrive();
     const Tile tile = schedule.At(i);
@@ -302,7 +302,7 @@ struct Block {
 
 template <class B>
 __global__ void __launch_bounds__(B::Shape::kThreads, B::Shape::kBlocksPerSm)
-    Kernel(const __grid_constant__ Arguments args) {
+    Kernel(NextKernel next, const __grid_constant__ Arguments args) {
   constexpr int kConsumers = B::Shape::kConsumers;
   if (threadIdx.x == 0) {
     SharedStorage<typename B::Storage>().Init(args.division.cluster.rows);
@@ -314,7 +314,7 @@ __global__ void __launch_bounds__(B::Shape::kThreads, B::Shape::kBlocksPerSm)
     if (args.p.out) cute::prefetch_tma_descriptor(&args.out);
     if (args.p.quantized) cute::prefetch_tma_descriptor(&args.quantized);
   }
-  ReleaseNextKernel();
+  next.Release();
   __syncwarp();
   B block{args};
   const int warp = Warp();

@@ -7,48 +7,9 @@
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/hopper_slice.cuh"
 #include "kernels/gemm/row_exchange.cuh"
+#include "kernels/gemm/stages.cuh"
 
 namespace fb::hopper_gemm {
-
-enum class Scaling { kNoBytes, kStaticFloat8, kStaticInt8, kByRow, kRotated };
-
-enum class Training { kNone, kSavesSlopes, kMultiplies };
-
-// What an epilogue does. Most kernels read that from the call. One that has it `fixed` has no
-// branch between steps, so that their loads, special functions and arithmetic overlap.
-struct Steps {
-  bool fixed = false;
-  DType operands = DType::kInt8;
-  bool scales_rows = false;
-  Activation activation = Activation::kNone;
-  bool adds = false, norms = false, stores_floats = false;
-  Scaling scaling = Scaling::kNoBytes;
-  bool either_operands = false;  // Whether `operands` and `scales_rows` are the call's even so.
-  Training training = Training::kNone;  // Always the kernel's own.
-
-  FB_HOST_DEVICE static Steps Of(const GemmParams& p, bool fixed) {
-    const QuantizedOut& out = p.quantized;
-    const Scaling scaling = !out                          ? Scaling::kNoBytes
-                            : out.rotated                 ? Scaling::kRotated
-                            : out.row_scales              ? Scaling::kByRow
-                            : out.dtype == DType::kFloat8 ? Scaling::kStaticFloat8
-                                                          : Scaling::kStaticInt8;
-    return {fixed,     p.a.dtype,          bool(p.a_scales), p.activation,
-            bool(p.c), bool(p.norm_gamma), bool(p.out),      scaling};
-  }
-
-  // The steps that a kernel with these takes for a call.
-  FB_HOST_DEVICE Steps For(const GemmParams& p) const {
-    const Steps called = Of(p, fixed);
-    if (!fixed) return called;
-    Steps own = *this;
-    if (either_operands) own.operands = called.operands, own.scales_rows = called.scales_rows;
-    own.either_operands = false;
-    return own;
-  }
-
-  bool operator==(const Steps&) const = default;
-};
 
 // A tile's scalars and parameters. Only 8-bit operands, kScaled, have scales.
 template <class Shape, bool kScaled>
@@ -99,121 +60,136 @@ struct Brief {
 };
 
 // One warp's part in finishing the i-th tile of its block. c and out are of type T.
-template <class T, class Shape, bool kScaled, Steps kSteps>
+template <class T, class Shape, bool kScaled, class Stages>
 struct Epilogue {
   using Strip = SwizzledTile<2, 16, Shape::kColumns>;
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
+  using Parameters = Brief<Shape, kScaled>;
 
-  static constexpr bool kUsesStaging =
-      !kSteps.fixed || kSteps.adds || kSteps.stores_floats || kSteps.scaling != Scaling::kRotated;
+  static constexpr bool kUsesStaging = Stages::kScaling != Scaling::kHadamard ||
+                                       Stages::Lists(Stage::kAdd) ||
+                                       Stages::Lists(Stage::kStoreFloats);
 
   const Arguments& args;
   const Schedule<Shape>& schedule;
   const int i, warp;
   const GemmParams& p = args.p;
 
-  FB_DEVICE static Steps StepsOf(const GemmParams& p) {
-    constexpr Steps kOwn = kSteps;
-    return kOwn.For(p);
-  }
+  FB_DEVICE bool Has(Stage stage) const { return Stages::Has(p, stage); }
 
-  // Returns whether the results are rotated, and left for StoreRotated. `staged` says when the
+  // Runs the stages. Returns whether the results are left for StoreHadamard. `staged` says when the
   // strips are the warp's, and hold c if it is read.
-  FB_DEVICE bool Finish(Results& acc, const Brief<Shape, kScaled>& brief, Strip* staging,
+  FB_DEVICE bool Finish(Results& acc, const Parameters& brief, Strip* staging,
                         Barrier& staged) const {
-    const Steps steps = StepsOf(p);
     auto await_staging = [&] { staged.wait(i / Shape::kTeams % 2); };
-    auto parameter = [](const float* columns, int value) {
-      const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
-      return value % 2 ? pair.y : pair.x;
-    };
-    if (kScaled && steps.scales_rows) {
+    if (kScaled && Has(Stage::kScaleRows)) {
       acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
     }
-    const float alpha = brief.alpha;
-    acc.Scale([&](int value) { return kScaled ? parameter(brief.column_scales, value) : alpha; },
-              [&](int value) { return parameter(brief.bias, value); });
-
-    if constexpr (kSteps.training == Training::kSavesSlopes) {
-      StoreWithSlopes(acc, brief.tile, staging, await_staging);
+    ScaleColumnsAndAddBias(acc, brief);
+    if constexpr (Stages::Lists(Stage::kSaveDerivatives)) {
+      StoreWithDerivatives(acc, brief.tile, staging, await_staging);
       return false;
     }
-    acc.template Activate<true>(steps.activation, kScaled && !steps.stores_floats && !steps.norms);
-
-    if (const float beta = brief.beta; steps.adds && beta != 0) {
+    const bool ends_in_8_bits = kScaled && !Has(Stage::kStoreFloats) && !Has(Stage::kLayerNorm);
+    acc.template Activate<true>(Stages::ActivationOf(p), ends_in_8_bits);
+    if (const float beta = brief.beta; (Has(Stage::kAdd) || Has(Stage::kMultiply)) && beta != 0) {
       await_staging();
-#pragma unroll
-      for (int strip = 0; strip < Shape::kStrips; ++strip) {
-#pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += 16) {
-          const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
-#pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            float& x = acc.values[strip][column / 2 + j];
-            x = kSteps.training == Training::kMultiplies ? x * c[j] : x + beta * c[j];
-          }
-        }
-      }
+      AddOrMultiply(acc, staging, beta);
     }
-    if (steps.norms) {
-      Exchange(brief.tile).Normalize(acc, [&](float x, int value) {
-        return fmaf(x, parameter(brief.norm_gamma, value), parameter(brief.norm_beta, value));
-      });
-    }
-    if (!kScaled || steps.stores_floats) {
+    if (Has(Stage::kLayerNorm)) LayerNorm(acc, brief);
+    if (!kScaled || Has(Stage::kStoreFloats)) {
       await_staging();
       Store<T, Strip>(acc, args.out, brief.tile, staging);
     }
-    if (!kScaled || steps.scaling == Scaling::kNoBytes) return false;
+    return kScaled && Has(Stage::kQuantize) && Quantize(acc, brief, staging, await_staging);
+  }
 
-    if (steps.scaling == Scaling::kRotated) {
-      acc.Rotate();
+  // The entry of a per-column parameter for a thread's value.
+  FB_DEVICE static float OfColumn(const float* columns, int value) {
+    const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
+    return value % 2 ? pair.y : pair.x;
+  }
+
+  FB_DEVICE static void ScaleColumnsAndAddBias(Results& acc, const Parameters& brief) {
+    const float alpha = brief.alpha;
+    acc.Scale([&](int value) { return kScaled ? OfColumn(brief.column_scales, value) : alpha; },
+              [&](int value) { return OfColumn(brief.bias, value); });
+  }
+
+  FB_DEVICE void AddOrMultiply(Results& acc, Strip* staging, float beta) const {
+#pragma unroll
+    for (int strip = 0; strip < Shape::kStrips; ++strip) {
+#pragma unroll
+      for (int column = 0; column < Shape::kColumns; column += 16) {
+        const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          float& x = acc.values[strip][column / 2 + j];
+          x = Has(Stage::kMultiply) ? x * c[j] : x + beta * c[j];
+        }
+      }
+    }
+  }
+
+  FB_DEVICE void LayerNorm(Results& acc, const Parameters& brief) const {
+    Exchange(brief.tile).Normalize(acc, [&](float x, int value) {
+      return fmaf(x, OfColumn(brief.norm_gamma, value), OfColumn(brief.norm_beta, value));
+    });
+  }
+
+  template <class F>
+  FB_DEVICE bool Quantize(Results& acc, const Parameters& brief, Strip* staging,
+                          F await_staging) const {
+    const Scaling scaling = Stages::ScalingOf(p);
+    if (scaling == Scaling::kHadamard) {
+      acc.ApplyHadamard();
       Exchange(brief.tile).PublishMagnitudes(acc);
       if (kUsesStaging) await_staging();  // The next tile's turn must not overtake this one's.
       return true;
     }
     float scales[Results::kRows] = {};
-    if (steps.scaling == Scaling::kByRow) {
+    if (scaling == Scaling::kByRow) {
       Exchange(brief.tile).PublishMagnitudes(acc);
       FindScales(brief.tile, scales);
       acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
     } else if (const float factor = Factor(p.quantized, brief.out_scale);
-               steps.scaling == Scaling::kStaticInt8) {
+               scaling == Scaling::kStaticInt8) {
       acc.ForEach([&](float& x, int, int) { x = Symmetric<int8_t>(x * factor); });
-    } else if (kSteps.fixed || factor != 1) {
+    } else if (Stages::kFixed || factor != 1) {
       acc.ScaleRows([&](int) { return factor; });
     }
     await_staging();
-    if (steps.stores_floats) cute::tma_store_wait<0>();
+    if (Has(Stage::kStoreFloats)) cute::tma_store_wait<0>();
     __syncwarp();
     VisitByte(
-        steps.scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
+        scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
         [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, brief.tile, staging); });
     // Last, since the fence before a store would wait for these.
-    if (steps.scaling == Scaling::kByRow) StoreScales(brief.tile, scales);
+    if (scaling == Scaling::kByRow) StoreScales(brief.tile, scales);
     return false;
   }
 
-  // Saving slopes makes the backward's epilogue one multiplication. On an H100, with the derivative
-  // there, BERT's product took 184 us.
+  // Saving derivatives makes the backward's epilogue one multiplication. On an H100, with the
+  // derivative there, BERT's product took 184 us.
   template <class F>
-  FB_DEVICE void StoreWithSlopes(Results& acc, const Tile& tile, Strip* staging,
-                                 F await_staging) const {
+  FB_DEVICE void StoreWithDerivatives(Results& acc, const Tile& tile, Strip* staging,
+                                      F await_staging) const {
     constexpr int kLast = Shape::kStrips - 1;
     auto drain = [] { cute::tma_store_wait<0>(), __syncwarp(); };
     // Unrolled, this would take longer to fetch than a few tiles take to compute.
 #pragma unroll 1
     for (int strip = 0; strip <= kLast; ++strip) {
-      // A result and its slope wait in one register, so the other team has the staging for longer.
+      // A result and its derivative wait in one register, so the other team has the staging for
+      // longer.
       auto& both = acc.values[0];
       VisitActivation(p.activation, [&]<Activation kActivation>() {
         using Fast = Activations<true>;
 #pragma unroll
         for (int j = 0; j < Results::kValues; ++j) {
           const float x = acc.values[0][j];
-          both[j] =
-              __uint_as_float(Pack<T>(Fast::Apply<kActivation>(x), Fast::Slope<kActivation>(x)));
+          both[j] = __uint_as_float(
+              Pack<T>(Fast::Apply<kActivation>(x), Fast::Derivative<kActivation>(x)));
         }
         Pin(both);
       });
@@ -228,7 +204,7 @@ struct Epilogue {
         Send(to, strip, map, tile);
       };
       strip == 0 ? await_staging() : drain();
-      store(0x7632, staging[0], args.slopes);
+      store(0x7632, staging[0], args.derivatives);
       if (kLast == 0) drain();
       store(0x5410, staging[kLast], args.out);
 #pragma unroll
@@ -236,8 +212,8 @@ struct Epilogue {
     }
   }
 
-  FB_DEVICE void StoreRotated(Results& acc, const Tile& tile,
-                              const float (&scales)[Results::kRows]) const {
+  FB_DEVICE void StoreHadamard(Results& acc, const Tile& tile,
+                               const float (&scales)[Results::kRows]) const {
     acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
 #pragma unroll
     for (int r = 0; r < Results::kRows; ++r) {

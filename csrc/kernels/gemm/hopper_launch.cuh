@@ -1,7 +1,7 @@
 // Launches the Hopper GEMM.
 #pragma once
 
-#include "kernels/common/clear.h"
+#include "kernels/elementwise/clear.h"
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/hopper_plan.cuh"
 
@@ -30,7 +30,7 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
                  strips(p.c),
                  strips(p.out),
                  strips.template operator()<typename B::Finisher::ByteStrip>({p.quantized, p.n}),
-                 strips(p.slopes),
+                 strips(p.derivatives),
                  p,
                  plan.division,
                  early_steps,
@@ -38,7 +38,14 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
   // Tiles that all run at once end no sooner for being fewer, and reading the count delays them.
   if (plan.is_one_wave) args.p.row_count = {};
   const int blocks = plan.division.clusters.divisor * cluster.size();
-  Launch(context, Kernel<B>, {blocks, Shape::kThreads, sizeof(typename B::Storage), cluster.size()},
+  Launch(context, Kernel<B>,
+         {
+             .blocks = blocks,
+             .threads = Shape::kThreads,
+             .shared_bytes = sizeof(typename B::Storage),
+             .cluster = cluster.size(),
+             .cooperative = p.SpansRows() && p.n > Shape::kColumns,
+         },
          args);
 }
 

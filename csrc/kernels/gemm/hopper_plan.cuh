@@ -103,14 +103,14 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
 template <class Shape>
 constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
 
-// The largest tile has no registers to interleave the slopes' arithmetic. On an H100, BERT's
+// The largest tile has no registers to interleave the derivatives' arithmetic. On an H100, BERT's
 // product takes 162 us with it, and 146 with the square one.
 template <class Shape>
-constexpr bool kSavesSlopes = !std::is_same_v<Shape, Large>;
+constexpr bool kSavesDerivatives = !std::is_same_v<Shape, Large>;
 
-// Whether a call has what only training needs: a transposed b, or an activation's slopes.
+// Whether a call has what only training needs: a transposed b, or an activation's derivatives.
 inline bool IsTraining(const GemmParams& p) {
-  return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.slopes);
+  return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.derivatives);
 }
 
 // The largest tile would spill in 8 bits, and measured no faster. Rotations span 64 columns.
@@ -130,18 +130,19 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;
   }
-  if (p.slopes && !kSavesSlopes<Shape>) return false;
+  if (p.derivatives && !kSavesDerivatives<Shape>) return false;
   if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
-  if (p.quantized.rotated && !is_int8_by_row) return false;
+  if (p.quantized.hadamard && !is_int8_by_row) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
   auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
   const int64_t tiles =
       int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
-  const int unit = p.quantized.rotated ? 64 : p.quantized ? 16 : 8;
+  const int unit = p.quantized.hadamard ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
          p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
-         p.quantized.IsAligned() && p.slopes.IsAligned() && (kTransposesA<Shape> || !p.transpose_a);
+         p.quantized.IsAligned() && p.derivatives.IsAligned() &&
+         (kTransposesA<Shape> || !p.transpose_a);
 }
 
 template <class Shape>

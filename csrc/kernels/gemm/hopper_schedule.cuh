@@ -3,7 +3,7 @@
 
 #include <cutlass/fast_math.h>
 
-#include "kernels/common/hopper.cuh"
+#include "kernels/device/hopper.cuh"
 #include "kernels/gemm/gemm.h"
 
 namespace fb::hopper_gemm {
@@ -44,7 +44,7 @@ struct Division {
 
 struct Arguments {
   // The boxes of `last_a` have only the rows of the last tile, if that is not whole.
-  CUtensorMap a, last_a, b, c, out, quantized, slopes;
+  CUtensorMap a, last_a, b, c, out, quantized, derivatives;
   GemmParams p;
   Division division;
   int early_steps;  // How many slices of b to load while the previous kernel finishes.

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "kernels/common/tile_copy.cuh"
-#include "kernels/common/warp_mma.cuh"
+#include "kernels/device/tile_copy.cuh"
+#include "kernels/device/warp_mma.cuh"
 #include "kernels/gemm/epilogue.cuh"
 
 namespace fb::portable_gemm {
@@ -139,13 +139,14 @@ struct Block {
       });
     };
     if constexpr (!Byte<T>) {
-      if (p.slopes) {
-        Strip slopes = acc;
+      if (p.Has(Stage::kSaveDerivatives)) {
+        Strip derivatives = acc;
         VisitActivation(p.activation, [&]<Activation kActivation>() {
           using F = Activations<sizeof(T) == 2>;
-          slopes.ForEach([](float& x, int, int) { x = F::template Slope<kActivation>(x); });
+          derivatives.ForEach(
+              [](float& x, int, int) { x = F::template Derivative<kActivation>(x); });
         });
-        store(slopes, p.slopes.Group<T>(group), p.slopes.stride);
+        store(derivatives, p.derivatives.Group<T>(group), p.derivatives.stride);
       }
     }
     if (sizeof(T) <= 2 && p.out.dtype != DType::kFloat32) {
@@ -158,12 +159,12 @@ struct Block {
         const C* c = p.c.Group<const C>(group);
         acc.ForEach([&](float& x, int, int i) {
           const float own = c[read_row(RowHalf(i)) * p.c.stride + read_column(i)];
-          x = !Byte<T> && p.multiplies ? x * own : x + beta * own;
+          x = !Byte<T> && p.Has(Stage::kMultiply) ? x * own : x + beta * own;
         });
       });
     }
 
-    if (const QuantizedOut& out = p.quantized; Byte<T> && out) {
+    if (const QuantizedOut& out = p.quantized; Byte<T> && p.Has(Stage::kQuantize)) {
       const float factor = Factor(out, out.scale.At(group));
       acc.ForEach([&](float& x, int, int) { x *= factor; });
       VisitByte<PortableFloat8>(out.dtype,
@@ -177,7 +178,7 @@ struct Block {
 
 template <class B, int kTile>
 __global__ void __launch_bounds__(kThreads, B::kBlocksPerSm)
-    Kernel(const __grid_constant__ GemmParams p) {
+    Kernel(NextKernel next, const __grid_constant__ GemmParams p) {
   const int row_tiles = CeilDiv(p.m, kTile), column_tiles = CeilDiv(p.n, kTile);
   const int group = blockIdx.x / (row_tiles * column_tiles);
   const int tile = blockIdx.x % (row_tiles * column_tiles);
@@ -185,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, B::kBlocksPerSm)
   const int band_rows = min(kBand, row_tiles - band);
   const B block{p, group, (band + in_band % band_rows) * kTile, in_band / band_rows * kTile,
                 RowCount(p.row_count, 0, p.m)};
-  ReleaseNextKernel();
+  next.Release();
   WaitForPreviousKernel();
   if (block.first_row >= block.rows) return;
 
@@ -209,7 +210,7 @@ int64_t Tiles(const GemmParams& p) {
 
 inline bool Accepts(const GemmParams& p, const Gpu&) {
   return !p.SpansRows() &&
-         (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.rotated && !p.out));
+         (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.hadamard && !p.out));
 }
 
 inline bool PrefersLargeTiles(const GemmParams& p, const Gpu& gpu) {

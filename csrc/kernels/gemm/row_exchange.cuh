@@ -9,8 +9,7 @@
 // what the slot held. A block writes round r + 2 only after it has read everyone's round r + 1,
 // which they wrote after reading round r, so no message is overwritten unread.
 //
-// The blocks of a row have consecutive indices and must become resident together. That holds since
-// the grid fits the GPU, and where other work takes part of it, since blocks start in index order.
+// The blocks of a row must be resident together, which a cooperative launch promises.
 #pragma once
 
 #include <cuda/atomic>

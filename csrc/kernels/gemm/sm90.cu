@@ -6,63 +6,44 @@ namespace {
 
 // The epilogues of a quantised encoder layer. On an H100, kernels of their own make BERT-base 10%
 // faster. Its two norms share one, since a layer's instructions hardly fit the cache.
-template <DType kOperands>
-constexpr Steps kToFloats{.fixed = true,
-                          .operands = kOperands,
-                          .scales_rows = kOperands == DType::kInt8,
-                          .stores_floats = true};
-constexpr Steps kGeluToFloat8{
-    .fixed = true,
-    .operands = DType::kFloat8,
-    .activation = Activation::kGelu,
-    .scaling = Scaling::kStaticFloat8,
-};
-constexpr Steps kGeluToInt8{
-    .fixed = true,
-    .scales_rows = true,
-    .activation = Activation::kGelu,
-    .scaling = Scaling::kRotated,
-};
-constexpr Steps kNormToFloat8{
-    .fixed = true,
-    .operands = DType::kFloat8,
-    .adds = true,
-    .norms = true,
-    .stores_floats = true,
-    .scaling = Scaling::kStaticFloat8,
-};
-constexpr Steps kNormToInt8{
-    .fixed = true,
-    .adds = true,
-    .norms = true,
-    .stores_floats = true,
-    .scaling = Scaling::kRotated,
-    .either_operands = true,
+using enum Stage;
+using Int8ToFloats = FixedStages<DType::kInt8, Scaling::kNone, kScaleRows, kStoreFloats>;
+using Float8ToFloats = FixedStages<DType::kFloat8, Scaling::kNone, kStoreFloats>;
+using GeluToFloat8 = FixedStages<DType::kFloat8, Scaling::kStaticFloat8, kActivate, kQuantize>;
+using GeluToInt8 = FixedStages<DType::kInt8, Scaling::kHadamard, kScaleRows, kActivate, kQuantize>;
+template <DType kOperands, Scaling kScaling>
+using NormTo = FixedStages<kOperands, kScaling, kAdd, kLayerNorm, kStoreFloats, kQuantize>;
+using NormToFloat8 = NormTo<DType::kFloat8, Scaling::kStaticFloat8>;
+// From either dtype.
+struct NormToInt8 : NormTo<DType::kInt8, Scaling::kHadamard> {
+  FB_HOST_DEVICE static DType OperandsOf(const GemmParams& p) { return p.a.dtype; }
+  FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) {
+    return stage == kScaleRows ? p.Has(stage) : Lists(stage);
+  }
 };
 
-// Launches the first kernel whose steps are the call's.
-template <class T, class Shape, Steps... kChoices>
+// Launches the first kernel whose stages are the call's.
+template <class T, class Shape, class... Choices>
 void LaunchFirstOf(const GemmParams& p, Context& context) {
-  auto launched = [&]<Steps kSteps>() {
-    if (Steps::Of(p, kSteps.fixed) != kSteps.For(p)) return false;
-    using Floats = std::conditional_t<kSteps.fixed && !kSteps.stores_floats, BFloat16, T>;
-    LaunchBlocks<Block<Floats, 1, Shape, false, true, kSteps>>(p, context);
+  auto launched = [&]<class Stages>(Stages) {
+    if (!Computes<Stages>(p)) return false;
+    using Floats = std::conditional_t<Stages::kFixed && !Stages::Lists(kStoreFloats), BFloat16, T>;
+    LaunchBlocks<Block<Floats, 1, Shape, false, true, Stages>>(p, context);
     return true;
   };
-  (... || launched.template operator()<kChoices>());
+  (... || launched(Choices{})) || launched(CallsStages{});
 }
 
 template <class T, class Shape>
 void LaunchBytes(const GemmParams& p, Context& context) {
-  constexpr Steps kInt8 = kToFloats<DType::kInt8>, kFloat8 = kToFloats<DType::kFloat8>, kAny;
   if constexpr (Shape::kColumns == 64) {
     // One sequence is 20% faster if its four products run the same instructions.
-    LaunchFirstOf<T, Shape, kAny>(p, context);
+    LaunchFirstOf<T, Shape>(p, context);
   } else if constexpr (Shape::kTeams == 2) {
-    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kAny>(p, context);
+    LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8>(p, context);
   } else {
-    LaunchFirstOf<T, Shape, kInt8, kFloat8, kGeluToFloat8, kNormToFloat8, kGeluToInt8, kNormToInt8,
-                  kAny>(p, context);
+    LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8, GeluToInt8,
+                  NormToInt8>(p, context);
   }
 }
 

@@ -3,21 +3,20 @@
 
 namespace fb::hopper_gemm {
 
-constexpr Steps kSaving{.fixed = true, .stores_floats = true, .training = Training::kSavesSlopes};
-constexpr Steps kAdding{.fixed = true, .adds = true, .stores_floats = true};
-constexpr Steps kMultiplying{
-    .fixed = true, .adds = true, .stores_floats = true, .training = Training::kMultiplies};
+using Saving = FloatStages<Stage::kSaveDerivatives>;
+using Adding = FloatStages<Stage::kAdd>;
+using Multiplying = FloatStages<Stage::kMultiply>;
 
 template <class Shape>
 void LaunchTraining(const GemmParams& p, Context& context) {
   VisitHalf(p.dtype(), [&]<class T>(T) {
-    if constexpr (kSavesSlopes<Shape>) {
-      if (p.slopes) return LaunchBlocks<Block<T, 2, Shape, false, false, kSaving>>(p, context);
+    if constexpr (kSavesDerivatives<Shape>) {
+      if (p.derivatives) return LaunchBlocks<Block<T, 2, Shape, false, false, Saving>>(p, context);
     }
     if (!p.multiplies) {
-      LaunchBlocks<Block<T, 2, Shape, false, true, kAdding>>(p, context);
+      LaunchBlocks<Block<T, 2, Shape, false, true, Adding>>(p, context);
     } else {
-      LaunchBlocks<Block<T, 2, Shape, false, true, kMultiplying>>(p, context);
+      LaunchBlocks<Block<T, 2, Shape, false, true, Multiplying>>(p, context);
     }
   });
 }

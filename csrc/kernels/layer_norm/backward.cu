@@ -1,5 +1,5 @@
-#include "kernels/common/row_norm_backward.cuh"
 #include "kernels/layer_norm/residual_sum.cuh"
+#include "kernels/layer_norm/row_norm_backward.cuh"
 
 namespace fb {
 

@@ -1,8 +1,8 @@
 // out = norm(dropout(x + bias) + residual), summed in float32, and its gradients.
 #pragma once
 
-#include "kernels/common/registry.h"
-#include "kernels/common/row_norm.h"
+#include "kernels/layer_norm/row_norm.h"
+#include "kernels/runtime/registry.h"
 
 namespace fb {
 

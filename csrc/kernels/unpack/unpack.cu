@@ -1,6 +1,6 @@
 // Copies rows at any alignment, a warp to a row. XLA's gather moves one element a thread, and took
 // 250 us on an H100 for the 65,536 rows of a padded BERT-base batch.
-#include "kernels/common/launch.cuh"
+#include "kernels/runtime/launch.cuh"
 #include "kernels/unpack/unpack.h"
 
 namespace fb {

@@ -1,7 +1,7 @@
 // out[i] = packed[rows[i]], or zeros where rows[i] is negative, or NaN where it is past the end.
 #pragma once
 
-#include "kernels/common/registry.h"
+#include "kernels/runtime/registry.h"
 
 namespace fb {
 

@@ -6,9 +6,9 @@
 
 #include <algorithm>
 
-#include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
-#include "kernels/common/partial_sums.h"
+#include "kernels/device/numeric.cuh"
+#include "kernels/elementwise/partial_sums.h"
+#include "kernels/runtime/launch.cuh"
 #include "kernels/weight_gradient/weight_gradient.h"
 
 namespace fb::weight_gradient {

@@ -10,7 +10,7 @@ constexpr int kTile = 128, kBiasParts = portable_gemm::kThreads / kTile;
 
 template <class B>
 __global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
-    PortableKernel(const __grid_constant__ WeightGradientParams p,
+    PortableKernel(NextKernel next, const __grid_constant__ WeightGradientParams p,
                    const __grid_constant__ Division division) {
   using T = typename B::T;
   const Part part{p, division};
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
     product.k = max(end - first, 0);
     block.template Multiply<true, false>(sums);
   });
-  ReleaseNextKernel();
+  next.Release();
   part.VisitWeight([&](auto* to) {
     sums.ForEach([&](float& x, int strip, int i) {
       const int row = block.first_row + B::WarpRow() + 16 * strip + StripRow(RowHalf(i));

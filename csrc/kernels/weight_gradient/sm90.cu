@@ -8,7 +8,7 @@
 // lines.
 //
 //   ring   a step's rows have landed / every consumer warp has read them
-#include "kernels/common/ragged_map.cuh"
+#include "kernels/device/ragged_map.cuh"
 #include "kernels/weight_gradient/division.cuh"
 
 namespace fb::weight_gradient {
@@ -108,7 +108,8 @@ FB_DEVICE void StoreStrip(const float* sums, Strip& strip, Out* to, int stride, 
 }
 
 template <class T, class S>
-__global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(S::kThreads, 1)
+    Kernel(NextKernel next, const __grid_constant__ Arguments args) {
   auto& shared = SharedStorage<typename S::Storage>();
   const Part part{args.p, args.division};
   const int warp = Warp();
@@ -164,7 +165,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) Kernel(const __grid_constant__
   });
   cute::warpgroup_wait<0>();
   Pin(sums);
-  ReleaseNextKernel();
+  next.Release();
 
   const int n = part.layer.n(), columns = min(n - first_column, S::kColumns);
   if (part.results.bias) bias.Store(part.Bias() + first_column, columns);

@@ -15,7 +15,7 @@ from jax_fused_bert.bert.checkpoint.places import places, prefixed_name
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.bert.tensors import WEIGHTS
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 
 def write(

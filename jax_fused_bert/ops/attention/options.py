@@ -9,17 +9,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays
-from jax_fused_bert.interleaving import SLAB, deinterleave, interleave
 from jax_fused_bert.ops import checks, inputs
+from jax_fused_bert.ops.interleaving import SLAB, deinterleave, interleave
 from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output, finish
-from jax_fused_bert.quantization import FP8, Quantized
+from jax_fused_bert.ops.quantization import FP8, Quantized
 
 # A side of a window that is wider than any sequence, and still safe to add to a position in int32.
 UNLIMITED = 1 << 30
 
 # TensorRT's interleaved layout, in which a head is C slabs of H = 32 channels.
 INTERLEAVED = "3NCTH"
+
+ACTIVATIONS = "qkv", "query", "key", "value"
 
 _AXIS_NAMES = {"B": "batch", "T": "tokens", "3": "3", "N": "heads", "C": "slabs", "H": "head_size"}
 

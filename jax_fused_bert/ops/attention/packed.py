@@ -9,18 +9,19 @@ from jax_fused_bert._primitive import Op
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.attention import options, packed_reference
 from jax_fused_bert.ops.dropout import Dropout
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 _attention = Op(
-    "packed_attention", packed_reference.reference, packed_reference.backward, backward_handler=True
+    "packed_attention",
+    packed_reference.reference,
+    packed_reference.backward,
+    backward_handler=True,
+    activations=options.ACTIVATIONS,
 )
 
 
-def length_hint(op: str, max_seqlen: int | None) -> int:
-    """`max_seqlen` as the handlers take it, with 0 for no hint."""
-    if max_seqlen is None:
-        return 0
-    return min(checks.count(op, "max_seqlen", max_seqlen), options.UNLIMITED)
+def _length(op: str, name: str, length: int | None) -> int:
+    return 0 if length is None else min(checks.count(op, name, length), options.UNLIMITED)
 
 
 def packed_attention(
@@ -28,6 +29,7 @@ def packed_attention(
     cu_seqlens: ArrayLike,
     *,
     max_seqlen: int | None = None,
+    length_limit: int | None = None,
     scale: float | None = None,
     is_causal: bool = False,
     layout: str = "T3NH",
@@ -49,6 +51,8 @@ def packed_attention(
       cu_seqlens: Integers, `[..., sequences + 1]`, rising from 0: sequence `i` is the tokens from
         `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. It may be traced.
       max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
+      length_limit: A length that no sequence exceeds. Only the reference uses it, to give its loops
+        a fixed length. Without it, devices that share a batch must agree on when to stop them.
       scale: Multiplies the scores; `1 / sqrt(head_size)` by default.
       is_causal: Whether a token sees only itself and earlier ones.
       layout: The order of the axes of `qkv`: `T` tokens, `3`, `N` heads, and last `H` head size.
@@ -71,43 +75,6 @@ def packed_attention(
 
     Example:
       >>> out = fb.packed_attention(qkv, jnp.array([0, 5, 12]))  # lengths 5 and 7
-    """
-    return attend_packed(
-        qkv,
-        cu_seqlens,
-        max_seqlen=max_seqlen,
-        scale=scale,
-        is_causal=is_causal,
-        layout=layout,
-        local_window_size=local_window_size,
-        relative_bias=relative_bias,
-        dropout_rate=dropout_rate,
-        dropout_key=dropout_key,
-        out_dtype=out_dtype,
-        out_scale=out_scale,
-    )
-
-
-def attend_packed(
-    qkv: ArrayLike | Quantized | tuple[Any, Any, Any],
-    cu_seqlens: ArrayLike,
-    *,
-    max_seqlen: int | None,
-    relative_bias: ArrayLike | None,
-    out_dtype: DTypeLike | None,
-    length_limit: int = 0,
-    scale: float | None = None,
-    is_causal: bool = False,
-    layout: str = "T3NH",
-    local_window_size: int | tuple[int, int] | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: jax.Array | None = None,
-    out_scale: ArrayLike | None = None,
-) -> Any:
-    """`packed_attention`, for a caller that may be certain that no length exceeds `length_limit`.
-
-    The reference's loops then have a fixed length. Otherwise devices that each have some of the
-    leading axes must agree on when to stop them, which is an all-reduce.
     """
     op = _attention.name
     options.check_layout(op, layout, "T3NH", qkv)
@@ -134,11 +101,11 @@ def attend_packed(
     output = options.output(op, value, out_dtype, out_scale)
     dropout = Dropout.parse(op, value, output, dropout_rate, dropout_key)
     results = _attention(
-        operands | output.operands | dropout.operands,
+        operands | output.operands | dropout.operands(),
         output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
         saves=options.saves(output, "TNH"),
-        max_seqlen=length_hint(op, max_seqlen),
-        length_limit=length_limit,
+        max_seqlen=_length(op, "max_seqlen", max_seqlen),
+        length_limit=_length(op, "length_limit", length_limit),
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
         **output.options,
         **dropout.options("*"),

@@ -12,10 +12,14 @@ from jax_fused_bert.ops.attention import options, padded_reference
 from jax_fused_bert.ops.attention.key_mask import mask_words, pack_key_mask
 from jax_fused_bert.ops.dropout import Dropout
 from jax_fused_bert.ops.numerics import wide_dtype
-from jax_fused_bert.quantization import Quantized
+from jax_fused_bert.ops.quantization import Quantized
 
 _attention = Op(
-    "padded_attention", padded_reference.reference, backward_handler=True, summed=["bias"]
+    "padded_attention",
+    padded_reference.reference,
+    backward_handler=True,
+    activations=options.ACTIVATIONS,
+    summed=["bias"],
 )
 
 
@@ -99,7 +103,7 @@ def dot_product_attention(
         if lengths is not None:
             operands[name] = checks.integers(op, name, lengths), "*"
     results = _attention(
-        operands | output.operands | dropout.operands,
+        operands | output.operands | dropout.operands(),
         {
             **output.results(options.axes("TNH")),
             "lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN")),
@@ -175,7 +179,7 @@ def padded_attention(
             **inputs.by_group(op, "qkv", qkv, options.axes(layout)),
             "key_mask": (key_mask, f"{sequences} {words}"),
             **output.operands,
-            **dropout.operands,
+            **dropout.operands(),
         },
         output.results(options.axes(layout.replace("3", ""))),
         saves=options.saves(output, layout.replace("3", "")),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops.layers import Layers
+from jax_fused_bert.bert.parameters import Layers
 from support import gradients, harness, models
 from support.harness import BF16, F16, F32, Call, int32, normal
 

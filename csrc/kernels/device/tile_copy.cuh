@@ -1,0 +1,102 @@
+// Moves tiles into shared memory and results out, for the kernels that run on every GPU.
+#pragma once
+
+#include <algorithm>
+#include <cute/arch/copy_sm80.hpp>
+
+#include "kernels/device/bytes.cuh"
+
+namespace fb {
+
+// Rows are padded by 16 bytes, which spreads eight of them over all banks.
+template <class T>
+FB_HOST_DEVICE constexpr int Pitch(int columns) {
+  return columns + 16 / sizeof(T);
+}
+
+// The widest of 16, 4 and sizeof(T) bytes that divides a tile's address, stride and width.
+template <class T>
+FB_DEVICE int UnitBytes(const T* source, int64_t stride, int columns) {
+  const unsigned bits = reinterpret_cast<uintptr_t>(source) | (stride | columns) * sizeof(T);
+  return bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : sizeof(T);
+}
+
+// Starts to copy a tile to shared memory, as one of kThreads threads. Rows for which `has_row` is
+// false, and columns from `columns` on, become zeros and are not read. Each 32 columns
+// start `slab_stride` after the last.
+template <class Arch, int kThreads, int kRows, int kColumns, class T, class HasRow>
+FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, HasRow has_row,
+                        int64_t slab_stride = 32) {
+  auto copy = [&]<class Unit>(Unit) {
+    constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
+    // Few threads take several turns along a row.
+    constexpr int kAcross = std::min(kUnits, kThreads), kDown = kThreads / kAcross;
+    static_assert(kThreads % kAcross == 0 && kUnits % kAcross == 0 && kRows % kDown == 0);
+#pragma unroll 1
+    for (int turn = 0; turn < kUnits; turn += kAcross) {
+      const int first_row = threadIdx.x % kThreads / kAcross;
+      const int column = (turn + threadIdx.x % kAcross) * kSize;
+      const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
+#pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
+      for (int row = first_row, i = 0; i < kRows / kDown; ++i) {
+        const bool present = column < columns && has_row(row);
+        Unit& to = reinterpret_cast<Unit&>(tile[row * Pitch<T>(kColumns) + column]);
+        const Unit& unit = *reinterpret_cast<const Unit*>(from);
+        if constexpr (Arch::kAmpere && sizeof(Unit) == 16) {
+          cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(unit, to, present);
+        } else if constexpr (Arch::kAmpere && sizeof(Unit) == 4) {
+          cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(unit, to, present);
+        } else {
+          to = present ? unit : Unit{};
+        }
+        row += kDown, from += kDown * stride;
+      }
+    }
+  };
+  const int unit_bytes = UnitBytes(source, stride, min(columns, kColumns));
+  if (unit_bytes == 16) {
+    copy(uint4{});
+  } else if (sizeof(T) == 4 || unit_bytes == 4) {
+    copy(uint32_t{});
+  } else if constexpr (sizeof(T) < 4) {
+    copy(std::conditional_t<Byte<T>, uint8_t, uint16_t>{});
+  }
+}
+
+// Starts to copy a float to shared memory, or a zero unless `present`.
+template <class Arch>
+FB_DEVICE void CopyFloat(float& to, const float& from, bool present) {
+  if constexpr (Arch::kAmpere) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(from, to, present);
+  } else {
+    to = present ? from : 0;
+  }
+}
+
+// Stores two neighbouring results at any alignment, but no more than `room` of them.
+template <class T>
+FB_DEVICE void StorePair(T* to, const float* values, int room) {
+  using Pair = Vector<T, 2>;
+  if (room >= 2 && reinterpret_cast<uintptr_t>(to) % sizeof(Pair) == 0) {
+    *reinterpret_cast<Pair*>(to) = Pair::From(values);
+  } else {
+    using One = Vector<T, 1>;
+    if (room >= 1) *reinterpret_cast<One*>(to) = One::From(values);
+    if (room >= 2) *reinterpret_cast<One*>(to + 1) = One::From(values + 1);
+  }
+}
+
+// Ends a batch of CopyTile calls.
+template <class Arch>
+FB_DEVICE void CommitCopies() {
+  if constexpr (Arch::kAmpere) cute::cp_async_fence();
+}
+
+// Waits for the whole block's copies, but for the last kPending batches.
+template <class Arch, int kPending>
+FB_DEVICE void AwaitCopies() {
+  if constexpr (Arch::kAmpere) cute::cp_async_wait<kPending>();
+  __syncthreads();
+}
+
+}  // namespace fb

@@ -1,0 +1,272 @@
+// Warp-level matrix products from shared memory, for the kernels that run on every GPU.
+//
+// Each Mma multiplies 16 x kDepth by kDepth x 16 into eight sums a lane, laid out as StripRow and
+// StripColumn say. It loads its operands from a SharedMatrix, or takes A from earlier results.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "kernels/device/fragments.cuh"
+#include "kernels/runtime/launch.cuh"
+
+namespace fb {
+
+struct Sm75 {
+  static constexpr bool kAmpere = false;
+  static constexpr int kSharedBytes = kSm75SharedBytes;
+};
+
+struct Sm80 {
+  static constexpr bool kAmpere = true;  // Has cp.async, bf16, TF32 and the deeper MMA.
+  static constexpr int kSharedBytes = kSm80SharedBytes;
+};
+
+// An operand with element (i, k), where k is the axis that the product sums over.
+template <class T>
+struct SharedMatrix {
+  const T* data;
+  int pitch;
+  bool k_is_contiguous;
+
+  FB_DEVICE const T& operator()(int i, int k) const {
+    return data[k_is_contiguous ? i * pitch + k : k * pitch + i];
+  }
+};
+
+// Operands that are 32 bytes deep.
+template <class Element>
+struct PackedOperands {
+  using T = Element;
+  static constexpr int kDepth = 32 / sizeof(T);
+  struct A {
+    uint32_t r[4];  // The blocks of 8 rows by 16 bytes at (0, 0), (8, 0), (0, 16) and (8, 16).
+  };
+  using B = A;
+
+  // Of 8-bit operands, only B may have its depths apart. It then suits only an A from results, and
+  // its even columns come before its odd ones.
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    const int block_i = i + Lane() / 8 % 2 * 8, block_k = k + Lane() / 16 * (kDepth / 2);
+    A a;
+    if (m.k_is_contiguous) {
+      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i + Lane() % 8, block_k));
+      cute::SM75_U32x4_LDSM_N::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
+    } else if constexpr (Byte<T>) {
+      LoadTransposedBytes(&m(i, k + Lane()), a.r);
+    } else if constexpr (sizeof(T) == 2) {
+      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i, block_k + Lane() % 8));
+      cute::SM75_U16x8_LDSM_T::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
+    }
+    return a;
+  }
+
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
+
+  FB_DEVICE static A FromResults(const float* c) {
+    A a;
+    PackWeights<T>(c, a.r);
+    return a;
+  }
+};
+
+template <class T, class Arch>
+struct HalfMma : PackedOperands<T> {
+  using A = typename PackedOperands<T>::A;
+  using B = A;
+
+  FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n, c += 4) {
+      if constexpr (Arch::kAmpere) {
+        using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                        cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+        Atom::fma(c[0], c[1], c[2], c[3], a.r[0], a.r[1], a.r[2], a.r[3], b.r[n], b.r[n + 2], c[0],
+                  c[1], c[2], c[3]);
+      } else {
+#pragma unroll
+        for (int k = 0; k < 4; k += 2) {
+          cute::SM75_16x8x8_F32F16F16F32_TN::fma(c[0], c[1], c[2], c[3], a.r[k], a.r[k + 1],
+                                                 b.r[n + k], c[0], c[1], c[2], c[3]);
+        }
+      }
+    }
+  }
+};
+
+template <class Arch>
+struct Int8Mma : PackedOperands<int8_t> {
+  // A is unsigned if it comes from results.
+  template <bool kUnsigned = false>
+  FB_DEVICE static void Multiply(const A& a, const B& b, uint32_t* c) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n, c += 4) {
+      if constexpr (Arch::kAmpere) {
+        using Atom = std::conditional_t<kUnsigned, cute::SM80_16x8x32_S32U8S8S32_TN,
+                                        cute::SM80_16x8x32_S32S8S8S32_TN>;
+        Atom::fma(c[0], c[1], c[2], c[3], a.r[0], a.r[1], a.r[2], a.r[3], b.r[n], b.r[n + 2], c[0],
+                  c[1], c[2], c[3]);
+      } else {
+#pragma unroll
+        for (int block = 0; block < 4; ++block) {
+          uint32_t* const d = c + block % 2 * 2;
+          const uint32_t column = b.r[n + (block & 2)];
+          if constexpr (kUnsigned) {
+            // CuTe has this instruction only for later GPUs.
+            asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                : "+r"(d[0]), "+r"(d[1])
+                : "r"(a.r[block]), "r"(column));
+          } else {
+            cute::SM75_8x8x16_S32S8S8S32_TN::fma(d[0], d[1], a.r[block], column, d[0], d[1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+// fp8 on any GPU, through 16-bit products of its even depths and of its odd ones.
+template <class Arch>
+struct Float8Mma : PackedOperands<Float8> {
+  FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
+#pragma unroll
+    for (int shift = 0; shift <= 8; shift += 8) {
+      typename HalfMma<Half, Arch>::A wide_a, wide_b;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        wide_a.r[i] = WidenFloat8(a.r[i] << shift), wide_b.r[i] = WidenFloat8(b.r[i] << shift);
+      }
+      HalfMma<Half, Arch>::Multiply(wide_a, wide_b, c);
+    }
+  }
+};
+
+// What an Mma's sums must be multiplied by.
+template <class Mma>
+inline constexpr float kSumScale = std::is_same_v<typename Mma::T, Float8> ? 256 * 256 : 1;
+
+// The instruction gives lane t the depths t and t + 4. Both operands use 2t and 2t + 1 instead,
+// which leaves the sum alone and lets results become A without moving between lanes.
+struct Tf32Mma {
+  using T = float;
+  static constexpr int kDepth = 8;
+  struct A {
+    uint32_t r[4];
+  };
+  using B = A;
+
+  // The instruction drops the lower bits, so this adds 0.35 to 0.7 of a step: a half on average.
+  // That takes one operation, and unlike an integer sum it keeps NaN.
+  FB_DEVICE static uint32_t Round(float x) { return __float_as_uint(x * (1 + 0x1p-11f / 1.44f)); }
+
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    float c[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) c[j] = m(i + StripRow(RowHalf(j)), k + StripColumn(j));
+    return FromResults(c);
+  }
+
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
+
+  FB_DEVICE static A FromResults(const float* c) {
+    return {Round(c[0]), Round(c[2]), Round(c[1]), Round(c[3])};
+  }
+
+  FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n, c += 4) {
+      cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(c[0], c[1], c[2], c[3], a.r[0], a.r[1], a.r[2],
+                                               a.r[3], b.r[n], b.r[n + 2], c[0], c[1], c[2], c[3]);
+    }
+  }
+};
+
+// The instruction's own order of depths, in which an operand is one ldmatrix.
+struct Tf32RowMma : Tf32Mma {
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    const auto words = PackedOperands<T>::LoadA(m, i, k);
+    auto word = [&](int j) { return Round(__uint_as_float(words.r[j])); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
+};
+
+// Full float32 precision, without tensor cores: a lane holds its two rows and four columns whole.
+struct Float32Mma {
+  using T = float;
+  static constexpr int kDepth = 8;
+  struct A {
+    float r[2][kDepth];
+  };
+  struct B {
+    float r[4][kDepth];
+  };
+
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    A a;
+#pragma unroll
+    for (int j = 0; j < 2 * kDepth; ++j) a.r[j % 2][j / 2] = m(i + StripRow(j % 2), k + j / 2);
+    return a;
+  }
+
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) {
+    B b;
+#pragma unroll
+    for (int j = 0; j < 4 * kDepth; ++j) {
+      b.r[j % 4][j / 4] = m(i + StripColumn(j % 4 / 2 * 4 + j % 2), k + j / 4);
+    }
+    return b;
+  }
+
+  FB_DEVICE static A FromResults(const float* c) {
+    A a;
+#pragma unroll
+    for (int j = 0; j < 2 * kDepth; ++j) {
+      const int half = j % 2, k = j / 2;
+      a.r[half][k] = __shfl_sync(kAllLanes, c[2 * half + k % 2], k / 2, 4);
+    }
+    return a;
+  }
+
+  FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      // Summing each step apart keeps the rounding error of long sums near a blocked sum's.
+      float sum = 0;
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) sum += a.r[RowHalf(i)][k] * b.r[i / 4 * 2 + i % 2][k];
+      c[i] += sum;
+    }
+  }
+};
+
+// products += 16 rows of `a`, from `row` on, @ all of `b`^T. Both have kDepth contiguous depths.
+template <class AnyMma, int kDepth, class T, int N>
+FB_DEVICE void MultiplyRows(const T* a, int row, const T* b, int pitch, Sum<T> (&products)[N]) {
+  using Mma = std::conditional_t<std::is_same_v<AnyMma, Tf32Mma>, Tf32RowMma, AnyMma>;
+#pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 8)
+  for (int k = 0; k < kDepth; k += Mma::kDepth) {
+    const auto own = Mma::LoadA({a, pitch, true}, row, k);
+#pragma unroll
+    for (int n = 0; n < 2 * N; n += 16) {
+      Mma::Multiply(own, Mma::LoadB({b, pitch, true}, n, k), products + n / 2);
+    }
+  }
+}
+
+// Calls `f(Mma{})` with the product that suits a dtype.
+template <class Arch, class F>
+void VisitMma(DType dtype, bool tf32, F f) {
+  if (dtype == DType::kInt8) return f(Int8Mma<Arch>{});
+  if (dtype == DType::kFloat8) return f(Float8Mma<Arch>{});
+  if constexpr (Arch::kAmpere) {
+    if (dtype == DType::kBFloat16) return f(HalfMma<BFloat16, Arch>{});
+    if (dtype == DType::kFloat32 && tf32) return f(Tf32Mma{});
+  }
+  if (dtype == DType::kFloat32) return f(Float32Mma{});
+  f(HalfMma<Half, Arch>{});
+}
+
+}  // namespace fb

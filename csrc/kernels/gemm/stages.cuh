@@ -1,0 +1,63 @@
+// Which stages a Hopper kernel's epilogue runs: those of the call, or a list that is compiled in.
+//
+// With a fixed list there is no branch between stages, so their loads, special functions and
+// arithmetic overlap.
+#pragma once
+
+#include "kernels/gemm/gemm.h"
+
+namespace fb::hopper_gemm {
+
+// How kQuantize finds its scale. kHadamard is by row, after the Hadamard transform.
+enum class Scaling { kNone, kStaticFloat8, kStaticInt8, kByRow, kHadamard };
+
+// Any stages but those that only training has.
+struct CallsStages {
+  static constexpr bool kFixed = false;
+  static constexpr Scaling kScaling = Scaling::kNone;
+  FB_HOST_DEVICE static constexpr bool Lists(Stage) { return false; }
+
+  FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) {
+    return stage != Stage::kMultiply && p.Has(stage);
+  }
+  FB_HOST_DEVICE static DType OperandsOf(const GemmParams& p) { return p.a.dtype; }
+  FB_HOST_DEVICE static Activation ActivationOf(const GemmParams& p) { return p.activation; }
+  FB_HOST_DEVICE static Scaling ScalingOf(const GemmParams& p) {
+    const QuantizedOut& out = p.quantized;
+    return !out                          ? Scaling::kNone
+           : out.hadamard                ? Scaling::kHadamard
+           : out.row_scales              ? Scaling::kByRow
+           : out.dtype == DType::kFloat8 ? Scaling::kStaticFloat8
+                                         : Scaling::kStaticInt8;
+  }
+};
+
+// kOperands matters only in 8 bits. A listed kActivate is the GELU.
+template <DType kOperands, Scaling kResultScaling, Stage... kList>
+struct FixedStages {
+  static constexpr bool kFixed = true;
+  static constexpr Scaling kScaling = kResultScaling;
+  FB_HOST_DEVICE static constexpr bool Lists(Stage stage) { return (... || (stage == kList)); }
+
+  FB_HOST_DEVICE static bool Has(const GemmParams&, Stage stage) { return Lists(stage); }
+  FB_HOST_DEVICE static DType OperandsOf(const GemmParams&) { return kOperands; }
+  FB_HOST_DEVICE static Activation ActivationOf(const GemmParams&) {
+    return Lists(Stage::kActivate) ? Activation::kGelu : Activation::kNone;
+  }
+  FB_HOST_DEVICE static Scaling ScalingOf(const GemmParams&) { return kScaling; }
+};
+
+template <Stage... kList>
+using FloatStages = FixedStages<DType::kFloat16, Scaling::kNone, kList..., Stage::kStoreFloats>;
+
+// Whether a kernel with these stages computes an 8-bit call.
+template <class Stages>
+bool Computes(const GemmParams& p) {
+  for (int stage = 0; stage <= int(Stage::kQuantize); ++stage) {
+    if (Stages::Has(p, Stage(stage)) != p.Has(Stage(stage))) return false;
+  }
+  return Stages::OperandsOf(p) == p.a.dtype && Stages::ActivationOf(p) == p.activation &&
+         Stages::ScalingOf(p) == CallsStages::ScalingOf(p);
+}
+
+}  // namespace fb::hopper_gemm

@@ -1,0 +1,118 @@
+"""A fused function as steps, and as the equations that are left to XLA.
+
+Steps run in stages. XLA's equations run between those, each as soon as its operands exist, so a
+new stage starts only where a step needs what XLA made from the last one's results.
+"""
+
+import collections
+from typing import Any
+
+from jax.extend import core
+
+from jax_fused_bert._fusion import jaxprs
+from jax_fused_bert._primitive import route
+from jax_fused_bert._primitive.op import OPS
+from jax_fused_bert._primitive.program import Buffer, Step
+from jax_fused_bert._primitive.signature import SAVED
+
+
+def as_step(equation: Any) -> Step | None:
+    """The step of an op that runs our kernels, and whose buffers are its own arrays."""
+    if (op := OPS.get(equation.primitive)) is None:
+        return None
+    call = op.custom_call([x.aval for x in equation.invars], **equation.params)
+    if (pieces := route.choose(call, op.xla, "cuda", is_fused=True).pieces) is None:
+        return None
+    step = call.step(pieces)
+    arrays = dict(
+        zip([*call.arguments, *step.outputs], [*equation.invars, *equation.outvars], strict=True)
+    )
+    for buffers in (step.inputs, step.outputs):
+        for name, x in buffers.items():
+            if name not in arrays or (x.end, x.dtype) != (
+                jaxprs.nbytes(arrays[name]),
+                arrays[name].aval.dtype,
+            ):
+                return None
+            buffers[name] = x._replace(base=arrays[name])
+    return step
+
+
+class Graph:
+    """Takes a flat jaxpr's equations in order.
+
+    Attributes:
+      steps: The stage of each step, in order.
+      equations: XLA's equations, each with the stage that it runs before.
+      writers: For each array that steps write, those steps and their names for it.
+    """
+
+    def __init__(self, jaxpr: core.Jaxpr):
+        self.steps: dict[Step, int] = {}
+        self.equations: list[tuple[int, Any]] = []
+        self.writers: dict[Any, list[tuple[Step, str]]] = {}
+        self._views: dict[Any, tuple[Any, int]] = {}
+        self._ready: dict[Any, int] = {}
+        users = [jaxpr.outvars, *(equation.invars for equation in jaxpr.eqns)]
+        self._uses = collections.Counter(x for user in users for x in set(jaxprs.variables(user)))
+        # The variables that are all of a written array, which nothing reads but their one user.
+        self._unshared: set[Any] = set()
+
+    def locate(self, variable: Any) -> tuple[Any, int]:
+        """The array that a variable is a view of, and its offset in that."""
+        return self._views.get(variable, (variable, 0))
+
+    def sole_writers(self, variable: Any) -> list[tuple[Step, str]]:
+        """What writes a variable, if its one user may have them write something else."""
+        is_unshared = not isinstance(variable, core.Literal) and variable in self._unshared
+        return self.writers[self.locate(variable)[0]] if is_unshared else []
+
+    def is_known_at(self, base: Any, step: Step) -> bool:
+        """Whether an array exists by the end of a step."""
+        if base not in self.writers:
+            return self._ready.get(base, 0) <= self.steps[step]
+        return list(self.steps).index(self.writers[base][-1][0]) <= list(self.steps).index(step)
+
+    def redirect(self, variable: Any, to: Any, offset: int = 0) -> None:
+        """Has the sole writers of a variable write it to part of another, and in that dtype."""
+        dtype = to.aval.dtype
+        for step, name in self.sole_writers(variable):
+            old = step.outputs[name]
+            start = offset + old.offset // old.dtype.itemsize * dtype.itemsize
+            step.outputs[name] = Buffer(to, start, dtype, old.shape)
+            self._written(step, name)
+
+    def add_equation(self, equation: Any) -> None:
+        operands = jaxprs.variables(equation.invars)
+        stage = max(map(self._stage_after, operands), default=0)
+        self.equations.append((stage, equation))
+        self._ready |= dict.fromkeys(equation.outvars, stage)
+        if (offsets := jaxprs.view_offsets(equation)) is not None:
+            base, start = self.locate(operand := operands[0])
+            for x, offset in zip(equation.outvars, offsets, strict=True):
+                self._views[x] = base, start + offset
+                is_whole = jaxprs.nbytes(x) == jaxprs.nbytes(operand)
+                if is_whole and operand in self._unshared and self._uses[x] == 1:
+                    self._unshared.add(x)
+
+    def add_step(self, step: Step, activations: Any) -> None:
+        stage = next(reversed(self.steps.values()), 0)
+        for name, x in step.inputs.items():
+            base, offset = self.locate(x.base)
+            step.inputs[name] = x._replace(base=base, offset=offset)
+            # A scalar, such as the one scale of an activation, is read early all the same.
+            waits = (name in activations and len(x.shape) > 1) or name.startswith(("d_", SAVED))
+            stage = max(stage, self._stage_after(base) - (waits and base in self.writers))
+        self.steps[step] = stage
+        for name in step.outputs:
+            self._written(step, name)
+
+    def _written(self, step: Step, name: str) -> None:
+        base = step.outputs[name].base
+        self.writers.setdefault(base, []).append((step, name))
+        self._ready[base] = self.steps[step] + 1
+        if self._uses[base] == 1:
+            self._unshared.add(base)
+
+    def _stage_after(self, variable: Any) -> int:
+        return self._ready.get(variable, 0)

@@ -1,0 +1,87 @@
+"""Turns a fused function into custom calls, with XLA's equations between them."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jax_fused_bert._fusion import jaxprs, rewrites
+from jax_fused_bert._fusion.graph import Graph, as_step
+from jax_fused_bert._primitive import lowering
+from jax_fused_bert._primitive.op import OPS
+from jax_fused_bert._primitive.program import Step, assemble, lifetimes
+
+# XLA makes a CUDA graph only of five calls or more, so a model must not be a single call.
+_STEPS_IN_A_CALL = 5
+
+
+def _inlines(equation: Any) -> bool:
+    """A rematerialised function is inlined if all its ops are steps, which XLA cannot merge with
+    those of the forward pass."""
+    if equation.primitive is not core.primitives.remat_p:
+        return jaxprs.is_plain_call(equation)
+    ops = [x for x in jaxprs.flatten(equation.params["jaxpr"])[0].eqns if x.primitive in OPS]
+    return bool(ops) and all(map(as_step, ops))
+
+
+class Schedule:
+    """The steps of a jaxpr, whose outputs after the first `results` are saved for its gradient."""
+
+    def __init__(self, jaxpr: core.Jaxpr, results: int):
+        self._flat, self.constants = jaxprs.flatten(jaxpr, _inlines)
+        self.graph = graph = Graph(self._flat)
+        for equation in self._flat.eqns:
+            if step := as_step(equation):
+                rewrites.multiply_in_product(graph, step)
+                graph.add_step(step, OPS[equation.primitive].activations)
+            elif not rewrites.absorb(graph, equation):
+                graph.add_equation(equation)
+        computed = (x for _, x in graph.equations if jaxprs.view_offsets(x) is None)
+        operands = [x for equation in computed for x in jaxprs.variables(equation.invars)]
+        self._read_by_xla = {graph.locate(x)[0] for x in [*operands, *self._flat.outvars]}
+        # A gradient reads what was saved with the derivatives of the ops that read it here.
+        visible = {graph.locate(x)[0] for x in [*operands, *self._flat.outvars[:results]]}
+        rewrites.pair_weight_gradients(graph)
+        rewrites.leave_spare_rows(graph, visible)
+        # Training has calls enough for a graph, and one stack must be written by one call.
+        is_stacked = any(len(writers) > 1 for writers in graph.writers.values())
+        self._may_cut = results == len(jaxpr.outvars) and not is_stacked
+
+    def jaxpr(self, portable: bool) -> core.Jaxpr:
+        """The function with its steps in custom calls. It takes `constants` first."""
+        by_stage = collections.defaultdict(list)
+        for stage, equation in self.graph.equations:
+            by_stage[stage].append(equation)
+        steps = list(self.graph.steps)
+        last_use = {base: own.last for base, own in lifetimes(steps).items()}
+        done = 0
+        for stage, own in itertools.groupby(steps, self.graph.steps.__getitem__):
+            for call in self._cut(list(own)):
+                done += len(call)
+                written = lifetimes(call)
+                kept = [x for x in written if x in self._read_by_xla or last_use[x] >= done]
+                by_stage[stage].append(_custom_call(call, written, kept, portable))
+        equations = (x for stage in sorted(by_stage) for x in by_stage[stage])
+        return jaxprs.build(self._flat.invars, equations, self._flat.outvars)
+
+    def _cut(self, steps: list[Step]) -> Iterator[list[Step]]:
+        """Cuts where the fewest bytes pass, which in a model is between its layers."""
+        spans, least, start = lifetimes(steps).values(), _STEPS_IN_A_CALL, 0
+        while self._may_cut and len(steps) - start >= 2 * least:
+            places = range(start + least, min(start + 2 * least, len(steps) - least + 1))
+            end = min(places, key=lambda at: sum(x.size for x in spans if x.first < at <= x.last))
+            yield steps[start:end]
+            start = end
+        yield steps[start:]
+
+
+def _custom_call(steps: Sequence[Step], written: Any, results: list[Any], portable: bool) -> Any:
+    read = dict.fromkeys(x.base for step in steps for x in step.inputs.values())
+    operands = [base for base in read if base not in written]
+    program, scratch = assemble(steps, operands, results, portable)
+    outputs = [*results, core.Var(lowering.scratch_type(scratch))]
+    types = tuple(x.aval for x in outputs)
+    params = {"handler": steps[0].handler, "program": program, "results": types}
+    return core.new_jaxpr_eqn(operands, outputs, lowering.custom_call_p, params, core.no_effects)

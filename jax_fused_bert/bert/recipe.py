@@ -1,0 +1,73 @@
+"""The 8-bit recipes: the format of each product's operands, and the rounding of the weights.
+
+Each op emits the operand that the next product takes. The residual and attention stay in floats.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fused_bert.bert.parameters import Layers
+from jax_fused_bert.ops.quantization import FP8, INT8, Quantized, dequantize
+from jax_fused_bert.ops.quantize import quantize
+
+# Rounding the output projection to fp8 is most of MiniLM's error in int8, above all on long texts.
+# A second term, after the first along `in`, removes it. That is cheap where the product is short.
+_WIDEST_WITH_TWO_TERMS = 512
+
+
+class Format(NamedTuple):
+    """That of a product's operands. The default is floats.
+
+    Attributes:
+      scale: That of the activations. If None, each token has its own. Weights have one a column.
+      hadamard: Whether both pass through the Hadamard transform, which spreads outliers.
+    """
+
+    dtype: np.dtype | None = None
+    scale: float | None = None
+    hadamard: bool = False
+
+    @property
+    def as_result(self) -> dict[str, Any]:
+        """The arguments with which an op returns such an operand."""
+        return {"out_dtype": self.dtype, "out_scale": self.scale, "rotate": self.hadamard}
+
+
+class Recipe(NamedTuple):
+    """The format of each of a layer's products."""
+
+    qkv: Format
+    out: Format
+    up: Format
+    down: Format
+
+    @classmethod
+    def of(cls, layers: Layers) -> "Recipe":
+        return RECIPES.get(layers.qkv_weight.dtype, FLOATS)
+
+    def out_terms(self, width: int) -> int:
+        """How many terms the output projection's weight is the sum of."""
+        return 2 if self.out.dtype is not None and width <= _WIDEST_WITH_TWO_TERMS else 1
+
+    def quantize(self, layers: Layers) -> Layers:
+        weights: dict[str, Quantized] = {}
+        for product, own in zip(self._fields, self, strict=True):
+            assert own.dtype is not None
+            weight = getattr(layers, name := f"{product}_weight")
+            weight = dequantize(weight, jnp.float32) if product == "out" else weight
+            weights[name] = first = quantize(weight, own.dtype, axis=-2, rotate=own.hadamard)
+            if product == "out" and self.out_terms(weight.shape[-1]) == 2:
+                second = quantize(weight - dequantize(first), own.dtype, axis=-2, scale=first.scale)
+                values = jnp.concatenate([first.values, second.values], -1)
+                weights[name] = dataclasses.replace(first, values=values)
+        return layers._replace(**weights)  # type: ignore[arg-type]
+
+
+_INT8, _FP8 = Format(INT8, hadamard=True), Format(FP8, scale=1.0)
+
+FLOATS = Recipe(Format(), Format(), Format(), Format())
+# Attention never sees a whole token, so it cannot find the scale that int8 needs.
+RECIPES = {INT8: Recipe(_INT8, _FP8, _INT8, _INT8), FP8: Recipe(_FP8, _FP8, _FP8, _FP8)}

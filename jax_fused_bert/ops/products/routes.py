@@ -1,0 +1,161 @@
+"""Which products are faster in XLA than in our kernels, and how XLA runs them.
+
+Our fastest kernels take 8 or 16 bits, and rows that are whole units of 16 bytes.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_fused_bert._primitive import Arrays, Reference, Site, forced_kernels
+from jax_fused_bert.ops import inputs
+from jax_fused_bert.ops.layer_norm import normalize, per_row
+from jax_fused_bert.ops.numerics import ACTIVATIONS, contract, widen
+from jax_fused_bert.ops.output import Output
+from jax_fused_bert.ops.products import reference
+
+# TMA is slower where rows start within a sector, and fastest where they start a cache line.
+_UNIT_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
+# In multiplications. Below the first, a launch is all that any way costs.
+_SIZEABLE, _LARGE = 1 << 21, 1 << 30
+# A tile has at least so many rows and columns, however few the product has.
+_LEAST_EXTENT = 16
+
+# The other limits come from `benchmarks.corners` on an H100, and apply to Hopper alone.
+# cuBLAS gains 5 to 25% on large products from this depth, or up to so many results, since it has
+# wider tiles and more of them to choose from.
+_DEEP, _FEW_RESULTS = 1024, 1 << 24
+# Such a weight takes longer to move than to multiply by few rows, and cuBLAS moves it faster.
+_HEAVY_WEIGHT, _FEW_ROWS, _FEW_ROWS_TO_TRAIN = 1 << 22, 16, 512
+# Up to so many rows, XLA's gradient of any plain product is the faster.
+_FEW_PLAIN_ROWS_TO_TRAIN = 1024
+
+
+class Product(NamedTuple):
+    """The sizes of `[rows, depth] @ [depth, width]`, and the dtype of its operands."""
+
+    rows: Any
+    depth: Any
+    width: Any
+    dtype: Any
+
+    def _has(self, multiplications: int) -> bool:
+        sizes = self.rows, self.depth, self.width
+        if not all(isinstance(size, int) and size for size in sizes):
+            return False
+        return math.prod(max(size, _LEAST_EXTENT) for size in sizes) >= multiplications
+
+    def why_xla(self, site: Site, out_dtype: Any, is_plain: bool, awkward: bool = False) -> str:
+        """Why XLA's product, and its fusion of the rest, is the faster way, if it is.
+
+        One that `is_plain` has nothing to fuse but a bias. One that is `awkward` has a transposed
+        left operand, or a right one for each left one.
+        """
+        if 1 in (self.dtype.itemsize, out_dtype.itemsize) or not self._has(_SIZEABLE):
+            return ""
+        if jnp.float32 in (self.dtype, out_dtype):
+            return "cuBLAS is faster in float32"
+        if self._is_odd(_UNIT_BYTES):
+            return "its rows are not whole units of 16 bytes"
+        # XLA would compute the spare rows, copy a slice of a stack, and end the custom call.
+        if site.is_fused or "token_count" in site.operands:
+            return ""
+        if site.sm != 90:
+            return "it has nothing to fuse" * is_plain
+        training = site.saves or site.is_backward
+        return "cuBLAS is faster at its size" * self._loses_on_hopper(is_plain, awkward, training)
+
+    def _is_odd(self, unit: int) -> bool:
+        return any(size * 2 % unit for size in (self.depth, self.width))
+
+    def _loses_on_hopper(self, is_plain: bool, awkward: bool, training: bool) -> bool:
+        is_heavy = self.depth * self.width >= _HEAVY_WEIGHT
+        if not is_plain:
+            return training and is_heavy and self.rows <= _FEW_ROWS_TO_TRAIN
+        if training:
+            return self.rows <= _FEW_PLAIN_ROWS_TO_TRAIN
+        if awkward or self._is_odd(_SECTOR_BYTES) or (is_heavy and self.rows <= _FEW_ROWS):
+            return True
+        return self._has(_LARGE) and (self.depth >= _DEEP or self.rows * self.width <= _FEW_RESULTS)
+
+    def units(self, out: Output, depth_axis: str, width_axis: str) -> dict[str, int]:
+        """What to pad its axes to, so that our kernels can fuse its epilogue.
+
+        The columns of an 8-bit result stay as they are.
+        """
+        if self.dtype.itemsize > 2 or forced_kernels.value or not self._has(_SIZEABLE):
+            return {}
+        axes = {depth_axis: (self.depth, self.dtype.itemsize)}
+        axes |= {} if out.eight_bits else {width_axis: (self.width, 2)}
+        return {
+            # Short rows would grow too much in whole lines.
+            axis: (_LINE_BYTES if size * item >= 4 * _LINE_BYTES else _UNIT_BYTES) // item
+            for axis, (size, item) in axes.items()
+            if size * item % _UNIT_BYTES
+        }
+
+
+def _sizes(site: Site, a: str, depth_axis: int = -1) -> Product:
+    *rows, width = site.out.shape
+    operand = site.operands[a]
+    return Product(math.prod(rows), operand.shape[depth_axis], width, operand.dtype)
+
+
+def linear(site: Site, *, activation: str, **_: Any) -> tuple[str, Reference] | None:
+    product, training = _sizes(site, "x"), site.saves or site.is_backward
+    is_plain = activation == "none" and not {"residual", "gamma"} & site.operands.keys()
+    # A gradient's products have the operands' dtype, whatever that of the result.
+    dtype = product.dtype if site.is_backward else site.out.dtype
+    if not (reason := product.why_xla(site, dtype, is_plain)):
+        return None
+    rounds = dtype == product.dtype and (is_plain or training)
+    if rounds and not training and "bias" in site.operands:
+        return reason, _biased_product
+    return reason, functools.partial(_linear, rounds=rounds, training=training)
+
+
+def _biased_product(operands: Arrays, *, tf32: bool, **_: Any) -> Arrays:
+    """XLA folds the bias into a product only if that has two axes, and the same dtype."""
+    x = operands["x"]
+    y = contract("mk,kn->mn", x.reshape(-1, x.shape[-1]), operands["weight"], tf32, True)
+    return {"out": (y + per_row(operands["bias"], y)).reshape(*x.shape[:-1], -1)}
+
+
+def _linear(
+    operands: Arrays, *, rounds: bool, training: bool, activation: str, epsilon: float, tf32: bool
+) -> Arrays:
+    """It saves what the backward handler needs, and masks spare rows only for a gradient."""
+    operands = reference.without_spare_rows(operands) if training else operands
+    y = widen(contract("...k,kn->...n", operands["x"], operands["weight"], tf32, rounds))
+    saved = {"activated": y}
+    if "bias" in operands:
+        y += per_row(operands["bias"], y)
+    if activation != "none":
+        y, saved["derivatives"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])
+        saved["activated"] = y
+    if "residual" in operands:
+        # XLA would fold an addition into cuBLAS's call, which then needs a widened copy.
+        y -= -widen(operands["residual"])
+    if "gamma" in operands:
+        y = normalize(y, operands["gamma"], operands["beta"], epsilon)
+    return {"out": inputs.counted(operands, y) if training else y} | saved
+
+
+def gemm(site: Site, *, transpose_a: bool, **_: Any) -> tuple[str, Reference] | None:
+    product = _sizes(site, "a", -2 if transpose_a else -1)
+    is_plain = not {"alpha", "c"} & site.operands.keys()
+    matrices = math.prod(site.out.shape[:-2])
+    is_paired = matrices != 1 and all(
+        math.prod(site.operands[x].shape[:-2]) == matrices for x in "ab"
+    )
+    if not (reason := product.why_xla(site, site.out.dtype, is_plain, transpose_a or is_paired)):
+        return None
+    return reason, _rounded_gemm if is_plain and site.out.dtype == product.dtype else reference.gemm
+
+
+def _rounded_gemm(operands: Arrays, *, tf32: bool, **transposes: bool) -> Arrays:
+    subscripts = "{},{}->{}".format(*reference.gemm_subscripts(**transposes))
+    return {"out": contract(subscripts, operands["a"], operands["b"], tf32, True)}
