@@ -2,11 +2,11 @@
 //
 // A group is one padded sequence, or with cu_seqlens a buffer of packed ones. Positions count from
 // the start of a sequence. A query that sees no key gives zeros and a log-sum-exp of minus
-// infinity, as do rows past a length or outside every sequence. Those rows, and the keys that a
-// length or the key mask hides, may hold NaN. Lengths and offsets are clamped to the buffers.
+// infinity, as do rows past a length or outside every sequence. Those rows, and keys masked by a
+// length or by the key mask, may hold NaN. Lengths and offsets are clamped to the buffers.
 //
-// int8 input is multiplied in integers. The weights exp(score - the row's largest) are rounded to
-// unsigned 8 bits, and the output is divided by their sum.
+// int8 input is multiplied in integers. The softmax weights exp(score - row max) are rounded to
+// uint8, and the output is divided by their sum.
 #pragma once
 
 #include "kernels/params/dropout.h"
@@ -18,8 +18,7 @@ namespace fb {
 
 inline constexpr int kMaxHeadSize = 128;
 
-// A side of a window that hides nothing.
-inline constexpr int kUnlimited = 1 << 30;
+inline constexpr int kUnlimited = 1 << 30;  // A window extent that masks nothing.
 
 // [heads, tokens, key_tokens], with a stride of 0 where it is broadcast.
 struct PerScore : Array {
@@ -30,14 +29,14 @@ struct PerScore : Array {
   bool HasEachScore() const { return data && query_stride && key_stride; }
 };
 
-// What a call may need beyond lengths and a positive scale. A kernel is compiled for any set.
+// Options beyond lengths and a positive scale. Each kernel is compiled for a set of them.
 enum class Feature {
   kKeyMask,
   kWindow,
   kBias,           // A bias or a mask for each score, which a kernel may stage in shared memory.
-  kIrregularBias,  // One that it cannot stage: broadcast over keys, or in float32 beside a mask.
+  kIrregularBias,  // A bias that cannot be staged: broadcast over keys, or float32 with a mask.
   kRelativeBias,
-  kAnyScale,  // One that is traced, or not positive.
+  kAnyScale,  // A scale that is traced, or not positive.
 };
 using Features = EnumSet<Feature>;
 
@@ -47,19 +46,19 @@ inline constexpr Features kStagedBias = kKeyMaskAndWindow | Features{Feature::kB
 inline constexpr Features kAllFeatures =
     kStagedBias | Features{Feature::kIrregularBias, Feature::kRelativeBias, Feature::kAnyScale};
 
-// The launches of a call that each claim their items from a counter.
+// Each launch of a call has its own atomic counter for dynamic scheduling.
 enum WorkCounter { kQueriesCounter, kKeysCounter, kShortCounter, kWorkCounters };
 
 struct AttentionParams {
   int groups = 1, tokens = 0, key_tokens = 0, heads = 0, key_heads = 0, head_size = 0;
   Heads query, key, value;
   Heads out;  // In any floating-point or 8-bit dtype.
-  // From floats to 8 bits, out may have several times the heads, and gets the result in each set.
+  // With float input and 8-bit output, out may hold several copies of the result's heads.
   int copies = 1;
   Scales query_scale, key_scale, value_scale, out_scale;  // Positive scalars, for 8 bits.
   Array lse;  // Optional, dense float32 [tokens, heads].
-  // Optional, dense float32 [tokens, heads, 2], for the gradient: each row's largest score, and the
-  // binary logarithm of its weights' sum relative to that. With no key they are 0 and infinity.
+  // Optional, dense float32 [tokens, heads, 2], saved for the backward pass: each row's maximum
+  // score, and log2 of its sum of exp(score - max). A row with no key has 0 and infinity.
   Array statistics;
   Dropout dropout;  // Of the probabilities, from a seed.
   float scale = 1;
@@ -106,16 +105,16 @@ struct AttentionParams {
     return needed;
   }
 
-  // The length that a sequence has room for, on average.
+  // The buffer's capacity per sequence, which bounds the mean length.
   int MeanLength() const { return cu_seqlens ? tokens / std::max(sequences, 1) : tokens; }
 
-  // Whether all sequences fill their room, as far as the host can tell.
+  // Whether there is no padding and every sequence is equally long, as far as the host can tell.
   bool IsDense() const {
     if (cu_seqlens) return sequences == 1 || int64_t{sequences} * max_seqlen == tokens;
     return !query_length && !key_length;
   }
 
-  // Claiming items evens ragged ones out, but a call of its own pays a launch to clear the counter.
+  // Dynamic scheduling balances ragged work, but may cost an extra launch to zero its counter.
   bool NeedsBalancing() const {
     if (cu_seqlens && !IsDense()) return true;
     return key_tokens > 128 && (!IsDense() || SkipsTiles());

@@ -1,4 +1,4 @@
-// A thread moves the same unit of several tokens, so that warps read and write runs of memory.
+// Each thread copies the same Unit (1, 2 or 4 bytes) of several tokens, so accesses coalesce.
 #include <algorithm>
 
 #include "kernels/attention/copy_heads.h"
@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kAcross = 64, kRuns = 4, kTokens = 8;
 
-// A block has kAcross units of kRuns runs of kTokens tokens. Blocks are numbered by copy, group,
-// tokens and units.
+// A block covers kAcross units of kRuns * kTokens tokens. The block index is [copy, group, token
+// block, unit block].
 template <class Unit>
 __global__ void __launch_bounds__(kAcross* kRuns)
     Kernel(NextKernel next, const __grid_constant__ CopyHeadsParams p, unsigned token_blocks,

@@ -8,7 +8,7 @@ namespace fb {
 
 struct CopyHeadsParams {
   struct Copy {
-    Heads from, to;  // In one dtype, and not interleaved. If groups share one, they share both.
+    Heads from, to;  // One dtype, not interleaved. Groups share both arrays or neither.
     int tokens, heads;
   };
 

@@ -1,7 +1,7 @@
 // Dropout on a warp's strip of probabilities.
 //
-// A lane draws the 8 elements that it holds of a square of 16 queries by 16 keys. Where the strip's
-// rows are keys, it draws the same, and the warp transposes the random bits.
+// One Philox draw covers the 8 elements that a lane holds of a 16 x 16 block of scores. When rows
+// are keys (in the backward pass), lanes make the same draws and the warp transposes the bits.
 #pragma once
 
 #include "kernels/attention/work.cuh"

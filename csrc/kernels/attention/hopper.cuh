@@ -1,32 +1,32 @@
 // Attention for Hopper.
 //
-// Needs heads of 16 bits or int8, whose rows are whole units of 16 bytes.
+// Needs 16-bit or int8 heads whose rows are multiples of 16 bytes.
 //
-// Blocks are persistent. A producer warp claims work items and streams their queries, keys and
-// values with TMA, running ahead into the next item: short sequences are bound by that latency.
-// Each consumer warpgroup takes 64 of an item's queries, and computes one tile's scores while the
-// tensor cores sum the last tile's values.
+// Blocks are persistent and warp-specialised. A producer warp takes work items and loads their Q, K
+// and V with TMA, running ahead into the next item, since load latency bounds short sequences. Each
+// consumer warpgroup takes 64 of an item's queries, and overlaps the softmax of one key tile with
+// the PV product of the previous one.
 //
-// In int8, the keys after the first tile pass twice, the first time for the softmax's survey. And
-// as 8-bit products cannot transpose, two more warps do that to the values.
+// In int8, a first pass over the key tiles (all but the first) finds each row's maximum. Two more
+// warps transpose V, because 8-bit wgmma cannot transpose an operand. The pipelines, full / empty:
 //
-//   queries ring     an item and its queries have landed / all other warps are done with both
-//   keys ring        a tile of keys has landed / all consumers have its scores
-//   values ring      a tile of values has landed / it is summed, or in int8 transposed
-//   transposed ring  such a tile is written / all consumers have summed it
+//   queries     an item and its Q tile have arrived / all other warps are done with both
+//   keys        a K tile has arrived / all consumers have finished its QK product
+//   values      a V tile has arrived / its PV product, or in int8 its transposition, is done
+//   transposed  a transposed V tile is written / all consumers have finished its PV product
 #pragma once
 
 #include <array>
 
 #include "kernels/attention/dropout.cuh"
-#include "kernels/attention/entry_strip.cuh"
 #include "kernels/attention/masking.cuh"
+#include "kernels/attention/smem_bias.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/device/ragged_map.cuh"
 
 namespace fb::hopper_attention {
 
-// Zeroes the rows of a 16-bit tile that the key mask hides, as one of a warpgroup's threads.
+// Zeroes the rows of a 16-bit tile that the key mask hides. A whole warpgroup must call it.
 template <class Mask, class Tile>
 FB_DEVICE void ZeroHiddenKeys(const Mask& masking, int key, Tile& tile) {
   constexpr int kThreadsPerRow = kWarpgroup / Tile::kRows;
@@ -40,7 +40,7 @@ FB_DEVICE void ZeroHiddenKeys(const Mask& masking, int key, Tile& tile) {
   cutlass::arch::fence_view_async_shared();
 }
 
-// A conditional between things of different types.
+// Returns `a` if kFirst and else `b`, which may have different types.
 template <bool kFirst, class A, class B>
 FB_DEVICE auto& Pick(A& a, B& b) {
   if constexpr (kFirst) {
@@ -50,8 +50,8 @@ FB_DEVICE auto& Pick(A& a, B& b) {
   }
 }
 
-// A Shape has kConsumers, kKeys (a tile's), kStages (of the key and value rings), kBlocksPerSm,
-// kFeatures, kDrops, kInterleaved and kColumns, to which heads are padded with zeros.
+// A Shape has kConsumers, kKeys (per tile), kStages (of the K and V pipelines), kBlocksPerSm,
+// kFeatures, kDrops (dropout), kInterleaved and kColumns, to which heads are padded with zeros.
 template <class Element, class TileShape>
 struct Block {
   using T = Element;
@@ -60,19 +60,19 @@ struct Block {
   static constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kColumns = Shape::kColumns;
   static constexpr bool kInteger = Byte<T>;
   static constexpr int kConsumerWarps = 4 * kConsumers, kTransposers = kInteger ? 2 : 0;
-  static constexpr int kSummedStages = kInteger ? 2 : kStages;
-  // The named barriers after the consumers' own. Each has one instruction that waits for it.
-  static constexpr int kStartsConsumers = kConsumers, kStartsTransposers = kConsumers + 1;
-  // Only whole warpgroups can hand their registers to others.
-  static constexpr bool kLendsRegisters = kConsumers > 1 || kInteger;
-  static constexpr int kThreads = kConsumers * kWarpgroup + (kLendsRegisters ? kWarpgroup : 32);
+  static constexpr int kPvStages = kInteger ? 2 : kStages;
+  // Start-up named barriers, numbered after the per-consumer ones. Each is waited on in one place.
+  static constexpr int kConsumerBarrier = kConsumers, kTransposerBarrier = kConsumers + 1;
+  // setmaxnreg applies to whole warpgroups, so the producer then needs a full one.
+  static constexpr bool kSetsMaxRegs = kConsumers > 1 || kInteger;
+  static constexpr int kThreads = kConsumers * kWarpgroup + (kSetsMaxRegs ? kWarpgroup : 32);
   template <class Item, int kTileRows>
   using Tile = SwizzledTile<sizeof(Item), kTileRows, kColumns, Shape::kInterleaved ? 32 : 128>;
   using QueryTile = Tile<T, kRows>;
   using KeyTile = Tile<T, kKeys>;
   using TransposedTile = SwizzledTile<1, kColumns, kKeys>;
   using Mask = Masking<kKeys, Shape::kFeatures>;
-  static constexpr bool kStrips = Mask::kStagesBias;
+  static constexpr bool kSmemBias = Mask::kStagesBias;
 
   struct Arguments {
     RaggedMap<Shape::kInterleaved> query, key, value, out;
@@ -84,33 +84,31 @@ struct Block {
     QueryTile query[2];
     KeyTile key[kStages], value[kStages];
     Tile<Half, 16> staging[kConsumerWarps];
-    std::array<TransposedTile, kInteger ? kSummedStages : 0> transposed_value;
-    EntryStrip<kStrips ? kKeys : 0> strips[kConsumerWarps];
+    std::array<TransposedTile, kInteger ? kPvStages : 0> transposed_value;
+    SmemBias<kSmemBias ? kKeys : 0> smem_bias[kConsumerWarps];
     WorkItem items[2];
-    Ring<2> queries;
-    Ring<kStages> keys, values;
-    Ring<kSummedStages> transposed;
+    Pipeline<2> queries;
+    Pipeline<kStages> keys, values;
+    Pipeline<kPvStages> transposed;
   };
 
   const Arguments& args;
   const AttentionParams& p = args.p;
   Storage& shared = SharedStorage<Storage>();
-  RingPosition<2> query_at;
-  RingPosition<kStages> key_at, value_at;
-  RingPosition<kSummedStages> transposed_at;
+  PipelineState<2> q_state;
+  PipelineState<kStages> k_state, v_state;
+  PipelineState<kPvStages> vt_state;
 
-  // The ring whose tiles the consumers sum. Without a survey it keeps step with the keys'.
-  FB_DEVICE Ring<kSummedStages>& Summed() {
+  // The pipeline that feeds the PV product. Except in int8, it advances in lockstep with the keys'.
+  FB_DEVICE Pipeline<kPvStages>& PvPipeline() {
     return Pick<kInteger>(shared.transposed, shared.values);
   }
-  FB_DEVICE RingPosition<kSummedStages> SummedAt() const {
-    return Pick<kInteger>(transposed_at, key_at);
-  }
-  FB_DEVICE void Advance() { key_at.Advance(), value_at.Advance(), transposed_at.Advance(); }
+  FB_DEVICE PipelineState<kPvStages> PvState() const { return Pick<kInteger>(vt_state, k_state); }
+  FB_DEVICE void Advance() { k_state.Advance(), v_state.Advance(), vt_state.Advance(); }
 
   FB_DEVICE void Produce() {
     WorkFinder<kRows> finder(p, args.max_items);
-    // The finder's first loads are in flight meanwhile.
+    // Barrier initialisation overlaps with the finder's first loads.
     if (Elect()) {
       shared.queries.Init(1, 32 * (kConsumerWarps + kTransposers));
       shared.keys.Init(1, kConsumerWarps);
@@ -119,8 +117,8 @@ struct Block {
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
-    Arrive(kStartsConsumers, 32 * (kConsumerWarps + 1));
-    if (kInteger) Arrive(kStartsTransposers, 32 * (kTransposers + 1));
+    Arrive(kConsumerBarrier, 32 * (kConsumerWarps + 1));
+    if (kInteger) Arrive(kTransposerBarrier, 32 * (kTransposers + 1));
 
     ForEachItem(finder, blockIdx.x, gridDim.x, p.work_counter, kKeys,
                 [&](const WorkItem& item) { LoadItem(item); });
@@ -129,39 +127,39 @@ struct Block {
   FB_DEVICE void LoadItem(const WorkItem& item) {
     const Mask masking(p, item);
     const bool has_keys = masking.First() < masking.End();
-    shared.queries.AwaitEmpty(query_at);
+    shared.queries.AwaitEmpty(q_state);
     if (Elect()) {
-      shared.items[query_at.stage] = item;
-      uint64_t* full = shared.queries.Expect(query_at, has_keys ? sizeof(QueryTile) : 0);
+      shared.items[q_state.stage] = item;
+      uint64_t* full = shared.queries.Expect(q_state, has_keys ? sizeof(QueryTile) : 0);
       if (has_keys) {
-        args.query.Load(shared.query[query_at.stage], full, item.group, item.origin + item.first,
+        args.query.Load(shared.query[q_state.stage], full, item.group, item.origin + item.first,
                         item.queries, item.head);
       }
     }
-    query_at.Advance();
+    q_state.Advance();
 
     const int head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    auto load = [&](Ring<kStages>& ring, RingPosition<kStages> at, KeyTile* tiles, const auto& map,
-                    int key) {
-      ring.AwaitEmpty(at);
+    auto load = [&](Pipeline<kStages>& pipeline, PipelineState<kStages> state, KeyTile* tiles,
+                    const auto& map, int key) {
+      pipeline.AwaitEmpty(state);
       if (Elect()) {
-        map.Load(tiles[at.stage], ring.Expect(at, sizeof(KeyTile)), item.group, item.origin + key,
-                 min(masking.End() - key, kKeys), head);
+        map.Load(tiles[state.stage], pipeline.Expect(state, sizeof(KeyTile)), item.group,
+                 item.origin + key, min(masking.End() - key, kKeys), head);
       }
     };
-    auto load_keys = [&](int key) { load(shared.keys, key_at, shared.key, args.key, key); };
-    ForEachSurveyed(masking, load_keys);
+    auto load_keys = [&](int key) { load(shared.keys, k_state, shared.key, args.key, key); };
+    ForEachMaxPassTile(masking, load_keys);
     ForEachTile(masking, [&](int key) {
       load_keys(key);
-      load(shared.values, kInteger ? value_at : key_at, shared.value, args.value, key);
+      load(shared.values, kInteger ? v_state : k_state, shared.value, args.value, key);
     });
   }
 
   template <class F>
-  FB_DEVICE void ForEachSurveyed(const Mask& masking, F f) {
+  FB_DEVICE void ForEachMaxPassTile(const Mask& masking, F f) {
     if constexpr (kInteger) {
 #pragma unroll 1
-      for (int key = masking.First(); (key = masking.Next(key)) < masking.End(); key_at.Advance())
+      for (int key = masking.First(); (key = masking.Next(key)) < masking.End(); k_state.Advance())
         f(key);
     }
   }
@@ -174,40 +172,40 @@ struct Block {
 
   // Each transposer takes every other 16 columns.
   FB_DEVICE void Transpose(int transposer) {
-    Sync(kStartsTransposers, 32 * (kTransposers + 1));
-    for (;; query_at.Advance()) {
-      shared.queries.AwaitFull(query_at);
-      const WorkItem item = shared.items[query_at.stage];
-      shared.queries.ReleaseByLane(query_at);
+    Sync(kTransposerBarrier, 32 * (kTransposers + 1));
+    for (;; q_state.Advance()) {
+      shared.queries.AwaitFull(q_state);
+      const WorkItem item = shared.items[q_state.stage];
+      shared.queries.ReleaseByLane(q_state);
       if (item.rows == 0) return;
       ForEachTile(Mask(p, item), [&](int) {
-        shared.values.AwaitFull(value_at);
-        shared.transposed.AwaitEmpty(transposed_at);
+        shared.values.AwaitFull(v_state);
+        shared.transposed.AwaitEmpty(vt_state);
 #pragma unroll 1
         for (int column = 16 * transposer; column < kColumns; column += 16 * kTransposers) {
 #pragma unroll
           for (int key = 0; key < kKeys; key += 32) {
             uint32_t own[4];
-            LoadTransposedBytes(&shared.value[value_at.stage].Unit(key + Lane(), column), own);
+            LoadTransposedBytes(&shared.value[v_state.stage].Unit(key + Lane(), column), own);
             cute::SM90_U32x4_STSM_N::copy(
                 own[0], own[1], own[2], own[3],
-                shared.transposed_value[transposed_at.stage].Unit(
+                shared.transposed_value[vt_state.stage].Unit(
                     column + Lane() % 8 * 2 + Lane() / 8 % 2, key + Lane() / 16 * 16));
           }
         }
-        shared.values.ReleaseByLane(value_at);
+        shared.values.ReleaseByLane(v_state);
         cutlass::arch::fence_view_async_shared();
-        shared.transposed.full[transposed_at.stage].arrive();
+        shared.transposed.full[vt_state.stage].arrive();
       });
     }
   }
 
   FB_DEVICE void Consume(int warp) {
-    Sync(kStartsConsumers, 32 * (kConsumerWarps + 1));
+    Sync(kConsumerBarrier, 32 * (kConsumerWarps + 1));
     GroupScales<T> scales;
-    for (;; query_at.Advance()) {
-      shared.queries.AwaitFull(query_at);
-      const WorkItem item = shared.items[query_at.stage];
+    for (;; q_state.Advance()) {
+      shared.queries.AwaitFull(q_state);
+      const WorkItem item = shared.items[q_state.stage];
       if (item.rows == 0) break;
       scales.Update(p, item.group);
       const Mask masking(p, item, scales.scores);
@@ -244,20 +242,20 @@ struct Block {
     auto& scores = Pick<kInteger>(converted, products);
     uint32_t weights[kKeys / kDepth][4];
     const ScoreDropout dropout(p, item);
-    EntryPairs<kKeys / 2, false> pairs;
-    auto& entries = Pick<kStrips>(shared.strips[warp], pairs);
-    auto start_scores = [&] {
-      shared.keys.AwaitFull(key_at);
+    RegisterBias<kKeys / 2, false> register_bias;
+    auto& bias_fragment = Pick<kSmemBias>(shared.smem_bias[warp], register_bias);
+    auto issue_qk = [&] {
+      shared.keys.AwaitFull(k_state);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < kColumns; k += kDepth) {
-        Scores::Multiply(shared.query[query_at.stage].Descriptor(warp / 4 * 64, k),
-                         shared.key[key_at.stage].Descriptor(0, k), products, k > 0);
+        Scores::Multiply(shared.query[q_state.stage].Descriptor(warp / 4 * 64, k),
+                         shared.key[k_state.stage].Descriptor(0, k), products, k > 0);
       }
       cute::warpgroup_commit_batch();
     };
-    auto start_sum = [&](RingPosition<kSummedStages> tile) {
-      Summed().AwaitFull(tile);
+    auto issue_pv = [&](PipelineState<kPvStages> tile) {
+      PvPipeline().AwaitFull(tile);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < kKeys; k += kDepth) {
@@ -271,91 +269,91 @@ struct Block {
       }
       cute::warpgroup_commit_batch();
     };
-    auto weigh = [&](int key, bool is_first) {
-      Pin(products);
-      shared.keys.Release(key_at);
-      masking.Apply(products, item.first + 16 * warp, key, entries);
+    auto softmax_step = [&](int key, bool is_first) {
+      FenceOperands(products);
+      shared.keys.Release(k_state);
+      masking.Apply(products, item.first + 16 * warp, key, bias_fragment);
       if constexpr (Mask::kStagesBias || Mask::kGathersBias) {
         const int next = masking.Next(key);
-        if (next < masking.End()) masking.Fetch(entries, item.first + 16 * warp, next);
+        if (next < masking.End()) masking.Fetch(bias_fragment, item.first + 16 * warp, next);
       }
-      if (kInteger && is_first) softmax.Survey(products), softmax.template Settle<Sum<T>>();
+      if (kInteger && is_first) softmax.UpdateMax(products), softmax.template ReduceMax<Sum<T>>();
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = ToFloat(products[i]);
-      softmax.template Weigh<kInteger>(scores);
+      softmax.template Exponentiate<kInteger>(scores);
       if (Shape::kDrops && p.dropout) dropout.Apply(scores, item.first + 16 * warp, key);
     };
-    auto finish_sum = [&](RingPosition<kSummedStages> tile) {
+    auto wait_pv = [&](PipelineState<kPvStages> tile) {
       cute::warpgroup_wait<0>();
-      Pin(sums), Pin(weights);
-      Summed().Release(tile);
+      FenceOperands(sums), FenceOperands(weights);
+      PvPipeline().Release(tile);
     };
-    auto prepare_sum = [&](int key) {
+    auto prepare_pv = [&](int key) {
 #pragma unroll
       for (int k = 0; k < kKeys; k += kDepth) {
-        PackWeights<T>(scores + k / 2, weights[k / kDepth]);
-        softmax.Count(weights[k / kDepth]);
+        PackOperandA<T>(scores + k / 2, weights[k / kDepth]);
+        softmax.AddToRowSum(weights[k / kDepth]);
       }
       if (!kInteger && Mask::kKeyMask && p.key_mask) {
         ZeroHiddenValues(masking, key, warp / 4);
       }
-      Pin(sums), Pin(weights);
+      FenceOperands(sums), FenceOperands(weights);
     };
 
-    ForEachSurveyed(masking, [&](auto key) {
-      start_scores();
+    ForEachMaxPassTile(masking, [&](auto key) {
+      issue_qk();
       cute::warpgroup_wait<0>();
-      Pin(products);
-      shared.keys.Release(key_at);
+      FenceOperands(products);
+      shared.keys.Release(k_state);
       masking.Apply(products, item.first + 16 * warp, key);
-      softmax.Survey(products);
+      softmax.UpdateMax(products);
     });
     int key = masking.First();
-    masking.Fetch(entries, item.first + 16 * warp, key);
-    start_scores();
+    masking.Fetch(bias_fragment, item.first + 16 * warp, key);
+    issue_qk();
     cute::warpgroup_wait<0>();
-    weigh(key, true);
-    prepare_sum(key);
+    softmax_step(key, true);
+    prepare_pv(key);
     while ((key = masking.Next(key)) < masking.End()) {
-      const auto previous = SummedAt();
+      const auto previous = PvState();
       Advance();
-      start_scores();
-      start_sum(previous);
+      issue_qk();
+      issue_pv(previous);
       cute::warpgroup_wait<1>();
-      weigh(key, false);
-      Pin(scores);
-      // A wait that has long been met, which keeps the compiler from moving the next one above the
-      // exponentials. On an H100 that gains these tiles up to 15%, and costs the others 4%.
-      if (!kInteger && kKeys == 128 && kColumns == 64) shared.queries.AwaitFull(query_at);
-      finish_sum(previous);
+      softmax_step(key, false);
+      FenceOperands(scores);
+      // This barrier has already completed. The wait only stops the compiler from hoisting the next
+      // one above the exponentials. On an H100 it gains this shape up to 15%, and costs others 4%.
+      if (!kInteger && kKeys == 128 && kColumns == 64) shared.queries.AwaitFull(q_state);
+      wait_pv(previous);
       softmax.Rescale(sums);
-      prepare_sum(key);
+      prepare_pv(key);
     }
-    shared.queries.ReleaseByLane(query_at);
-    start_sum(SummedAt());
-    finish_sum(SummedAt());
+    shared.queries.ReleaseByLane(q_state);
+    issue_pv(PvState());
+    wait_pv(PvState());
     Advance();
   }
 
-  // A weight of zero would not remove NaN from the values that the key mask hides. Each consumer
-  // writes the same zeros, so that none has to wait for another.
+  // Masked rows of V may hold NaN, and 0 * NaN is NaN, so they are zeroed. Every consumer writes
+  // the same zeros, so that none has to wait for another.
   FB_DEVICE void ZeroHiddenValues(const Mask& masking, int key, int consumer) {
     if (masking.HasAllKeys(key)) return;
-    shared.values.AwaitFull(key_at);
-    ZeroHiddenKeys(masking, key, shared.value[key_at.stage]);
+    shared.values.AwaitFull(k_state);
+    ZeroHiddenKeys(masking, key, shared.value[k_state.stage]);
     Sync(consumer, kWarpgroup);
   }
 
-  // A consumer with no real query still keeps step with the rings.
+  // A consumer with no valid query must still wait for and release every pipeline stage.
   FB_DEVICE void SkipItem(const Mask& masking) {
-    shared.queries.ReleaseByLane(query_at);
-    auto pass = [](auto& ring, auto at) {
-      ring.AwaitFull(at);
+    shared.queries.ReleaseByLane(q_state);
+    auto pass = [](auto& pipeline, auto state) {
+      pipeline.AwaitFull(state);
       __syncwarp();
-      ring.Release(at);
+      pipeline.Release(state);
     };
-    ForEachSurveyed(masking, [&](int) { pass(shared.keys, key_at); });
-    ForEachTile(masking, [&](int) { pass(shared.keys, key_at), pass(Summed(), SummedAt()); });
+    ForEachMaxPassTile(masking, [&](int) { pass(shared.keys, k_state); });
+    ForEachTile(masking, [&](int) { pass(shared.keys, k_state), pass(PvPipeline(), PvState()); });
   }
 
   template <class Out>
@@ -363,13 +361,13 @@ struct Block {
     auto& strip = reinterpret_cast<Tile<Out, 16>&>(shared.staging[warp]);
     if constexpr (Byte<Out>) {
 #pragma unroll
-      for (float& x : out) x = Symmetric<Out>(x);
+      for (float& x : out) x = ClampSymmetric<Out>(x);
     }
     cute::tma_store_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      strip.template StoreResults<Out>(column, out + column / 2);
+      strip.template StoreFragment<Out>(column, out + column / 2);
     }
     cute::tma_store_fence();
     __syncwarp();
@@ -386,7 +384,7 @@ struct Block {
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
     Kernel(NextKernel next, const __grid_constant__ typename B::Arguments args) {
-  // What the block starts with, less the producer's, shared among the consumers.
+  // The consumers split the block's registers, minus those that the producer keeps.
   constexpr int kLaunchRegisters = 65536 / (B::kThreads * B::Shape::kBlocksPerSm) / 8 * 8;
   constexpr int kProducerRegisters = kLaunchRegisters > 128 ? 40 : kLaunchRegisters > 64 ? 32 : 24;
   constexpr int kConsumerRegisters =
@@ -401,16 +399,16 @@ __global__ void __launch_bounds__(B::kThreads, B::Shape::kBlocksPerSm)
   }
   next.Release();
 
-  // Consumers touch the call's results only for items that the producer sent after its wait.
+  // Consumers need no WaitForPreviousKernel: the producer calls it before it sends any item.
   if (warp >= B::kConsumerWarps) {
-    if constexpr (B::kLendsRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (B::kSetsMaxRegs) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == B::kConsumerWarps) block.Produce();
     if constexpr (B::kInteger) {
       const int transposer = warp - B::kConsumerWarps - 1;
       if (0 <= transposer && transposer < B::kTransposers) block.Transpose(transposer);
     }
   } else {
-    if constexpr (B::kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (B::kSetsMaxRegs) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     block.Consume(warp);
   }
 }

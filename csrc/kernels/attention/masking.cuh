@@ -1,7 +1,7 @@
 // Which keys a work item visits, and what happens to their scores before the softmax.
 //
-// Options beyond kFeatures are compiled out. Where there can be no bias, the scale is left to the
-// softmax, which applies it for free.
+// Options outside kFeatures are compiled out. Kernels without a bias leave the scale to the
+// softmax, which folds it into its exponent's FMA.
 #pragma once
 
 #include "kernels/attention/per_score.cuh"
@@ -23,7 +23,7 @@ class Masking {
   static constexpr bool kScalesScores = kGathersBias || kRelativeBias || kAnyScale;
   static_assert(!kStagesBias || !kScalesScores, "staging applies the scale itself");
 
-  // `input_scale` is the product of the queries' and the keys'.
+  // `input_scale` is the product of the int8 scales of Q and K.
   FB_DEVICE Masking(const AttentionParams& p, const WorkItem& item, float input_scale = 1)
       : p_(p), item_(item), input_scale_(input_scale) {}
 
@@ -36,20 +36,20 @@ class Masking {
     return kWindow ? min(item_.keys, item_.first + item_.queries + p_.window_right) : item_.keys;
   }
 
-  // Which of the 32 keys from `key`, a multiple of 32, lie before End() and pass the key mask.
-  FB_DEVICE uint32_t Word(int key) const {
+  // One bit for each of 32 keys from `key` (a multiple of 32): set if before End() and unmasked.
+  FB_DEVICE uint32_t KeyBits(int key) const {
     const int count = End() - key;
     if (count <= 0) return 0;
     const uint32_t present = count >= 32 ? ~0u : (1u << count) - 1;
     if (!kKeyMask || !p_.key_mask) return present;
     return present & p_.key_mask.Group<const uint32_t>(item_.group)[key / 32];
   }
-  FB_DEVICE bool HasKey(int key) const { return Word(key & ~31) >> key % 32 & 1; }
+  FB_DEVICE bool HasKey(int key) const { return KeyBits(key & ~31) >> key % 32 & 1; }
 
   FB_DEVICE bool HasAllKeys(int key) const {
     uint32_t all = ~0u;
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) all &= Word(key + 32 * w);
+    for (int w = 0; w < kWords; ++w) all &= KeyBits(key + 32 * w);
     return all == ~0u;
   }
 
@@ -58,14 +58,14 @@ class Masking {
                                         : p_.scale;
   }
 
-  // What turns the scores that Apply leaves into exponents of 2.
+  // The factor that turns the scores from Apply into base-2 exponents.
   FB_DEVICE float Log2Scale() const {
     return kScalesScores || kStagesBias ? kLog2E : p_.scale * kLog2E * input_scale_;
   }
 
-  // Starts to load what Apply needs of the bias and the mask. EntryPairs take only one of them.
-  template <class Pairs>
-  FB_DEVICE void Fetch(Pairs& fetched, int query, int key) const {
+  // Prefetches the bias and the mask for Apply. RegisterBias holds only one of them at a time.
+  template <class Fetched>
+  FB_DEVICE void Fetch(Fetched& fetched, int query, int key) const {
     if constexpr (kStagesBias) {
       fetched.Load(p_, item_, query, key);
     } else if (kGathersBias && (p_.bias.paired || p_.mask.paired)) {
@@ -73,13 +73,13 @@ class Masking {
     }
   }
 
-  // Finishes a warp's strip of products, for the queries from position `query` and the keys from
-  // `key`. Hidden scores are replaced, not added to, so that NaN in them goes no further. It may
-  // be given the entries that were fetched for the strip.
-  template <class Score, class Pairs = std::nullptr_t>
+  // Applies the bias and all masks to a warp's strip of scores, which starts at (`query`, `key`).
+  // Masked scores are overwritten, not added to, so that NaN in them cannot spread. `fetched` is
+  // optional, and holds what Fetch loaded for the strip.
+  template <class Score, class Fetched = std::nullptr_t>
   FB_DEVICE void Apply(Score (&scores)[kTileKeys / 2], int query, int key,
-                       Pairs&& fetched = {}) const {
-    Score hidden = 1u << 31;  // The least integer.
+                       Fetched&& fetched = {}) const {
+    Score hidden = 1u << 31;  // INT32_MIN.
     if constexpr (std::is_same_v<Score, float>) hidden = -INFINITY;
     auto hide_unless = [&](auto visible) {
       ForEach([&](int i) { scores[i] = visible(i) ? scores[i] : hidden; });
@@ -114,7 +114,7 @@ class Masking {
         if (HasAllKeys(key)) return;
         uint32_t words[kWords];
 #pragma unroll
-        for (int w = 0; w < kWords; ++w) words[w] = Word(key + 32 * w) >> StripColumn(0);
+        for (int w = 0; w < kWords; ++w) words[w] = KeyBits(key + 32 * w) >> StripColumn(0);
         return hide_unless([&](int i) { return words[i / 16] >> (i % 16 / 4 * 8 + i % 2) & 1; });
       }
     }
@@ -133,14 +133,14 @@ class Masking {
 
   FB_DEVICE int SkipHidden(int key) const {
     if (kKeyMask && p_.key_mask) {
-      while (key < End() && Word(key) == 0) key += 32;
+      while (key < End() && KeyBits(key) == 0) key += 32;
     }
     return key;
   }
 
-  template <int N, class Pairs>
-  FB_DEVICE void AddBias(float (&scores)[N], int query, int key, const Pairs& fetched) const {
-    if constexpr (std::is_class_v<Pairs>) {
+  template <int N, class Fetched>
+  FB_DEVICE void AddBias(float (&scores)[N], int query, int key, const Fetched& fetched) const {
+    if constexpr (std::is_class_v<Fetched>) {
       if (p_.bias.paired) return fetched.AddTo(scores, p_.bias.dtype);
     }
     VisitFloat(p_.bias.dtype, [&]<class T>(T) {
@@ -148,9 +148,9 @@ class Masking {
     });
   }
 
-  template <int N, class Pairs>
-  FB_DEVICE void HideMasked(float (&scores)[N], int query, int key, Pairs& fetched) const {
-    if constexpr (std::is_class_v<Pairs>) {
+  template <int N, class Fetched>
+  FB_DEVICE void HideMasked(float (&scores)[N], int query, int key, Fetched& fetched) const {
+    if constexpr (std::is_class_v<Fetched>) {
       if (p_.mask.paired) {
         if (p_.bias.paired) fetched.Load(p_.mask, p_, item_, query, key);
         return fetched.Hide(scores);

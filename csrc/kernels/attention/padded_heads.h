@@ -1,6 +1,6 @@
-// Lends Hopper's kernels to heads that TMA cannot move, such as TinyBERT's of 26: the inputs are
-// copied to scratch with zeros after each head, and the results back. On an H100 that takes up to
-// half the portable kernels' time off the forward pass, and two thirds off a gradient.
+// Runs the Hopper kernels on head sizes that TMA cannot load, such as TinyBERT's 26: inputs are
+// copied to scratch with each head zero-padded, and results are copied back. On an H100 that saves
+// up to half of the portable kernels' forward time, and two thirds of their backward time.
 #pragma once
 
 #include <utility>
@@ -16,7 +16,7 @@ class PaddedHeads {
   template <class Params>
   PaddedHeads(Params& params, Context& context) : context_(context) {
     AttentionParams& p = Forward(params);
-    // Spare rows that nothing writes are not worth copying either.
+    // If the kernel leaves spare rows unwritten, they are not copied either.
     const Array count = p.zero_spare_rows ? Array{} : p.cu_seqlens.Offset(p.sequences);
     const int size = CeilDiv(p.head_size, 16) * 16;
     inputs_ = {p.groups, p.head_size, size, count};
@@ -25,7 +25,7 @@ class PaddedHeads {
     p.head_size = size;
   }
 
-  // These put an array in scratch in the place of `x`.
+  // Input and Result redirect `x` to a padded array in scratch, and record the copy.
   void Input(Heads& x, int tokens, int heads) {
     const Heads original = Replace(x, tokens, heads);
     inputs_.copies[inputs_.count++] = {original, x, tokens, heads};
@@ -61,11 +61,11 @@ class PaddedHeads {
   CopyHeadsParams inputs_, results_;
 };
 
-// Calls Input or Result on each array of heads.
+// Calls Input or Result on each of the call's arrays of heads.
 void PadArrays(AttentionParams& params, PaddedHeads& padded);
 void PadArrays(AttentionBackwardParams& params, PaddedHeads& padded);
 
-// Hopper's rows, and after them one that pads the calls they refuse, if one then suits it.
+// Hopper's registry rows, followed by one for the calls that they accept only after padding.
 template <class Params, Table<Params> (*kRows)()>
 Table<Params> WithPaddedRow(const char* name) {
   static const Table<Params> rows = kRows();
@@ -83,7 +83,7 @@ Table<Params> WithPaddedRow(const char* name) {
     const PaddedHeads padded(params, planning);
     return Preferred(rows, params, gpu) != nullptr;
   };
-  // For fewer, two more launches cost more than they gain.
+  // Below this size, the two extra launches cost more than the faster kernel saves.
   auto prefers = [](const Params& params, const Gpu&) {
     const AttentionParams& p = PaddedHeads::Forward(params);
     return int64_t{p.groups} * p.tokens * p.heads >= 8192;

@@ -1,5 +1,4 @@
-// Reads a bias or a mask for a warp's strip of scores. Those outside the array get an entry from
-// its edge.
+// Reads a bias or a mask for a warp's strip of scores. Indices are clamped to the array.
 #pragma once
 
 #include "kernels/attention/work.cuh"
@@ -24,11 +23,11 @@ FB_DEVICE void Gather(const PerScore& array, const AttentionParams& p, const Wor
   }
 }
 
-// The entries of N scores in an array that is `paired`. That halves the loads, and takes so few
-// registers that they can start long before the scores are there. With kTransposed, pairs lie along
-// the strip's columns, and lanes trade them.
+// Holds the bias or mask of N scores in registers, for a `paired` array. Pairs halve the loads and
+// take so few registers that loading can start long before the scores are ready. With kTransposed,
+// pairs run down the strip's columns, and movmatrix transposes them.
 template <int N, bool kTransposed>
-class EntryPairs {
+class RegisterBias {
  public:
   FB_DEVICE void Load(const PerScore& array, const AttentionParams& p, const WorkItem& item,
                       int query, int key) {
@@ -40,7 +39,7 @@ class EntryPairs {
     VisitHalf(dtype, [&]<class T>(T) {
 #pragma unroll
       for (int i = 0; i < N; i += 2) {
-        const float2 pair = Unpack<T>(InPlace(words_[i / 2]));
+        const float2 pair = Unpack<T>(MaybeTranspose(words_[i / 2]));
         scores[i] += pair.x, scores[i + 1] += pair.y;
       }
     });
@@ -51,7 +50,7 @@ class EntryPairs {
     for (int i = 0; i < N; ++i) {
       constexpr int kBits = kTransposed ? 16 : 8;
       const uint32_t word = words_[i / 2];
-      const uint32_t pair = kTransposed ? InPlace(__byte_perm(word, 0, 0x4140)) : word;
+      const uint32_t pair = kTransposed ? MaybeTranspose(__byte_perm(word, 0, 0x4140)) : word;
       scores[i] = pair & 0xff << i % 2 * kBits ? scores[i] : -INFINITY;
     }
   }
@@ -74,7 +73,7 @@ class EntryPairs {
     }
   }
 
-  FB_DEVICE static uint32_t InPlace(uint32_t word) {
+  FB_DEVICE static uint32_t MaybeTranspose(uint32_t word) {
     if constexpr (kTransposed) {
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
     }

@@ -1,9 +1,9 @@
 // Attention for every GPU, dtype, option and alignment, and any head size up to 128.
 //
-// A block of four warps takes 64 queries, 16 to a warp, and heads are padded with zeros to 32, 64
-// or 128 columns. Values load while the scores are computed, and the next keys while the values are
-// summed. Each of a step's two barriers says that one buffer has landed and the other is free.
-// In int8, a pass over the keys alone comes first, for the softmax's survey.
+// A block of four warps takes 64 queries, 16 per warp, and heads are padded with zeros to 32, 64 or
+// 128 columns. V loads during the QK product, and the next K during the PV product. Each of an
+// iteration's two barriers signals that one buffer has arrived and that the other is free. In int8,
+// a first pass over the keys finds each row's maximum.
 #pragma once
 
 #include <algorithm>
@@ -21,15 +21,14 @@ constexpr int kRows = 64, kThreads = 128;
 template <class T, int kColumns>
 struct Storage {
   static constexpr int kKeys = sizeof(T) <= 2 ? 64 : 32;
-  // Turing has no room for float32 tiles of 128 columns unless keys and values take turns in one.
+  // On Turing, float32 tiles of 128 columns fit only if K and V share one buffer.
   static constexpr bool kSharesBuffer = sizeof(T) * kColumns > 256;
 
   alignas(16) T query[kRows * Pitch<T>(kColumns)];
   T key_value[kSharesBuffer ? 1 : 2][kKeys * Pitch<T>(kColumns)];
 };
 
-// Writes the strip from `row` of an item's tile. Integer sums have each 16 columns' even ones
-// first.
+// Stores the strip at `row`. With kEvenFirst (int8), each 16 columns have the even ones first.
 template <bool kEvenFirst, int N>
 FB_DEVICE void Store(const float (&out)[N], const AttentionParams& p, const WorkItem& item, int row,
                      int head) {
@@ -72,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
     const Masking<kKeys, kAllFeatures> masking(p, item, scales.scores);
     const int token = item.origin + item.first, key_head = item.head / (p.heads / p.key_heads);
     auto copy_keys = [&](T* tile, const Heads& from, int key) {
-      const uint64_t present = masking.Word(key) | uint64_t{masking.Word(key + 32)} << 32;
+      const uint64_t present = masking.KeyBits(key) | uint64_t{masking.KeyBits(key + 32)} << 32;
       CopyTile<Arch, kThreads, kKeys, kColumns>(
           tile, from.At<const T>(item.group, item.origin + key, key_head), from.token_stride,
           p.head_size, [&](int i) { return present >> i & 1; }, Byte<T> ? from.slab_stride : 32);
@@ -99,10 +98,10 @@ __global__ void __launch_bounds__(kThreads)
       for (int each = key; Byte<T> && each < masking.End(); each = masking.Next(each)) {
         copy_keys(key_tile, p.key, each);
         AwaitCopies<Arch, 0>();
-        if (row < item.queries) score(scores, each), softmax.Survey(scores);
+        if (row < item.queries) score(scores, each), softmax.UpdateMax(scores);
         __syncthreads();
       }
-      if (Byte<T>) softmax.template Settle<float>();
+      if (Byte<T>) softmax.template ReduceMax<float>();
       copy_keys(key_tile, p.key, key);
     }
     while (key < masking.End()) {
@@ -111,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
       if (!Shared::kSharesBuffer) copy_keys(value_tile, p.value, key);
       if (row < item.queries) {
         score(scores, key);
-        softmax.Weigh(scores);
+        softmax.Exponentiate(scores);
         if (!Byte<T> && p.dropout) ScoreDropout(p, item).Apply(scores, item.first + row, key);
         softmax.Rescale(sums);
       }
@@ -122,8 +121,8 @@ __global__ void __launch_bounds__(kThreads)
       if (row < item.queries) {
 #pragma unroll
         for (int k = 0; k < kKeys; k += Mma::kDepth) {
-          const auto a = Mma::FromResults(scores + k / 2);
-          if constexpr (Byte<T>) softmax.Count(a.r);
+          const auto a = Mma::FromAccumulator(scores + k / 2);
+          if constexpr (Byte<T>) softmax.AddToRowSum(a.r);
 #pragma unroll
           for (int n = 0; n < kColumns; n += 16) {
             const auto b = Mma::LoadB({value_tile, kPitch, false}, n, k);
@@ -151,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Arch>
 void Launch(const AttentionParams& p, Context& context) {
-  // Several blocks for each that fits at once, so that the hardware evens out ragged lengths.
+  // Launch several waves of blocks, so that the hardware scheduler balances ragged lengths.
   const int max_items = p.MaxWorkItems(kRows);
   const int blocks = std::min(max_items, 32 * context.gpu().multiprocessors);
   VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {

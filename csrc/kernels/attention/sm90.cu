@@ -8,7 +8,7 @@ namespace fb::hopper_attention {
 namespace {
 
 template <int kColumnCount, Features kFeatureSet, bool kSlabs = false>
-struct Serves {
+struct Traits {
   static constexpr bool kInterleaved = kSlabs;
   static constexpr int kColumns = kColumnCount;
   static constexpr Features kFeatures = kFeatureSet;
@@ -17,58 +17,58 @@ struct Serves {
 
 // On an H100, small independent blocks beat taller tiles on ragged batches: 72 us against 77 for
 // lengths around 160, and 45 against 66 around 28.
-struct Short : Serves<64, kNoFeatures> {
+struct Short : Traits<64, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
 };
-struct Narrow : Serves<32, kNoFeatures> {
+struct Narrow : Traits<32, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 4, kBlocksPerSm = 4;
 };
-struct Tall : Serves<64, kNoFeatures> {
+struct Tall : Traits<64, kNoFeatures> {
   static constexpr int kConsumers = 3, kKeys = 128, kStages = 4, kBlocksPerSm = 1;
 };
-// TMA is slow with rows that do not fill the tile, so these share their keys among more queries. On
-// an H100, 45 us against 55 at head size 40, though so few registers make its products take turns.
-struct Medium : Serves<64, kNoFeatures> {
+// TMA is slow on rows narrower than the tile, so this shape reuses each K tile for more queries. On
+// an H100, 45 us against 55 at head size 40, although a lack of registers serialises its wgmmas.
+struct Medium : Traits<64, kNoFeatures> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
 };
-struct Long : Serves<64, kNoFeatures> {
+struct Long : Traits<64, kNoFeatures> {
   static constexpr int kConsumers = 1, kKeys = 128, kStages = 2, kBlocksPerSm = 2;
 };
-struct Masked : Serves<64, kKeyMaskAndWindow> {
+struct Masked : Traits<64, kKeyMaskAndWindow> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 3;
 };
-struct Biased : Serves<64, kStagedBias> {
+struct Biased : Traits<64, kStagedBias> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 2, kBlocksPerSm = 3;
 };
-struct General : Serves<64, kAllFeatures> {
+struct General : Traits<64, kAllFeatures> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 2;
 };
-struct Wide : Serves<128, kNoFeatures> {
+struct Wide : Traits<128, kNoFeatures> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
-struct WideMasked : Serves<128, kKeyMaskAndWindow> {
+struct WideMasked : Traits<128, kKeyMaskAndWindow> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
-struct WideBiased : Serves<128, kStagedBias> {
+struct WideBiased : Traits<128, kStagedBias> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 1;
 };
-struct WideGeneral : Serves<128, kAllFeatures> {
+struct WideGeneral : Traits<128, kAllFeatures> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 4, kBlocksPerSm = 1;
 };
 
 template <class Shape>
-struct Dropping : Shape {
+struct WithDropout : Shape {
   static constexpr bool kDrops = true;
   static constexpr int kBlocksPerSm = 3;
 };
 
 // In int8, tiles are half the size. On an H100 a fourth block gains 6% on ragged batches.
 template <int kColumns, bool kInterleaved = false>
-struct ShortInt8 : Serves<kColumns, kNoFeatures, kInterleaved> {
+struct ShortInt8 : Traits<kColumns, kNoFeatures, kInterleaved> {
   static constexpr int kConsumers = 1, kKeys = 64, kStages = 3, kBlocksPerSm = 4;
 };
-// TMA is slow with rows of 32 bytes, so these share their keys among more queries.
-struct MediumInterleaved : Serves<64, kNoFeatures, true> {
+// TMA is slow on rows of 32 bytes, so these shapes reuse each K tile for more queries.
+struct MediumInterleaved : Traits<64, kNoFeatures, true> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 6, kBlocksPerSm = 2;
 };
 struct TallInterleaved : Tall {
@@ -163,9 +163,9 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Row<Medium>("attention_sm90_medium", PrefersMediumForPartialRows),
       Row<Short>("attention_sm90_short"),
       Row<Masked>("attention_sm90_masked"),
-      Row<Dropping<Narrow>>("attention_sm90_narrow_dropout"),
-      Row<Dropping<Short>>("attention_sm90_short_dropout"),
-      Row<Dropping<Masked>>("attention_sm90_masked_dropout"),
+      Row<WithDropout<Narrow>>("attention_sm90_narrow_dropout"),
+      Row<WithDropout<Short>>("attention_sm90_short_dropout"),
+      Row<WithDropout<Masked>>("attention_sm90_masked_dropout"),
       Row<Biased>("attention_sm90_biased"),
       Row<General>("attention_sm90_general"),
       Row<Wide>("attention_sm90_wide"),

@@ -1,8 +1,8 @@
 // The softmax of a warp's strip of 16 queries, which all attention kernels share.
 //
-// In floats it is online: when a tile raises the largest score, earlier sums are rescaled. Weights
-// that were rounded to 8 bits cannot be, so for int8 the scores are first surveyed. That costs a
-// second product of queries and keys, but no rescaling, and makes the tiles irrelevant.
+// Floats use online softmax: when a tile raises the row maximum, earlier sums are rescaled. Weights
+// rounded to 8 bits cannot be rescaled, so int8 finds the maximum in a first pass. That costs a
+// second QK product, but needs no rescaling and makes the result independent of the tile size.
 #pragma once
 
 #include "kernels/attention/work.cuh"
@@ -10,11 +10,11 @@
 
 namespace fb {
 
-// The scales of 8-bit arrays, kept from one item to the next since a load would delay each.
+// The scales of 8-bit arrays, cached across items because reloading them would delay each item.
 template <class T>
 struct GroupScales {
-  float scores = 1;  // Turns a product of queries and keys into a real one.
-  float out = 1;     // Turns a mean of the values into the result.
+  float scores = 1;  // Dequantises the QK product.
+  float out = 1;     // Multiplies the normalised PV product.
   int group = -1;
 
   FB_DEVICE void Update(const AttentionParams& p, int of_group) {
@@ -35,53 +35,53 @@ class Softmax {
   static constexpr bool kExact = sizeof(T) == 4, kInteger = Byte<T>;
 
  public:
-  // A weight is 2^(log2_scale * score). Very many keys get fewer steps, so that sums fit in int32.
+  // A weight is 2^(log2_scale * score). Very long rows get under 255 levels, so sums fit in int32.
   FB_DEVICE Softmax(float log2_scale, int keys) : log2_scale_(log2_scale) {
     if (!kInteger) return;
-    log2_steps_ = keys <= (1 << 24) / 255 ? kLog2Of255 : __log2f(max((1 << 24) / keys, 1));
+    log2_levels_ = keys <= (1 << 24) / 255 ? kLog2Of255 : __log2f(max((1 << 24) / keys, 1));
   }
 
-  // Takes note of a tile's largest scores.
+  // Updates this lane's running row maxima with a tile of scores.
   template <class Score, int N>
-  FB_DEVICE void Survey(const Score (&scores)[N]) {
+  FB_DEVICE void UpdateMax(const Score (&scores)[N]) {
     using Signed = std::conditional_t<std::is_integral_v<Score>, int, float>;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Signed top[2] = {Signed(scores[2 * half]), Signed(scores[2 * half + 1])};
+      Signed row_max[2] = {Signed(scores[2 * half]), Signed(scores[2 * half + 1])};
 #pragma unroll
       for (int i = 4; i < N; ++i) {
-        if (RowHalf(i) == half) top[i % 2] = max(top[i % 2], Signed(scores[i]));
+        if (RowHalf(i) == half) row_max[i % 2] = max(row_max[i % 2], Signed(scores[i]));
       }
-      top_[half] = fmaxf(top_[half], max(top[0], top[1]));
+      row_max_[half] = fmaxf(row_max_[half], max(row_max[0], row_max[1]));
     }
   }
 
-  // Ends a survey. Integer scores that were all hidden count as minus infinity.
+  // Reduces the maxima over each row's four lanes. A fully masked integer row gets minus infinity.
   template <class Score>
-  FB_DEVICE void Settle() {
+  FB_DEVICE void ReduceMax() {
 #pragma unroll
-    for (float& top : top_) {
-      top = LaneMax<4>(top);
-      if (std::is_integral_v<Score> && top == kHiddenInteger) top = -INFINITY;
+    for (float& row_max : row_max_) {
+      row_max = LaneMax<4>(row_max);
+      if (std::is_integral_v<Score> && row_max == kHiddenInteger) row_max = -INFINITY;
     }
   }
 
-  // Turns a tile's scores into weights, relative to the largest score so far. In int8 that must be
-  // settled, and kConverted says that the scores were masked as integers.
+  // Turns a tile's scores into weights, relative to the running maximum. In int8, ReduceMax must
+  // have been called already, and kConverted says that the scores were masked as integers.
   template <bool kConverted = false, int N>
-  FB_DEVICE void Weigh(float (&scores)[N]) {
-    const float old_top[2] = {top_[0], top_[1]};
-    if (!kInteger) Survey(scores), Settle<float>();
+  FB_DEVICE void Exponentiate(float (&scores)[N]) {
+    const float old_max[2] = {row_max_[0], row_max_[1]};
+    if (!kInteger) UpdateMax(scores), ReduceMax<float>();
     float offset[2], shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shift[half] = top_[half] == -INFINITY ? 0 : top_[half];
-      if (!kInteger) decay_[half] = Exp2((old_top[half] - shift[half]) * log2_scale_);
+      shift[half] = row_max_[half] == -INFINITY ? 0 : row_max_[half];
+      if (!kInteger) correction_[half] = Exp2((old_max[half] - shift[half]) * log2_scale_);
       offset[half] = shift[half] * log2_scale_;
     }
-    // Subtracting the offset in the same instruction as scaling is cheaper, but its rounding error
-    // lands in the exponent. That matters only for huge scores. Hidden integers need the slow way
-    // only under a scale so tiny that they would keep some weight.
+    // Folding the offset into the scaling FMA is cheaper, but puts its rounding error in the
+    // exponent, which matters only for huge scores. Masked integer scores need the slow path only
+    // when the scale is so small that they would keep some weight.
     if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 ||
         (kConverted && log2_scale_ < 1e-8f)) {
 #pragma unroll
@@ -91,29 +91,29 @@ class Softmax {
       }
       offset[0] = offset[1] = 0;
     }
-    if (!kInteger) total_[0] *= decay_[0], total_[1] *= decay_[1];
+    if (!kInteger) row_sum_[0] *= correction_[0], row_sum_[1] *= correction_[1];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float constant = kInteger ? log2_steps_ - offset[RowHalf(i)] : -offset[RowHalf(i)];
+      const float constant = kInteger ? log2_levels_ - offset[RowHalf(i)] : -offset[RowHalf(i)];
       scores[i] = Exp2(fmaf(scores[i], log2_scale_, constant));
-      if (!kInteger) total_[RowHalf(i)] += scores[i];
+      if (!kInteger) row_sum_[RowHalf(i)] += scores[i];
     }
   }
 
-  // Takes note of weights as PackWeights has rounded them.
-  FB_DEVICE void Count(const uint32_t* packed) {
+  // In int8, adds the weights that PackOperandA has rounded to the row sums.
+  FB_DEVICE void AddToRowSum(const uint32_t* packed) {
     if constexpr (kInteger) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total_[i % 2] = __dp4a(packed[i], 0x01010101u, total_[i % 2]);
+      for (int i = 0; i < 4; ++i) row_sum_[i % 2] = __dp4a(packed[i], 0x01010101u, row_sum_[i % 2]);
     }
   }
 
-  // Brings the sum over earlier tiles to the scale of the last weights.
+  // Rescales the output accumulator to the latest row maximum.
   template <int N>
   FB_DEVICE void Rescale(Sum<T> (&sums)[N]) const {
     if constexpr (!kInteger) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] *= decay_[RowHalf(i)];
+      for (int i = 0; i < N; ++i) sums[i] *= correction_[RowHalf(i)];
     }
   }
 
@@ -121,20 +121,20 @@ class Softmax {
   template <int N>
   FB_DEVICE void Finish(const Sum<T> (&sums)[N], float (&out)[N], float out_scale,
                         const AttentionParams& p, const WorkItem& item, int row) const {
-    float total[2], factor[2];
-    bool blind[2];
+    float row_sum[2], factor[2];
+    bool is_empty[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      total[half] = LaneSum<4>(ToFloat(total_[half]));
-      const bool no_key = (total[half] == 0) & !(kInteger && isnan(out_scale));
-      blind[half] = no_key | (row + StripRow(half) >= item.queries);
-      factor[half] = kExact ? out_scale / total[half] : out_scale * Reciprocal(total[half]);
-      if (kInteger) factor[half] = blind[half] ? 0 : factor[half];
+      row_sum[half] = LaneSum<4>(ToFloat(row_sum_[half]));
+      const bool no_key = (row_sum[half] == 0) & !(kInteger && isnan(out_scale));
+      is_empty[half] = no_key | (row + StripRow(half) >= item.queries);
+      factor[half] = kExact ? out_scale / row_sum[half] : out_scale * Reciprocal(row_sum[half]);
+      if (kInteger) factor[half] = is_empty[half] ? 0 : factor[half];
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       // Floats may hold NaN, which a factor of 0 would not remove.
-      out[i] = !kInteger && blind[RowHalf(i)] ? 0 : ToFloat(sums[i]) * factor[RowHalf(i)];
+      out[i] = !kInteger && is_empty[RowHalf(i)] ? 0 : ToFloat(sums[i]) * factor[RowHalf(i)];
     }
     if (!(p.lse || p.statistics) || Lane() % 4) return;
 #pragma unroll
@@ -143,13 +143,14 @@ class Softmax {
       if (own >= item.rows) break;
       const int64_t at = int64_t{item.origin + item.first + own} * p.heads + item.head;
       // Scores that are already scaled stay exact, since a bias may make them huge.
-      const float top = log2_scale_ == kLog2E ? top_[half] : top_[half] * (log2_scale_ * kLn2);
-      const float log2_total = __log2f(total[half]) - log2_steps_;
+      const float row_max =
+          log2_scale_ == kLog2E ? row_max_[half] : row_max_[half] * (log2_scale_ * kLn2);
+      const float log2_sum = __log2f(row_sum[half]) - log2_levels_;
       if (p.lse)
-        p.lse.Group<float>(item.group)[at] = blind[half] ? -INFINITY : top + log2_total * kLn2;
+        p.lse.Group<float>(item.group)[at] = is_empty[half] ? -INFINITY : row_max + log2_sum * kLn2;
       if (p.statistics) {
         reinterpret_cast<float2*>(p.statistics.Group<float>(item.group))[at] =
-            blind[half] ? float2{0, INFINITY} : float2{top, log2_total};
+            is_empty[half] ? float2{0, INFINITY} : float2{row_max, log2_sum};
       }
     }
   }
@@ -158,10 +159,10 @@ class Softmax {
   static constexpr float kLn2 = 0.69314718f, kLog2Of255 = 7.99435344f, kHiddenInteger = -0x1p31f;
 
   const float log2_scale_;
-  float log2_steps_ = 0;
-  float top_[2] = {-INFINITY, -INFINITY};
-  Sum<T> total_[2] = {};  // This lane's part.
-  float decay_[2];
+  float log2_levels_ = 0;
+  float row_max_[2] = {-INFINITY, -INFINITY};
+  Sum<T> row_sum_[2] = {};  // This lane's part.
+  float correction_[2];
 };
 
 }  // namespace fb

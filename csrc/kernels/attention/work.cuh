@@ -1,8 +1,8 @@
 // Cuts attention into work items: one tile of one sequence's queries, for one head.
 //
-// Lengths are known only on the device, and a list of items would cost a kernel of its own. But a
-// persistent block asks for items in rising order, so a warp can find them by walking through the
-// sequences once, 32 at a time.
+// Lengths are known only on the device, and building a list of items would need its own kernel. A
+// persistent block asks for items in increasing order, so a warp can instead find them in a single
+// scan over the sequences, in chunks of 32.
 #pragma once
 
 #include "kernels/attention/attention.h"
@@ -20,23 +20,23 @@ struct alignas(16) WorkItem {
   int keys;     // The sequence's length in keys; 0 if there is no real query.
 };
 
-// Which packed sequences a kernel takes. The one whose `least` is 0 also zeroes the spare rows.
-struct Lengths {
+// The lengths of packed sequences that a kernel handles. If `least` is 0, it zeroes spare rows too.
+struct LengthRange {
   int least = 0, most = INT_MAX;
 };
 
-// All lanes of a warp call this together, and get the same answers.
+// The tile scheduler. All lanes of a warp call its methods together, and get the same results.
 template <int kTileRows>
 class WorkFinder {
  public:
-  FB_DEVICE WorkFinder(const AttentionParams& p, int max_items, Lengths lengths = {})
+  FB_DEVICE WorkFinder(const AttentionParams& p, int max_items, LengthRange lengths = {})
       : p_(p), max_items_(max_items), lengths_(lengths) {
     Fetch(0);
   }
 
-  // Walks to the end, and tells whether any sequence is not among its lengths.
+  // Scans the remaining sequences, and returns whether any length was outside the range.
   FB_DEVICE bool SkipsAny() {
-    while ((window_ += 32) < Segments()) Read();
+    while ((chunk_ += 32) < Segments()) Read();
     return __any_sync(kAllLanes, skipped_);
   }
 
@@ -46,8 +46,8 @@ class WorkFinder {
     if (index >= max_items_) return {};
     unsigned beyond;
     while (!(beyond = __ballot_sync(kAllLanes, index < items_end_))) {
-      window_ += 32;
-      if (window_ >= Segments()) return {};
+      chunk_ += 32;
+      if (chunk_ >= Segments()) return {};
       Read();
     }
     const int lane = __ffs(beyond) - 1;
@@ -68,23 +68,23 @@ class WorkFinder {
   }
 
  private:
-  // A packed group has its sequences, and a run of spare rows before and after them.
+  // A packed group's segments are its sequences, plus the spare rows before and after them.
   FB_DEVICE int SegmentsPerGroup() const { return p_.cu_seqlens ? p_.sequences + 2 : 1; }
   FB_DEVICE int Segments() const { return p_.groups * SegmentsPerGroup(); }
 
-  // A lane's segment in a window: its group, and its index in that. The group is -1 past the end.
-  FB_DEVICE int2 Locate(int window) const {
-    int segment = window + Lane();
+  // A lane's segment in a chunk, as (group, index within the group). The group is -1 past the end.
+  FB_DEVICE int2 Locate(int chunk) const {
+    int segment = chunk + Lane();
     if (segment >= Segments()) return {-1, 0};
     if (p_.descending) segment = Segments() - 1 - segment;
     const int group = p_.groups == 1 ? 0 : unsigned(segment) / SegmentsPerGroup();
     return {group, segment - group * SegmentsPerGroup()};
   }
 
-  // Starts to load a window's offsets, or its lengths. With short sequences every item is in a new
-  // window, so this runs one ahead.
-  FB_DEVICE void Fetch(int window) {
-    const auto [group, i] = Locate(window);
+  // Prefetches a chunk's offsets or lengths. It runs one chunk ahead, because with short sequences
+  // each of a block's items is in a new chunk.
+  FB_DEVICE void Fetch(int chunk) {
+    const auto [group, i] = Locate(chunk);
     if (group < 0) return;
     if (p_.cu_seqlens) {
       const int* offsets = p_.cu_seqlens.Group<const int>(group);
@@ -95,9 +95,9 @@ class WorkFinder {
     }
   }
 
-  // Gives each lane its segment of the current window, and the range of its items.
+  // Gives each lane its segment of the current chunk, and by a prefix sum its range of items.
   FB_DEVICE void Read() {
-    const auto [group, i] = Locate(window_);
+    const auto [group, i] = Locate(chunk_);
     group_ = group;
     if (p_.cu_seqlens) {
       origin_ = min(max(fetched_.x, 0), p_.tokens);
@@ -112,7 +112,7 @@ class WorkFinder {
       keys_ = min(max(fetched_.y, 0), p_.key_tokens);
     }
     if (group < 0) rows_ = 0;
-    Fetch(window_ + 32);
+    Fetch(chunk_ + 32);
 
     const int before = __shfl_sync(kAllLanes, items_end_, 31);
     const int items = CeilDiv(rows_, kTileRows) * p_.heads;
@@ -129,16 +129,16 @@ class WorkFinder {
 
   const AttentionParams& p_;
   const int max_items_;
-  const Lengths lengths_;
+  const LengthRange lengths_;
   bool skipped_ = false;
-  int window_ = -32;
+  int chunk_ = -32;
   int2 fetched_ = {};
   int group_ = 0, origin_ = 0, rows_ = 0, queries_ = 0, keys_ = 0;
   int items_begin_ = 0, items_end_ = 0;
 };
 
-// Calls `f(item)` for the items of one of several persistent workers, and last for an empty one.
-// They claim items from a zeroed counter, or if that is null take them in turn.
+// Calls `f(item)` for each item of one persistent worker, and last for an empty item. Scheduling is
+// dynamic, from a zeroed atomic counter, or round-robin if `counter` is null.
 template <int kTileRows, class F>
 FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int workers, int* counter,
                            int tile_keys, F f) {
@@ -148,8 +148,8 @@ FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int worker
   while (true) {
     auto claim = [&] {
       if (!counter) {
-        // Workers move one place on in each round. Otherwise the first tiles of padded sequences,
-        // which hold the real tokens, would all go to the same ones.
+        // Workers shift by one position in each round. Otherwise the first tiles of padded
+        // sequences, which hold the real tokens, would all go to the same workers.
         const bool wraps = ++place == workers;
         index += wraps ? 1 : workers + 1;
         if (wraps) place = 0;
@@ -157,7 +157,7 @@ FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int worker
         index = atomicAdd(counter, 1);
       }
     };
-    // A short item cannot hide the claim's latency behind it, and a long one should not hoard.
+    // Short items claim the next one early, to hide latency. Long ones claim late, to balance load.
     const bool is_short = item.keys <= tile_keys;
     if (is_short) claim();
     f(item);

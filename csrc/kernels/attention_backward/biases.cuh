@@ -1,8 +1,8 @@
 // The gradients of attention's biases and of a traced scale, beside those of its inputs.
 //
-// Many items add to one entry of a bias. To keep that deterministic, and memory near the bias's own
-// size, a block has a part of one copy of the gradient to itself, and takes the items that add to
-// it in turn. The copies are then added up. What is summed along a tile's rows needs no such care.
+// Many items add to one entry of a bias. To stay deterministic with memory near the bias's own
+// size, each block owns one part of one copy of the gradient, and runs the items that add to it one
+// after another. The copies are then summed. Sums along a tile's rows need none of this.
 #pragma once
 
 #include "kernels/attention_backward/pass.cuh"
@@ -16,16 +16,16 @@ struct Assignment {
   // Along each axis, how many blocks there are for different entries, and how many items share one.
   int groups = 1, heads = 1, tiles = 1, shared_groups = 1, shared_heads = 1;
   int copies = 1;
-  int turns = 0;  // The items of all copies of a part.
+  int item_count = 0;  // The number of items that add to one part, over all its copies.
 
   int Blocks() const { return groups * heads * tiles * copies; }
   FB_DEVICE int Copy() const { return blockIdx.x % copies; }
 
-  FB_DEVICE int Item(int turn) const {
-    if (Parts() == 1 && shared_groups * shared_heads == 1) return turn;
+  FB_DEVICE int Item(int index) const {
+    if (Parts() == 1 && shared_groups * shared_heads == 1) return index;
     const int part = blockIdx.x / copies;
-    const int group = part / (heads * tiles) + turn / shared_heads;
-    const int head = part / tiles % heads + turn % shared_heads;
+    const int group = part / (heads * tiles) + index / shared_heads;
+    const int head = part / tiles % heads + index % shared_heads;
     return (group * heads * shared_heads + head) * tiles + part % tiles;
   }
 
@@ -47,7 +47,7 @@ struct BiasGradients {
                            int key) const {
     float* const head =
         per_score.Group<float>(item.group) + copy * copy_stride + item.head * per_score.head_stride;
-    // Only this thread adds to its entries, so the order is fixed. An atomic spares it the wait.
+    // Only this thread adds to its entries, so the order is fixed. Atomics avoid waiting on a load.
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int own = row + StripRow(RowHalf(i)), column = key + StripColumn(i);
@@ -85,7 +85,7 @@ struct BiasGradients {
       sums[diagonal] = sum;
     }
     __syncthreads();
-    // Distances past the reach share an entry, which the first of them writes.
+    // Distances beyond the reach share one entry, which the first such diagonal's thread writes.
     auto entry = [&](int diagonal) {
       return p.reach + min(max(key - item.first + diagonal - (kRows - 1), -p.reach), p.reach);
     };
@@ -103,8 +103,8 @@ struct BiasGradients {
   static constexpr int kDiagonalBytes = (kRows * kKeys + kRows + kKeys) * sizeof(float);
 };
 
-// Lets `run(assignment, gradients)` launch the queries' pass, with what it needs before and after.
-// Copies of a gradient are made only as far as they bring the blocks up to `most_blocks`.
+// Calls `run(assignment, gradients)` to launch the query pass, with the clearing before it and the
+// reductions after. A gradient is replicated only until there are `most_blocks` blocks.
 template <class F>
 void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int tile_rows,
                     int most_blocks, Context& context, F run) {
@@ -120,12 +120,12 @@ void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int
     const int heads = bias.head_stride ? p.heads : 1;
     size = int64_t{heads} * p.tokens * p.key_tokens;
     assignment = {groups, heads, CeilDiv(p.tokens, tile_rows), p.groups / groups, p.heads / heads};
-    assignment.turns = assignment.shared_groups * assignment.shared_heads;
-    assignment.copies = std::clamp(most_blocks / assignment.Blocks(), 1, assignment.turns);
+    assignment.item_count = assignment.shared_groups * assignment.shared_heads;
+    assignment.copies = std::clamp(most_blocks / assignment.Blocks(), 1, assignment.item_count);
   } else if (summed) {
     size = p.heads * int64_t{2 * p.reach + 1};
     assignment.copies = std::clamp<int64_t>(kMostCopiedFloats / (groups * size), 1,
-                                            std::min(most_blocks, assignment.turns));
+                                            std::min(most_blocks, assignment.item_count));
   }
   Array copies;
   if (summed) {
@@ -142,8 +142,8 @@ void RunQueriesPass(const AttentionBackwardParams& b, Assignment assignment, int
         context);
 }
 
-// The same for the keys' pass, which serves a bias that all queries share. One that all keys share
-// changes no probability.
+// The same for the key pass, which gives the gradient of a bias that is broadcast over queries. A
+// bias that is broadcast over keys changes no probability, so its gradient is zero.
 template <class F>
 void RunKeysPass(const AttentionBackwardParams& b, Context& context, F run) {
   const AttentionParams& p = b.forward;

@@ -1,16 +1,15 @@
 // Both passes of attention's gradient at once, for sequences of up to 128 tokens on Hopper.
 //
-// Needs what hopper.cuh does, and as many keys and heads of them as queries.
+// It has the requirements of hopper.cuh, and K must have as many tokens and heads as Q.
 //
-// Such sequences are bound by memory, and this reads each input once. An item is a whole sequence
-// for one head, in one or two slots of 64 rows. Since it has all of a query's keys, delta is the
-// sum of the probabilities times their cotangents, and out is not read at all.
+// Such sequences are memory-bound, so this reads each input once. An item is a whole sequence for
+// one head, in one or two pipeline slots of 64 rows. Since it holds all of a query's keys, delta is
+// computed as the row sum of P * dP, and out is never read. The pipeline, full / empty:
 //
-//   slots ring   a slot's four tiles and its statistics have landed, with the first the item / they
-//                are read
+//   slots   four tiles, their statistics and the item have arrived / they have been read
 #pragma once
 
-#include "kernels/attention_backward/hopper_steps.cuh"
+#include "kernels/attention_backward/hopper_tile_ops.cuh"
 
 namespace fb::attention_backward {
 
@@ -20,26 +19,26 @@ struct ShortArguments {
   RaggedMap<false> maps[4];  // Of the queries, d_out, the keys and the values.
   Pass queries, keys;
   int max_items;
-  int* any_left;  // Optional: receives whether any sequence is too long.
+  int* any_long;  // Optional: receives whether any sequence is too long.
 
-  FB_DEVICE bool IsNeedless() const { return false; }
+  FB_DEVICE bool HasNoWork() const { return false; }
 };
 
 template <class S>
-struct ShortTeam {
+struct ShortWorker {
   using Arguments = ShortArguments;
   using Tile = typename S::Tile;
   using Mask = typename S::Mask;
-  static constexpr int kTeams = 3, kConsumers = 1, kSlots = S::kColumns == 32 ? 4 : 2;
+  static constexpr int kWorkers = 3, kConsumers = 1, kSlots = S::kColumns == 32 ? 4 : 2;
   static constexpr int kRows = kShortLength;
-  using Position = RingPosition<kSlots>;
+  using State = PipelineState<kSlots>;
 
   struct Storage {
     Tile queries[kSlots][2], keys[kSlots][2];
     typename S::Strip staging[4];
-    typename S::Queries values[kSlots];
+    typename S::QueryStats values[kSlots];
     WorkItem items[kSlots];
-    Ring<kSlots> slots;
+    Pipeline<kSlots> slots;
 
     FB_DEVICE void Init() { slots.Init(33, kWarpgroup); }
   };
@@ -47,7 +46,7 @@ struct ShortTeam {
   const Arguments& args;
   Storage& shared;
   const AttentionParams& p = args.queries.p;
-  Position at;
+  State state;
 
   FB_DEVICE static int Slots(const WorkItem& item) {
     return 1 + (max(item.queries, item.keys) > kTileRows);
@@ -68,74 +67,74 @@ struct ShortTeam {
       if (item.keys == 0) item.queries = 0;
       const int end = Slots(item) * kTileRows;
 #pragma unroll 1
-      for (int first = 0; first < end; first += kTileRows, at.Advance()) {
-        shared.slots.AwaitEmpty(at);
+      for (int first = 0; first < end; first += kTileRows, state.Advance()) {
+        shared.slots.AwaitEmpty(state);
         if (Elect()) {
-          shared.items[at.stage] = item;
-          uint64_t* full = shared.slots.Expect(at, item.keys ? 4 * sizeof(Tile) : 0);
+          shared.items[state.stage] = item;
+          uint64_t* full = shared.slots.Expect(state, item.keys ? 4 * sizeof(Tile) : 0);
           ForEachMap(item, first, [&](const auto& map, int i, int rows) {
-            Tile& tile = (i < 2 ? shared.queries : shared.keys)[at.stage][i % 2];
+            Tile& tile = (i < 2 ? shared.queries : shared.keys)[state.stage][i % 2];
             if (item.keys) map.Load(tile, full, item.group, item.origin + first, rows, item.head);
           });
         }
-        shared.values[at.stage].LoadStatistics(p, item, first);
-        cutlass::arch::cpasync_barrier_arrive_noinc(Address(shared.slots.full[at.stage]));
+        shared.values[state.stage].LoadStatistics(p, item, first);
+        cutlass::arch::cpasync_barrier_arrive_noinc(Address(shared.slots.full[state.stage]));
       }
     });
-    if (!args.any_left || worker > 0) return;
-    if (const bool any_left = finder.SkipsAny(); Lane() == 0) *args.any_left = any_left;
+    if (!args.any_long || worker > 0) return;
+    if (const bool any_long = finder.SkipsAny(); Lane() == 0) *args.any_long = any_long;
   }
 
-  FB_DEVICE int Slot(int first) const { return (at.stage + first / kTileRows) % kSlots; }
+  FB_DEVICE int Slot(int first) const { return (state.stage + first / kTileRows) % kSlots; }
 
   FB_DEVICE void Consume(int warp, int barrier) {
     while (true) {
-      shared.slots.AwaitFull(at);
-      const WorkItem item = shared.items[at.stage];
+      shared.slots.AwaitFull(state);
+      const WorkItem item = shared.items[state.stage];
       if (item.rows == 0) return;
-      Position second = at;
+      State second = state;
       if (Slots(item) == 2) second.Advance(), shared.slots.AwaitFull(second);
       for (int key = 0; key < item.keys; key += kTileRows) {
         S::ZeroHidden(shared.keys[Slot(key)], p, Mask(p, item), key, barrier);
       }
 
 #pragma unroll 1
-      for (int first = 0; first < item.rows; first += kTileRows) OwnQueries(item, first, warp);
+      for (int first = 0; first < item.rows; first += kTileRows) RunQueries(item, first, warp);
       Sync(barrier, kWarpgroup);  // All offsets and deltas are written.
       WorkItem transposed = item;
       transposed.queries = item.keys, transposed.keys = item.queries;
 #pragma unroll 1
       for (int first = 0; first < item.rows; first += kTileRows) {
         typename S::Sums d_key = {}, d_value = {};
-        if (first < item.keys) OwnKeys(transposed, first, warp, d_key, d_value);
+        if (first < item.keys) RunKeys(transposed, first, warp, d_key, d_value);
         if (first + kTileRows >= item.rows) {
-          shared.slots.ReleaseByLane(at);
+          shared.slots.ReleaseByLane(state);
           if (Slots(item) == 2) shared.slots.ReleaseByLane(second);
         }
         S::Store(args.keys, 0, d_key, transposed, first + 16 * warp, shared.staging[warp]);
         S::Store(args.keys, 1, d_value, transposed, first + 16 * warp, shared.staging[warp]);
       }
-      at = second;
-      at.Advance();
+      state = second;
+      state.Advance();
     }
   }
 
-  FB_DEVICE void OwnQueries(const WorkItem& item, int first, int warp) {
+  FB_DEVICE void RunQueries(const WorkItem& item, int first, int warp) {
     typename S::Sums d_query;
     if (first >= item.queries) {
       for (float& x : d_query) x = 0;
     } else if (item.keys <= kTileRows) {
-      MeetKeys<1>(item, first, warp, d_query);
+      ComputeDq<1>(item, first, warp, d_query);
     } else {
-      MeetKeys<2>(item, first, warp, d_query);
+      ComputeDq<2>(item, first, warp, d_query);
     }
     S::Store(args.queries, 0, d_query, item, first + 16 * warp, shared.staging[warp]);
   }
 
   // Gives the gradient of a tile of queries, and turns their statistics into offsets and deltas.
   template <int kKeyTiles>
-  FB_DEVICE void MeetKeys(const WorkItem& item, int first, int warp, typename S::Sums& d_query) {
-    typename S::Queries& values = shared.values[Slot(first)];
+  FB_DEVICE void ComputeDq(const WorkItem& item, int first, int warp, typename S::Sums& d_query) {
+    typename S::QueryStats& values = shared.values[Slot(first)];
     const Mask masking(p, item);
     const int row = 16 * warp;
     const float offsets[2] = {values.OffsetFromStatistics(row + StripRow(0)),
@@ -147,8 +146,9 @@ struct ShortTeam {
     float deltas[2] = {};
 #pragma unroll
     for (int tile = 0, key = 0; tile < kKeyTiles; ++tile, key += kTileRows) {
-      S::template Weigh<false>(weights[tile], d_weights[tile], own, shared.keys[Slot(key)], masking,
-                               first + row, key, [&](int i) { return offsets[RowHalf(i)]; });
+      S::template RecomputeSoftmax<false>(weights[tile], d_weights[tile], own,
+                                          shared.keys[Slot(key)], masking, first + row, key,
+                                          [&](int i) { return offsets[RowHalf(i)]; });
       if (S::kDrops) ScoreDropout(p, item).Apply(d_weights[tile], first + row, key);
 #pragma unroll
       for (int i = 0; i < S::kValues; ++i) {
@@ -172,7 +172,7 @@ struct ShortTeam {
       S::Round(d_weights[tile], d_scores[tile]);
     }
     for (float& x : d_query) x = 0;
-    Pin(d_query);
+    FenceOperands(d_query);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
@@ -181,14 +181,14 @@ struct ShortTeam {
     S::FinishSums(d_query, d_scores);
   }
 
-  FB_DEVICE void OwnKeys(const WorkItem& transposed, int first, int warp, typename S::Sums& d_key,
+  FB_DEVICE void RunKeys(const WorkItem& transposed, int first, int warp, typename S::Sums& d_key,
                          typename S::Sums& d_value) {
     const Mask masking(args.keys.p, transposed);
 #pragma unroll 1
     for (int query = 0; query < transposed.keys; query += kTileRows) {
-      S::MeetQueries(d_key, d_value, shared.keys[Slot(first)], shared.queries[Slot(query)],
-                     shared.values[Slot(query)], args.keys.p, masking, {p, transposed},
-                     first + 16 * warp, query);
+      S::AccumulateDkDv(d_key, d_value, shared.keys[Slot(first)], shared.queries[Slot(query)],
+                        shared.values[Slot(query)], args.keys.p, masking, {p, transposed},
+                        first + 16 * warp, query);
     }
   }
 };

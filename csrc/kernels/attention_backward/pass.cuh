@@ -23,14 +23,14 @@ struct RowValues {
   }
 };
 
-// A pass owns tiles of two arrays, and streams two others past them.
+// A pass keeps tiles of two arrays resident ("owns" them), and streams tiles of the other two.
 struct Pass {
   AttentionParams p;
   Heads own[2], streamed[2];
-  Heads results[2];  // The gradients of those it owns; none for d_out.
-  Array own_mask;    // The key mask, where the pass owns the keys.
-  int sharers;       // How many heads stream past each that it owns.
-  int shared;        // How many that it owns have the same streamed one.
+  Heads results[2];    // The gradients of the owned arrays; d_out has none.
+  Array own_mask;      // The key mask, where the pass owns the keys.
+  int streamed_heads;  // Streamed heads per owned head (grouped queries, in the key pass).
+  int owned_heads;     // Owned heads per streamed head (grouped queries, in the query pass).
 
   static Pass OfQueries(const AttentionBackwardParams& b) {
     const AttentionParams& p = b.forward;
@@ -51,28 +51,28 @@ struct Pass {
   bool IsWanted() const { return results[0] || results[1]; }
 
   // Whether a row of an item's tile is real, and not a hidden key.
-  FB_DEVICE bool Counts(const WorkItem& item, int row) const {
+  FB_DEVICE bool IsValid(const WorkItem& item, int row) const {
     if (row >= item.queries) return false;
     const int key = item.first + row;
     return !own_mask || own_mask.Group<const uint32_t>(item.group)[key / 32] >> key % 32 & 1;
   }
 
-  // Leaves a tile of hidden keys nothing to meet. All lanes of a warp call this together.
+  // If all of a tile's keys are masked, makes the item stream nothing. A whole warp must call it.
   FB_DEVICE void SkipIfHidden(WorkItem& item) const {
     if (!own_mask) return;
-    bool counts = false;
-    for (int row = Lane(); row < item.queries; row += 32) counts |= Counts(item, row);
-    if (!__any_sync(kAllLanes, counts)) item.keys = 0;
+    bool is_valid = false;
+    for (int row = Lane(); row < item.queries; row += 32) is_valid |= IsValid(item, row);
+    if (!__any_sync(kAllLanes, is_valid)) item.keys = 0;
   }
 
-  // Calls `f(meeting, streamed head)`, where `meeting` is the item with the queries' head.
+  // Calls `f(head_item, streamed head)`, where `head_item` is the item with the query head's index.
   template <class F>
   FB_DEVICE void ForEachHead(const WorkItem& item, F f) const {
-    WorkItem meeting = item;
-    meeting.head *= sharers;
+    WorkItem head_item = item;
+    head_item.head *= streamed_heads;
 #pragma unroll 1
-    for (int i = 0; i < sharers; ++i, ++meeting.head) {
-      f(meeting, shared == 1 ? meeting.head : meeting.head / shared);
+    for (int i = 0; i < streamed_heads; ++i, ++head_item.head) {
+      f(head_item, owned_heads == 1 ? head_item.head : head_item.head / owned_heads);
     }
   }
 };

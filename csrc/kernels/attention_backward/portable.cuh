@@ -1,8 +1,8 @@
 // The gradients of attention for every GPU, dtype, option and alignment, and heads up to 128.
 //
 // One kernel serves both passes. Each warp of a block owns 16 rows, and heads are padded with zeros
-// to 32, 64 or 128 columns. Where there is room, the next streamed tiles load during the products.
-// A step's barrier says that its tiles have landed, and that those of the last step are free.
+// to 32, 64 or 128 columns. Streamed tiles are double-buffered where shared memory allows. Each
+// iteration's barrier signals that its tiles have arrived and that the previous ones are free.
 #pragma once
 
 #include "kernels/attention_backward/biases.cuh"
@@ -32,9 +32,8 @@ struct Block {
   using Mask = Masking<kStreamed, kAllFeatures>;
   using Sums = float[kColumns / 2];
 
-  // What the probabilities and their gradients need to know of a query.
   struct Query {
-    float top, log2_total, delta;
+    float row_max, log2_sum, delta;
   };
 
   struct Storage {
@@ -53,7 +52,7 @@ struct Block {
     return p.statistics.Group<float>(group) + 2 * (int64_t{token} * args.deltas.heads + head);
   }
 
-  // The sums of each of the lane's two rows of `term(i, row in the tile, column)`.
+  // Sums `term(i, row in the tile, column)` along each of the lane's two rows.
   template <class Term>
   FB_DEVICE float2 RowSums(const WorkItem& item, Term term) const {
     float sums[2] = {};
@@ -70,7 +69,7 @@ struct Block {
     for (int half = 0; half < 2; ++half) {
       const int own = row + StripRow(half);
       if (Lane() % 4 || own >= item.rows) break;
-      *to.At(item.group, item.origin + item.first + own, item.head) = !pass.Counts(item, own) ? 0
+      *to.At(item.group, item.origin + item.first + own, item.head) = !pass.IsValid(item, own) ? 0
                                                                       : half ? values.y
                                                                              : values.x;
     }
@@ -95,7 +94,7 @@ struct Block {
   }
 
   FB_DEVICE void Stream(const WorkItem& item, const Mask& masking, int head, int first, int stage) {
-    const uint64_t present = masking.Word(first) | uint64_t{masking.Word(first + 32)} << 32;
+    const uint64_t present = masking.KeyBits(first) | uint64_t{masking.KeyBits(first + 32)} << 32;
     const int token = item.origin + first;
 #pragma unroll 1
     for (int which = 0; which < 2; ++which) {
@@ -108,7 +107,8 @@ struct Block {
       const float* const saved = Statistics(item.group, token + i, head);
       Query& query = shared.queries[stage][i];
       const bool real = present >> i & 1;
-      CopyFloat<Arch>(query.top, saved[0], real), CopyFloat<Arch>(query.log2_total, saved[1], real);
+      CopyFloat<Arch>(query.row_max, saved[0], real),
+          CopyFloat<Arch>(query.log2_sum, saved[1], real);
       CopyFloat<Arch>(query.delta, *args.deltas.At(item.group, token + i, head), real);
     }
     CommitCopies<Arch>();
@@ -120,11 +120,11 @@ struct Block {
                                 products);
   }
 
-  // sums += values @ a streamed tile. The values move up the loop, so that it need not unroll.
+  // sums += values @ a streamed tile. Values shift down each iteration, so the loop can be rolled.
   FB_DEVICE void Sum(float (&values)[kValues], int which, int stage, Sums& sums) const {
 #pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 4)
     for (int k = 0; k < kStreamed; k += Mma::kDepth) {
-      const auto a = Mma::FromResults(values);
+      const auto a = Mma::FromAccumulator(values);
 #pragma unroll
       for (int i = Mma::kDepth / 2; i < kValues; ++i) values[i - Mma::kDepth / 2] = values[i];
 #pragma unroll
@@ -135,9 +135,9 @@ struct Block {
     }
   }
 
-  // Adds what one head's streamed tiles give to the sums.
-  FB_DEVICE void Meet(const WorkItem& item, int head, const Query (&own_queries)[2],
-                      Sums& first_sums, Sums& second_sums) {
+  // Accumulates the contribution of one streamed head.
+  FB_DEVICE void AccumulateHead(const WorkItem& item, int head, const Query (&own_queries)[2],
+                                Sums& first_sums, Sums& second_sums) {
     const Mask masking(p, item);
     const ScoreDropout dropout(p, item);
     const BiasGradients& biases = args.biases;
@@ -160,7 +160,7 @@ struct Block {
       masking.Apply(weights, item.first + row, column);
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
-        weights[i] = Exp2(fmaf(weights[i] - query(i).top, kLog2E, -query(i).log2_total));
+        weights[i] = Exp2(fmaf(weights[i] - query(i).row_max, kLog2E, -query(i).log2_sum));
       }
       ScoreGradients(
           weights, d_weights, [&](int i) { return query(i).delta; }, p, bool(p.dropout), dropout,
@@ -190,10 +190,10 @@ struct Block {
       const int own = row + StripRow(half);
       if (own >= item.rows) break;
       T* const start = to.At<T>(item.group, item.origin + item.first + own, item.head);
-      const bool counts = pass.Counts(item, own);
+      const bool is_valid = pass.IsValid(item, own);
 #pragma unroll
       for (int i = 2 * half; i < kColumns / 2; i += 4) {
-        const float pair[2] = {counts ? scale * sums[i] : 0, counts ? scale * sums[i + 1] : 0};
+        const float pair[2] = {is_valid ? scale * sums[i] : 0, is_valid ? scale * sums[i + 1] : 0};
         StorePair(start + StripColumn(i), pair, p.head_size - StripColumn(i));
       }
     }
@@ -215,8 +215,8 @@ struct Block {
     if (!args.owns_keys) ReadOwnQueries(item, queries);
 
     Sums first = {}, second = {};
-    pass.ForEachHead(item, [&](const WorkItem& meeting, int head) {
-      Meet(meeting, head, queries, first, second);
+    pass.ForEachHead(item, [&](const WorkItem& head_item, int head) {
+      AccumulateHead(head_item, head, queries, first, second);
     });
     if (!args.owns_keys && args.biases.by_row.data) {
       StoreByRow(args.biases.by_row, item, RowSums(item, [&](int i, int own, int column) {
@@ -237,8 +237,8 @@ __global__ void __launch_bounds__(B::kThreads)
   next.Release();
   WaitForPreviousKernel();
   const Assignment& assignment = args.assignment;
-  for (int turn = assignment.Copy(); turn < assignment.turns; turn += assignment.copies) {
-    const WorkItem item = finder.Find(assignment.Item(turn));
+  for (int index = assignment.Copy(); index < assignment.item_count; index += assignment.copies) {
+    const WorkItem item = finder.Find(assignment.Item(index));
     if (item.rows == 0) return;
     block.Run(item);
   }
@@ -247,11 +247,11 @@ __global__ void __launch_bounds__(B::kThreads)
 template <class B>
 void LaunchPortableBlocks(const AttentionBackwardParams& b, Context& context) {
   const auto deltas = RowValues::Reserve(b.forward, context);
-  // Several blocks for each that fits at once, so that the hardware evens out ragged lengths.
-  auto in_turn = [&](const Pass& pass) {
+  // Launch several waves of blocks, so that the hardware scheduler balances ragged lengths.
+  auto round_robin = [&](const Pass& pass) {
     const int items = pass.p.MaxWorkItems(B::kRows);
     return Assignment{.copies = std::min(items, 32 * context.gpu().multiprocessors),
-                      .turns = items};
+                      .item_count = items};
   };
   auto launch = [&](const Pass& pass, bool owns_keys, const Assignment& assignment,
                     const BiasGradients& biases) {
@@ -265,13 +265,13 @@ void LaunchPortableBlocks(const AttentionBackwardParams& b, Context& context) {
   };
   Pass queries = Pass::OfQueries(b);
   queries.p.descending = false;  // An Assignment counts groups from the first.
-  RunQueriesPass(b, in_turn(queries), B::kRows, 512, context,
+  RunQueriesPass(b, round_robin(queries), B::kRows, 512, context,
                  [&](const Assignment& assignment, const BiasGradients& biases) {
                    launch(queries, false, assignment, biases);
                  });
   const Pass keys = Pass::OfKeys(b);
   RunKeysPass(b, context,
-              [&](const BiasGradients& biases) { launch(keys, true, in_turn(keys), biases); });
+              [&](const BiasGradients& biases) { launch(keys, true, round_robin(keys), biases); });
 }
 
 template <class Arch>

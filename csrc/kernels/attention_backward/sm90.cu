@@ -1,7 +1,7 @@
 // The launch and the registry rows of attention's gradients on Hopper.
 #include "kernels/attention_backward/hopper.cuh"
 #include "kernels/attention_backward/hopper_short.cuh"
-#include "kernels/attention_backward/hopper_teams.cuh"
+#include "kernels/attention_backward/hopper_workers.cuh"
 #include "kernels/elementwise/clear.h"
 
 namespace fb::attention_backward {
@@ -15,7 +15,7 @@ struct Shape {
   static constexpr Features kFeatures = kFeatureSet;
 };
 
-// On an H100, three consumers that share their stream were no faster, even at length 384.
+// On an H100, three consumers sharing the streamed tiles were no faster, even at length 384.
 struct Narrow : Shape<32, kNoFeatures> {};
 struct Plain : Shape<64, kNoFeatures> {};
 struct Masked : Shape<64, kKeyMaskAndWindow> {};
@@ -33,7 +33,7 @@ bool Accepts(const Params& b, const Gpu&) {
          b.d_query.IsAligned() && b.d_key.IsAligned() && b.d_value.IsAligned();
 }
 
-// Packed sequences that are too long go to the passes.
+// Packed sequences that are too long for it are left to the two-pass kernels.
 template <class Shape>
 bool AcceptsShort(const Params& b, const Gpu& gpu) {
   const AttentionParams& p = b.forward;
@@ -48,24 +48,25 @@ RaggedMap<false> Map(const AttentionParams& p, const Heads& x, int tokens, int h
   return RaggedMap<false>::Make<typename S::Tile>(x, p.groups, tokens, heads, p.head_size);
 }
 
-// `p` is the Params in `args` whose items the teams take.
-template <class Team>
-void LaunchTeams(typename Team::Arguments& args, AttentionParams& p, bool is_ragged,
-                 Context& context, int assigned_blocks = 0) {
-  args.max_items = p.MaxWorkItems(Team::kRows);
+// `p` is the Params inside `args` that defines the work items.
+template <class Worker>
+void LaunchWorkers(typename Worker::Arguments& args, AttentionParams& p, bool is_ragged,
+                   Context& context, int assigned_blocks = 0) {
+  args.max_items = p.MaxWorkItems(Worker::kRows);
   const int blocks =
       assigned_blocks ? assigned_blocks : std::min(args.max_items, context.gpu().multiprocessors);
-  if (!assigned_blocks && Team::kTeams * blocks < args.max_items &&
+  if (!assigned_blocks && Worker::kWorkers * blocks < args.max_items &&
       (is_ragged || p.NeedsBalancing())) {
     ClearScratch(context);
   } else {
     p.work_counter = nullptr;
   }
-  Launch(context, HopperKernel<Team>,
-         {blocks, kHopperThreads<Team>, Team::kTeams * sizeof(typename Team::Storage)}, args);
+  Launch(context, HopperKernel<Worker>,
+         {blocks, kHopperThreads<Worker>, Worker::kWorkers * sizeof(typename Worker::Storage)},
+         args);
 }
 
-// `args` has what both passes share.
+// `args` arrives with the fields that both passes share.
 template <class S, int kConsumers, bool kOwnsKeys>
 void LaunchPass(const Pass& pass, PassArguments args, Context& context) {
   const AttentionParams& p = pass.p;
@@ -76,21 +77,21 @@ void LaunchPass(const Pass& pass, PassArguments args, Context& context) {
     args.maps[2 + i] = Map<S>(p, pass.own[i], p.tokens, p.heads);
   }
   args.maps[4] = kOwnsKeys ? args.maps[3] : Map<S>(p, p.out, p.tokens, p.heads);
-  LaunchTeams<PassTeam<S, kConsumers, kOwnsKeys>>(
+  LaunchWorkers<PassWorker<S, kConsumers, kOwnsKeys>>(
       args, args.pass.p, bool(pass.own_mask), context,
       !kOwnsKeys && args.biases.per_score ? args.assignment.Blocks() : 0);
 }
 
 template <class S>
-void LaunchShort(const Params& b, int* any_left, Context& context) {
-  ShortArguments args{.queries = Pass::OfQueries(b), .keys = Pass::OfKeys(b), .any_left = any_left};
+void LaunchShort(const Params& b, int* any_long, Context& context) {
+  ShortArguments args{.queries = Pass::OfQueries(b), .keys = Pass::OfKeys(b), .any_long = any_long};
   const AttentionParams& p = b.forward;
   for (int i = 0; i < 2; ++i) {
     args.maps[i] = Map<S>(p, args.queries.own[i], p.tokens, p.heads);
     args.maps[2 + i] = Map<S>(p, args.keys.own[i], p.tokens, p.heads);
   }
   args.queries.p.work_counter += kShortCounter;
-  LaunchTeams<ShortTeam<S>>(args, args.queries.p, false, context);
+  LaunchWorkers<ShortWorker<S>>(args, args.queries.p, false, context);
 }
 
 template <class Shape, bool kShortFirst>
@@ -98,24 +99,24 @@ void LaunchShape(const Params& b, Context& context) {
   const AttentionParams& p = b.forward;
   const bool may_be_long = !kShortFirst || p.tokens > kShortLength;
   PassArguments args{};
-  int* any_left = nullptr;
+  int* any_long = nullptr;
   if (may_be_long) {
     args.offsets = RowValues::Reserve(p, context), args.deltas = RowValues::Reserve(p, context);
-    if (Shape::kFeatures.contains(Feature::kBias)) args.tops = RowValues::Reserve(p, context);
+    if (Shape::kFeatures.contains(Feature::kBias)) args.maxima = RowValues::Reserve(p, context);
     if (kShortFirst) {
-      args.any_left = any_left = static_cast<int*>(context.Scratch(sizeof(int)));
+      args.any_long = any_long = static_cast<int*>(context.Scratch(sizeof(int)));
       args.lengths.least = kShortLength + 1;
     }
   }
   auto launch = [&]<class T, bool kDrops>(T, std::bool_constant<kDrops>) {
-    using S = Steps<T, Shape, kDrops>;
+    using S = TileOps<T, Shape, kDrops>;
     if constexpr (kShortFirst) {
-      if (!context.planning()) LaunchShort<S>(b, any_left, context);
+      if (!context.planning()) LaunchShort<S>(b, any_long, context);
     }
     if (!may_be_long) return;
     Pass queries = Pass::OfQueries(b);
     if (b.d_bias) queries.p.descending = false;  // An Assignment counts groups from the first.
-    // One wave of an H100. A constant keeps the scratch and the sums the same on every GPU.
+    // One wave on an H100. A constant keeps scratch size and summation order the same on every GPU.
     constexpr int kMostBlocks = 132;
     RunQueriesPass(b, {}, Shape::kConsumers * kTileRows, kMostBlocks, context,
                    [&](const Assignment& assignment, const BiasGradients& biases) {

@@ -8,7 +8,7 @@
 
 namespace fb {
 
-// What an activation's argument must be multiplied by beforehand. Its scales take that up for free.
+// The caller must multiply an activation's argument by this, which folds into alpha and the bias.
 FB_DEVICE float ArgumentScale(Activation activation) {
   return activation == Activation::kGelu || activation == Activation::kGeluTanh ? 0.5f : 1.f;
 }
@@ -51,7 +51,7 @@ struct Activations {
                                       : x;
   }
 
-  // The derivative with respect to the unscaled argument. Beside Apply it needs no second tanh.
+  // The derivative with respect to the unscaled argument. Next to Apply, it shares its tanh.
   template <Activation kActivation>
   FB_DEVICE static float Derivative(float x) {
     using enum Activation;
@@ -85,7 +85,7 @@ struct Activations {
     return Tanh(h * (kFit0 + s * (kFit1 + kFit2 * s)));
   }
 
-  // That of h + h t for t = tanh(u), given half of du / dh.
+  // The derivative of h + h t with respect to x, for t = tanh(u), given half of du / dh.
   FB_DEVICE static float GeluDerivative(float h, float t, float half_du) {
     return fmaf(h * fmaf(-t, t, 1), half_du, fmaf(0.5f, t, 0.5f));
   }

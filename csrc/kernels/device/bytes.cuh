@@ -9,7 +9,7 @@ struct Float8 {
   uint8_t bits;
 };
 
-// Converted in software on every GPU, so that the one code serves those with fp8 and without.
+// Converted in software on every GPU, so that one kernel serves GPUs with and without fp8.
 struct PortableFloat8 : Float8 {};
 
 template <class T>
@@ -52,14 +52,14 @@ FB_DEVICE uint32_t RoundToFloat8(float x) {
   return (__float_as_uint(x) >> 24 & 0x80) | magnitude;
 }
 
-// Bytes 1 and 3 of a word, from fp8 to a pair of Half that are 256 times smaller. It is exact.
+// Converts bytes 1 and 3 of a word from fp8 to a pair of Half, divided by 256. It is exact.
 FB_DEVICE uint32_t WidenFloat8(uint32_t word) {
   const uint32_t magnitudes = word >> 1 & 0x3f803f80;
   return (word & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
 }
 
-// Two floats as the low bytes of a word, under the low bytes of `upper`. It rounds and saturates
-// in one instruction, but lets int8 reach -128. NaN becomes 0 in integers.
+// Packs two floats into a word's low half, and the low half of `upper` above them. It rounds and
+// saturates in one instruction, but lets int8 reach -128. NaN becomes 0 in integers.
 template <Byte T>
 FB_DEVICE uint32_t PackBytes(float low, float high, uint32_t upper = 0) {
   uint32_t word;
@@ -83,9 +83,9 @@ FB_DEVICE uint32_t PackBytes(float low, float high, uint32_t upper = 0) {
   return word;
 }
 
-// The part of saturating that PackBytes leaves.
+// Clamps int8 at -127, which PackBytes does not.
 template <Byte T>
-FB_DEVICE float Symmetric(float x) {
+FB_DEVICE float ClampSymmetric(float x) {
   return std::is_same_v<T, int8_t> ? MaxKeepingNan(x, -127.f) : x;
 }
 
@@ -99,7 +99,7 @@ struct alignas(N) Vector<T, N> {
     Vector vector;
 #pragma unroll
     for (int i = 0; i < N; i += kRun) {
-      auto at = [&](int j) { return j < kRun ? Symmetric<T>(values[i + j]) : 0.f; };
+      auto at = [&](int j) { return j < kRun ? ClampSymmetric<T>(values[i + j]) : 0.f; };
       vector.runs[i / 4] = PackBytes<T>(at(0), at(1), kRun == 4 ? PackBytes<T>(at(2), at(3)) : 0);
     }
     return vector;
@@ -108,7 +108,7 @@ struct alignas(N) Vector<T, N> {
   FB_DEVICE float operator[](int i) const {
     const uint32_t word = runs[i / 4];
     if constexpr (std::is_same_v<T, int8_t>) {
-      // As the low bits of 2^23. The conversion instruction has an eighth of the throughput.
+      // Puts the byte in the mantissa of 2^23, since I2F has an eighth of the throughput.
       const uint32_t biased = __byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
       return __uint_as_float(biased) - (0x1p23f + 128);
     } else {

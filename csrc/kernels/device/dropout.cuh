@@ -20,7 +20,7 @@ class Philox {
     return (dropout_.first + unsigned(group) * rows + row) % dropout_.period;
   }
 
-  // Turns a counter into random words.
+  // Replaces a counter with its random words.
   FB_DEVICE void Draw(uint32_t (&x)[4]) const {
 #pragma unroll
     for (uint32_t round = 0; round < 7; ++round) {
@@ -30,7 +30,7 @@ class Philox {
     }
   }
 
-  // The verdict of a word's low or high half.
+  // Whether the element that a word's low or high half decides is kept.
   FB_DEVICE bool Keeps(uint32_t word, bool high) const {
     return (high ? word : word << 16) >= dropout_.limit;
   }

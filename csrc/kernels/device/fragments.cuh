@@ -1,4 +1,4 @@
-// The registers that warp and warpgroup products have in common.
+// The register fragments that mma.sync and wgmma have in common.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -7,17 +7,17 @@
 
 namespace fb {
 
-// The register in which tensor cores sum products of T. That of integers holds a signed one.
+// The accumulator type for operands of type T. The uint32_t for int8 holds a signed value.
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, int8_t>, uint32_t, float>;
 
 FB_DEVICE float ToFloat(float sum) { return sum; }
 FB_DEVICE float ToFloat(uint32_t sum) { return int(sum); }
 
-// Results of a product as the four registers of the next one's A, which is 32 bytes deep. In
-// integers, each 16 depths come in the order 0 1 8 9 2 3 10 11 ..., as a lane holds them.
+// Packs accumulators into the four registers of the next MMA's operand A (32 bytes of K). In
+// integers, each 16 values of K come in the order 0 1 8 9 2 3 10 11 ..., as the lanes hold them.
 template <class T>
-FB_DEVICE void PackWeights(const float* c, uint32_t* a) {
+FB_DEVICE void PackOperandA(const float* c, uint32_t* a) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (Byte<T>) {
@@ -29,8 +29,8 @@ FB_DEVICE void PackWeights(const float* c, uint32_t* a) {
   }
 }
 
-// Transposes 32 depths by 16 columns of bytes, of which each lane points at one depth. Lane 4g + t
-// gets four depths in PackWeights' order, of columns 2g and 2g + 1, from each 16 depths.
+// Transposes 32 (K) by 16 (N) bytes, where each lane points at one row of K. From each 16 rows,
+// lane 4g + t gets four values of K, in PackOperandA's order, of columns 2g and 2g + 1.
 FB_DEVICE void LoadTransposedBytes(const void* own_depth, uint32_t (&words)[4]) {
   uint32_t pairs[4];
   cute::SM75_U16x8_LDSM_T::copy(*static_cast<const cute::uint128_t*>(own_depth), pairs[0], pairs[1],

@@ -1,4 +1,4 @@
-// What the Hopper kernels are built from: swizzled tiles, wgmma, and rings of mbarriers.
+// Building blocks of the Hopper kernels: swizzled tiles, wgmma, and mbarrier pipelines.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -18,11 +18,11 @@
 namespace fb {
 
 inline constexpr int kWarpgroup = 128;  // Threads.
-inline constexpr auto kNormalCaching = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-inline constexpr auto kLastUse = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+inline constexpr auto kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+inline constexpr auto kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// Values in shared memory, as TMA writes and wgmma reads them: chunks of columns one after another,
-// with the 16-byte units of each row swizzled. A chunk's rows are as long as they can be, up to
+// A shared-memory tile as TMA writes it and wgmma reads it: chunks of columns one after another,
+// with the 16-byte units of each row swizzled. A chunk's row is as wide as possible, up to
 // kMostRowBytes.
 template <int kItemBytes, int kRowCount, int kColumnCount, int kMostRowBytes = 128>
 struct alignas(1024) SwizzledTile {
@@ -42,17 +42,17 @@ struct alignas(1024) SwizzledTile {
   // Where a TMA box starts: at a multiple of 8 rows, and at the first column of a chunk.
   FB_DEVICE void* Box(int row, int column) { return bytes + Offset(row, column); }
 
-  // The values from a column, which must lie within one unit.
+  // The values that start at (row, column). They must lie within one 16-byte unit.
   template <class Values>
   FB_DEVICE Values& At(int row, int column) {
     const int swizzle = unsigned(row) / (128 / kRowBytes) % (kRowBytes / 16);
     return reinterpret_cast<Values&>(bytes[Offset(row, column) ^ swizzle << 4]);
   }
 
-  // The 16 bytes from a column at which such a unit starts.
+  // The 16-byte unit that starts at (row, column).
   FB_DEVICE cute::uint128_t& Unit(int row, int column) { return At<cute::uint128_t>(row, column); }
 
-  // The wgmma operand that starts here, whichever of its axes the product sums over.
+  // The wgmma descriptor of the operand that starts here, whether it is K-major or MN-major.
   FB_DEVICE uint64_t Descriptor(int row, int column) const {
     constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
     constexpr uint64_t kHigh = kSwizzle << 62 | uint64_t{8 * kRowBytes / 16} << 32;
@@ -60,18 +60,18 @@ struct alignas(1024) SwizzledTile {
     return kHigh | (start + (kChunkBytes / 16 << 16) + Offset(row, column) / 16);
   }
 
-  // A lane's unit of 16 x 16 halves. Written so that all chunks visibly share their addresses.
+  // A lane's ldmatrix address in a 16 x 16 block. In this form, all chunks reuse one base address.
   FB_DEVICE cute::uint128_t& LaneUnit(int row, int column) {
     auto* const first = &Unit(row + Lane() % 16, column % kChunkColumns + Lane() / 16 * 8);
     return first[column / kChunkColumns * kChunkBytes / 16];
   }
 
-  // A warp's results for 16 rows and the 16 columns from `column`, to and from the tile.
+  // These move a warp's accumulator fragment of 16 rows by 16 columns, starting at `column`.
   template <class T>
-  FB_DEVICE void StoreResults(int column, const float* c) {
+  FB_DEVICE void StoreFragment(int column, const float* c) {
     static_assert(sizeof(T) == kItemBytes);
     if constexpr (Byte<T>) {
-      // Written so that all chunks, and both of a lane's rows, visibly share their addresses.
+      // In this form, the compiler reuses one base address for all chunks and both rows.
       auto* pairs = reinterpret_cast<uint16_t*>(&Unit(StripRow(0), column % kChunkColumns));
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
@@ -81,16 +81,16 @@ struct alignas(1024) SwizzledTile {
       }
     } else {
       auto pair = [&](int i) { return Pack<T>(c[i], c[i + 1]); };
-      StoreResults(column, {pair(0), pair(2), pair(4), pair(6)});
+      StoreFragment(column, {pair(0), pair(2), pair(4), pair(6)});
     }
   }
 
-  FB_DEVICE void StoreResults(int column, const uint4& halves) {
+  FB_DEVICE void StoreFragment(int column, const uint4& halves) {
     cute::SM90_U32x4_STSM_N::copy(halves.x, halves.y, halves.z, halves.w, LaneUnit(0, column));
   }
 
   template <class T>
-  FB_DEVICE Vector<T, 8> LoadResults(int column, int row = 0) {
+  FB_DEVICE Vector<T, 8> LoadFragment(int column, int row = 0) {
     Vector<T, 8> v;
     cute::SM75_U32x4_LDSM_N::copy(LaneUnit(row, column), v.items[0], v.items[1], v.items[2],
                                   v.items[3]);
@@ -98,8 +98,8 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
-// c = a * b, or c += a * b: 64 rows by kN columns by kDepth. An operand is transposed if the axis
-// that is summed over runs along its tile's rows, which only 16-bit ones may be.
+// c = a * b, or c += a * b, of shape M = 64, N = kN, K = kDepth. A transposed operand is MN-major
+// (K indexes its tile's rows), which only 16-bit types support.
 template <class T, int kN, bool kTransposedA = false, bool kTransposedB = false>
 class Wgmma {
  public:
@@ -128,7 +128,7 @@ class Wgmma {
           std::make_index_sequence<kN / 2>(), c, accumulate, a, b);
   }
 
-  // With A in four registers, as PackWeights leaves them. In integers it is unsigned.
+  // With A in four registers, as PackOperandA leaves them. In integers it is unsigned.
   FB_DEVICE static void Multiply(const uint32_t* a, uint64_t b, Sum<T> (&c)[kN / 2],
                                  bool accumulate) {
     using A = std::conditional_t<kInteger, uint8_t, Element>;
@@ -139,11 +139,11 @@ class Wgmma {
 
 // Keeps the compiler from moving uses of these registers across an asynchronous wgmma.
 template <class Register, int N>
-FB_DEVICE void Pin(Register (&registers)[N]) {
+FB_DEVICE void FenceOperands(Register (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if constexpr (std::is_array_v<Register>) {
-      Pin(registers[i]);
+      FenceOperands(registers[i]);
     } else {
       cute::warpgroup_fence_operand(registers[i]);
     }
@@ -154,12 +154,12 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 FB_DEVICE uint64_t* Address(Barrier& barrier) { return reinterpret_cast<uint64_t*>(&barrier); }
 
-// A place in a ring of kStages buffers.
+// The current stage and phase in a pipeline of kStages buffers.
 template <int kStages>
-struct RingPosition {
+struct PipelineState {
   int stage = 0, phase = 0;
 
-  FB_DEVICE static RingPosition After(unsigned steps) {
+  FB_DEVICE static PipelineState After(unsigned steps) {
     return {int(steps % kStages), int(steps / kStages % 2)};
   }
   FB_DEVICE void Advance() {
@@ -167,36 +167,36 @@ struct RingPosition {
   }
 };
 
-// The barriers of such a ring. `full` says that a buffer is written, and `empty` that it is read.
-// One lane arrives for a warp where only TMA and wgmma touch the buffer, and every lane where lanes
-// do so themselves.
+// A pipeline's mbarriers: `full` signals that a stage is written, and `empty` that it is consumed.
+// If only TMA and wgmma access the buffer, one lane arrives for its warp (Release). If threads
+// access it directly, every lane arrives (ReleaseByLane).
 template <int kStages>
-struct Ring {
-  using Position = RingPosition<kStages>;
+struct Pipeline {
+  using State = PipelineState<kStages>;
   Barrier full[kStages], empty[kStages];
 
   FB_DEVICE void Init(int full_arrivals, int empty_arrivals) {
     for (int i = 0; i < kStages; ++i) full[i].init(full_arrivals), empty[i].init(empty_arrivals);
   }
 
-  FB_DEVICE void AwaitEmpty(Position at) { empty[at.stage].wait(at.phase ^ 1); }
+  FB_DEVICE void AwaitEmpty(State state) { empty[state.stage].wait(state.phase ^ 1); }
 
   // Returns the barrier on which the buffer's copies must complete.
-  FB_DEVICE uint64_t* Expect(Position at, int bytes) {
-    full[at.stage].arrive_and_expect_tx(bytes);
-    return Address(full[at.stage]);
+  FB_DEVICE uint64_t* Expect(State state, int bytes) {
+    full[state.stage].arrive_and_expect_tx(bytes);
+    return Address(full[state.stage]);
   }
 
-  FB_DEVICE void AwaitFull(Position at) { full[at.stage].wait(at.phase); }
+  FB_DEVICE void AwaitFull(State state) { full[state.stage].wait(state.phase); }
 
-  FB_DEVICE void ReleaseByLane(Position at) { empty[at.stage].arrive(); }
+  FB_DEVICE void ReleaseByLane(State state) { empty[state.stage].arrive(); }
 
-  FB_DEVICE void Release(Position at) {
-    if (Lane() == 0) ReleaseByLane(at);
+  FB_DEVICE void Release(State state) {
+    if (Lane() == 0) ReleaseByLane(state);
   }
 };
 
-// The dynamic shared memory, which starts on 1024 bytes as a kernel here has no other.
+// The dynamic shared memory. It is 1024-byte aligned because these kernels have no static one.
 template <class Storage>
 FB_DEVICE Storage& SharedStorage() {
   static_assert(sizeof(Storage) <= kSm90SharedBytes);
@@ -204,10 +204,10 @@ FB_DEVICE Storage& SharedStorage() {
   return *reinterpret_cast<Storage*>(hopper_shared);
 }
 
-// For a whole warp: the same storage, at an address that the compiler keeps in a register instead
-// of deriving it from a special one at each use.
+// Returns the same storage, through an address that the compiler keeps in a register instead of
+// recomputing it from a special register at each use. A whole warp must call it.
 template <class Storage>
-FB_DEVICE Storage& Held(Storage& shared) {
+FB_DEVICE Storage& WithCachedAddress(Storage& shared) {
   const uint32_t address = __shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(&shared), 0);
   return *static_cast<Storage*>(__cvta_shared_to_generic(address));
 }
@@ -225,11 +225,11 @@ FB_DEVICE void SendToBlock(int rank, float4& to, const float* values, Barrier& b
       : "memory");
 }
 
-// True in one lane of a converged warp, always the same. TMA operands are uniform registers, which
-// the compiler can fill directly only behind this test.
+// True in one lane of a converged warp, always the same. TMA takes its operands in uniform
+// registers, which the compiler fills directly only under this predicate.
 FB_DEVICE bool Elect() { return cute::elect_one_sync(); }
 
-// Named barriers; `id` counts from 0 and leaves __syncthreads alone.
+// Named barriers. `id` counts from 0, and never collides with the barrier of __syncthreads.
 FB_DEVICE void Sync(int id, int threads) { cutlass::arch::NamedBarrier::sync(threads, id); }
 FB_DEVICE void Arrive(int id, int threads) { cutlass::arch::NamedBarrier::arrive(threads, id); }
 

@@ -132,8 +132,8 @@ FB_DEVICE int Lane() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same across the warp.
 FB_DEVICE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
-// All MMA instructions hand a warp's 16-row strip of results to its lanes in the same way. These
-// give the place of a lane's i-th value. Four lanes share a row, and each lane has two rows.
+// All MMA instructions spread a warp's 16-row strip of accumulators over its lanes alike. These
+// give the position of a lane's i-th value. Four lanes share a row, and each lane has two rows.
 FB_DEVICE constexpr int RowHalf(int i) { return i / 2 % 2; }
 FB_DEVICE int StripRow(int half) { return Lane() / 4 + 8 * half; }
 FB_DEVICE int StripColumn(int i) { return i / 4 * 8 + Lane() % 4 * 2 + i % 2; }

@@ -1,7 +1,7 @@
-// The steps from a row of floats to a QuantizedOut that do not depend on where its values lie.
+// The parts of quantising a row that do not depend on how its values are spread over threads.
 //
-// A rotation is four rounds of butterflies, between columns 1, 8, 16 and 32 apart. They leave the
-// values kHadamardGain times too large, which the scale takes up.
+// The Hadamard transform is four rounds of butterflies, between columns 1, 8, 16 and 32 apart. They
+// leave the values kHadamardGain times too large, which the scale compensates for.
 #pragma once
 
 #include "kernels/device/bytes.cuh"
@@ -17,7 +17,7 @@ FB_DEVICE void Butterfly(float& a, float& b) {
   b = fmaf(-2, b, a);
 }
 
-struct Larger {
+struct Maximum {
   FB_DEVICE float operator()(float a, float b) const { return MaxKeepingNan(a, b); }
 };
 
@@ -28,7 +28,7 @@ FB_DEVICE float RowScale(const QuantizedOut& out, float magnitude) {
 }
 
 // What such a row is multiplied by before it is rounded.
-FB_DEVICE float Factor(const QuantizedOut& out, float scale) {
+FB_DEVICE float InverseScale(const QuantizedOut& out, float scale) {
   return __fdividef(out.hadamard ? 1 / kHadamardGain : 1, scale);
 }
 

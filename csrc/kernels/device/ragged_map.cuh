@@ -1,10 +1,10 @@
-// Moves tiles that end with their sequence, so that no neighbour's row is read or written.
+// TMA copies that stop at the end of a sequence, so that the next one's rows are never touched.
 //
-// TMA clips a box only at the end of an axis. So tokens get three axes: one on which the box starts
-// `rows` before the end, one that says where those rows end, and one whose single step of kFar
-// undoes the first axis's length, as addresses wrap round at 2^64. (Moving the array's start back
-// would save that axis, but faults if the memory before it is unmapped.) Groups share the heads'
-// axis, and so do the slabs of interleaved heads.
+// TMA clips a box only at the end of an axis, so tokens get three axes. On the first, of length
+// kWrap, the box starts `rows` before the end. The second selects the token at which those rows
+// end. The third, always at kWrap, cancels the first's offset by wrapping the address round 2^64.
+// (Moving the base pointer back would save that axis, but faults if the memory there is unmapped.)
+// Groups, heads and the slabs of interleaved heads share one axis.
 #pragma once
 
 #include "kernels/device/hopper.cuh"
@@ -12,9 +12,9 @@
 
 namespace fb {
 
-inline constexpr int kFar = 1 << 30;
+inline constexpr int kWrap = 1 << 30;
 
-// kFar steps of this many elements are 2^64 bytes.
+// kWrap steps of this many elements are 2^64 bytes.
 inline int64_t WrappingStride(const Heads& x) { return (int64_t{1} << 34) / SizeOf(x.dtype); }
 
 // The stride of the axis that heads, groups and slabs share.
@@ -40,9 +40,9 @@ struct RaggedMap {
               slabs = kInterleaved ? head_size / 32 : 1;
     return {MakeTensorMap(x, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           {{head_size / slabs, 1, Tile::kChunkColumns},
-                           {kFar, x.token_stride, Tile::kRows},
+                           {kWrap, x.token_stride, Tile::kRows},
                            {tokens + 1, x.token_stride},
-                           {kFar + 1, WrappingStride(x) - x.token_stride},
+                           {kWrap + 1, WrappingStride(x) - x.token_stride},
                            {(groups - 1) * per_group + heads * slabs, SharedStride(x)}}),
             per_group};
   }
@@ -52,15 +52,16 @@ struct RaggedMap {
   FB_DEVICE void Load(Tile& tile, uint64_t* barrier, int group, int token, int rows, int head,
                       int first_column = 0) const {
     ForEachBox(tile, group, head, [&](void* box, int column, int outer) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kNormalCaching, box, first_column + column,
-                                   kFar - rows, token + rows, int{kFar}, outer);
+      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, kEvictNormal, box, first_column + column,
+                                   kWrap - rows, token + rows, int{kWrap}, outer);
     });
   }
 
   template <class Tile>
   FB_DEVICE void Store(Tile& tile, int group, int token, int rows, int head) const {
     ForEachBox(tile, group, head, [&](void* box, int column, int outer) {
-      cute::SM90_TMA_STORE_5D::copy(&map, box, column, kFar - rows, token + rows, int{kFar}, outer);
+      cute::SM90_TMA_STORE_5D::copy(&map, box, column, kWrap - rows, token + rows, int{kWrap},
+                                    outer);
     });
     cute::tma_store_arrive();
   }

@@ -29,13 +29,13 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
                         int64_t slab_stride = 32) {
   auto copy = [&]<class Unit>(Unit) {
     constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
-    // Few threads take several turns along a row.
+    // If there are fewer threads than units in a row, each thread copies several.
     constexpr int kAcross = std::min(kUnits, kThreads), kDown = kThreads / kAcross;
     static_assert(kThreads % kAcross == 0 && kUnits % kAcross == 0 && kRows % kDown == 0);
 #pragma unroll 1
-    for (int turn = 0; turn < kUnits; turn += kAcross) {
+    for (int first_unit = 0; first_unit < kUnits; first_unit += kAcross) {
       const int first_row = threadIdx.x % kThreads / kAcross;
-      const int column = (turn + threadIdx.x % kAcross) * kSize;
+      const int column = (first_unit + threadIdx.x % kAcross) * kSize;
       const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
 #pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
       for (int row = first_row, i = 0; i < kRows / kDown; ++i) {
@@ -86,13 +86,13 @@ FB_DEVICE void StorePair(T* to, const float* values, int room) {
   }
 }
 
-// Ends a batch of CopyTile calls.
+// Commits the preceding copies as one cp.async group.
 template <class Arch>
 FB_DEVICE void CommitCopies() {
   if constexpr (Arch::kAmpere) cute::cp_async_fence();
 }
 
-// Waits for the whole block's copies, but for the last kPending batches.
+// Waits for the whole block's copies, except the last kPending cp.async groups.
 template <class Arch, int kPending>
 FB_DEVICE void AwaitCopies() {
   if constexpr (Arch::kAmpere) cute::cp_async_wait<kPending>();

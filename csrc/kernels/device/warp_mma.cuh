@@ -1,7 +1,7 @@
 // Warp-level matrix products from shared memory, for the kernels that run on every GPU.
 //
-// Each Mma multiplies 16 x kDepth by kDepth x 16 into eight sums a lane, laid out as StripRow and
-// StripColumn say. It loads its operands from a SharedMatrix, or takes A from earlier results.
+// Each Mma multiplies 16 x kDepth by kDepth x 16 into eight accumulators per lane, laid out as in
+// StripRow and StripColumn. It loads operands from a SharedMatrix, or takes A from accumulators.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -35,7 +35,7 @@ struct SharedMatrix {
   }
 };
 
-// Operands that are 32 bytes deep.
+// Operands with 32 bytes of K.
 template <class Element>
 struct PackedOperands {
   using T = Element;
@@ -45,8 +45,8 @@ struct PackedOperands {
   };
   using B = A;
 
-  // Of 8-bit operands, only B may have its depths apart. It then suits only an A from results, and
-  // its even columns come before its odd ones.
+  // In 8 bits, only B may be strided along K. It must then be paired with an A from
+  // FromAccumulator, and its even columns come before its odd ones.
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
     const int block_i = i + Lane() / 8 % 2 * 8, block_k = k + Lane() / 16 * (kDepth / 2);
     A a;
@@ -64,9 +64,9 @@ struct PackedOperands {
 
   FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
 
-  FB_DEVICE static A FromResults(const float* c) {
+  FB_DEVICE static A FromAccumulator(const float* c) {
     A a;
-    PackWeights<T>(c, a.r);
+    PackOperandA<T>(c, a.r);
     return a;
   }
 };
@@ -97,7 +97,7 @@ struct HalfMma : PackedOperands<T> {
 
 template <class Arch>
 struct Int8Mma : PackedOperands<int8_t> {
-  // A is unsigned if it comes from results.
+  // A is unsigned if it comes from FromAccumulator.
   template <bool kUnsigned = false>
   FB_DEVICE static void Multiply(const A& a, const B& b, uint32_t* c) {
 #pragma unroll
@@ -126,7 +126,7 @@ struct Int8Mma : PackedOperands<int8_t> {
   }
 };
 
-// fp8 on any GPU, through 16-bit products of its even depths and of its odd ones.
+// Emulates fp8 on any GPU with two fp16 MMAs, one for even k and one for odd k.
 template <class Arch>
 struct Float8Mma : PackedOperands<Float8> {
   FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
@@ -146,8 +146,8 @@ struct Float8Mma : PackedOperands<Float8> {
 template <class Mma>
 inline constexpr float kSumScale = std::is_same_v<typename Mma::T, Float8> ? 256 * 256 : 1;
 
-// The instruction gives lane t the depths t and t + 4. Both operands use 2t and 2t + 1 instead,
-// which leaves the sum alone and lets results become A without moving between lanes.
+// The instruction gives lane t the indices k = t and t + 4. Both operands use 2t and 2t + 1
+// instead, which gives the same sum and lets accumulators become A without shuffles.
 struct Tf32Mma {
   using T = float;
   static constexpr int kDepth = 8;
@@ -156,20 +156,20 @@ struct Tf32Mma {
   };
   using B = A;
 
-  // The instruction drops the lower bits, so this adds 0.35 to 0.7 of a step: a half on average.
-  // That takes one operation, and unlike an integer sum it keeps NaN.
+  // The MMA truncates to TF32, so this adds 0.35 to 0.7 ulp, a half on average, to round instead.
+  // That takes one multiplication and, unlike an integer addition, preserves NaN.
   FB_DEVICE static uint32_t Round(float x) { return __float_as_uint(x * (1 + 0x1p-11f / 1.44f)); }
 
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
     float c[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) c[j] = m(i + StripRow(RowHalf(j)), k + StripColumn(j));
-    return FromResults(c);
+    return FromAccumulator(c);
   }
 
   FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
 
-  FB_DEVICE static A FromResults(const float* c) {
+  FB_DEVICE static A FromAccumulator(const float* c) {
     return {Round(c[0]), Round(c[2]), Round(c[1]), Round(c[3])};
   }
 
@@ -182,7 +182,7 @@ struct Tf32Mma {
   }
 };
 
-// The instruction's own order of depths, in which an operand is one ldmatrix.
+// Uses the instruction's native order of k, so that an operand loads with one ldmatrix.
 struct Tf32RowMma : Tf32Mma {
   FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
     const auto words = PackedOperands<T>::LoadA(m, i, k);
@@ -220,7 +220,7 @@ struct Float32Mma {
     return b;
   }
 
-  FB_DEVICE static A FromResults(const float* c) {
+  FB_DEVICE static A FromAccumulator(const float* c) {
     A a;
 #pragma unroll
     for (int j = 0; j < 2 * kDepth; ++j) {
@@ -233,7 +233,7 @@ struct Float32Mma {
   FB_DEVICE static void Multiply(const A& a, const B& b, float* c) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Summing each step apart keeps the rounding error of long sums near a blocked sum's.
+      // A separate sum for each MMA keeps the rounding error of a long K near a blocked sum's.
       float sum = 0;
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) sum += a.r[RowHalf(i)][k] * b.r[i / 4 * 2 + i % 2][k];
@@ -242,7 +242,7 @@ struct Float32Mma {
   }
 };
 
-// products += 16 rows of `a`, from `row` on, @ all of `b`^T. Both have kDepth contiguous depths.
+// products += a[row : row + 16] @ b^T. Both are K-major, with K = kDepth.
 template <class AnyMma, int kDepth, class T, int N>
 FB_DEVICE void MultiplyRows(const T* a, int row, const T* b, int pitch, Sum<T> (&products)[N]) {
   using Mma = std::conditional_t<std::is_same_v<AnyMma, Tf32Mma>, Tf32RowMma, AnyMma>;

@@ -24,8 +24,8 @@ struct Spans {
   Span spans[kCount] = {};
 };
 
-// A span's ends may lie within a unit of 16 bytes.
-__global__ void ClearSome(NextKernel next, const __grid_constant__ Spans all) {
+// A span need not start or end on a 16-byte boundary.
+__global__ void ClearSpansKernel(NextKernel next, const __grid_constant__ Spans all) {
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   next.Release();
   WaitForPreviousKernel();
@@ -74,7 +74,7 @@ void ClearSpans(const std::vector<Span>& spans, Context& context) {
     }
     const int64_t blocks =
         std::min<int64_t>(CeilDiv(bytes, 16 * kThreads), 8 * context.gpu().multiprocessors);
-    Launch(context, ClearSome, {blocks, kThreads}, some);
+    Launch(context, ClearSpansKernel, {blocks, kThreads}, some);
   }
 }
 

@@ -18,7 +18,7 @@ struct Span {
   int64_t size;
 };
 
-// Zeroes several in one launch.
+// Zeroes the spans, up to four per launch.
 void ClearSpans(const std::vector<Span>& spans, Context& context);
 
 }  // namespace fb

@@ -74,7 +74,7 @@ void LaunchJobs(std::span<const PartialSums> sums, Context& context) {
   for (PartialSums p : sums) {
     if (p.out.group_stride == 0) p.rows *= p.groups, p.groups = 1;
     const int64_t vectors = p.size / (vectorizes ? 4 : 1);
-    // Threads keep to whole sectors of a row, if it has any.
+    // Enough threads stay along a row to read whole memory sectors, if it is that wide.
     int slices = 1;
     while (8 * slices < p.rows && kThreads / slices > std::min<int64_t>(vectors, 4)) slices *= 2;
     const int64_t group_blocks = CeilDiv(vectors, kThreads / slices);

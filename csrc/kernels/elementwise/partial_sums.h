@@ -13,7 +13,7 @@ struct PartialSums {
   Array out;  // [size], in any floating-point dtype. If it is absent, nothing is done.
 };
 
-// One launch takes four.
+// Each launch handles up to four of the sums.
 void AddUp(std::vector<PartialSums> sums, Context& context);
 
 }  // namespace fb

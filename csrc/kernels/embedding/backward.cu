@@ -1,5 +1,5 @@
-// The embedding's gradients. The norm's kernel sends each token's straight to the tables', or to
-// float32 sums that are then added up or rounded into them.
+// The embedding's gradients. The norm's backward kernel writes each token's gradient straight into
+// the tables' gradients, or into float32 sums that are then reduced or rounded into them.
 #include "kernels/elementwise/clear.h"
 #include "kernels/embedding/sparse_gradient.cuh"
 #include "kernels/embedding/table_rows.cuh"
@@ -48,7 +48,7 @@ void EmbeddingBackward(EmbeddingBackwardParams params, const TableGradients& d_t
 
   params.other_sums = partial;
   ClearSpans(zeros, context);
-  for (const SparseGradient& gradient : sparse) gradient.TakeCensus(context);
+  for (const SparseGradient& gradient : sparse) gradient.CountUses(context);
   RunWithScratch(EmbeddingBackwardKernels(), params, context);
   for (const SparseGradient& gradient : sparse) gradient.WriteOtherRows(context);
 }

@@ -1,7 +1,6 @@
-// How the tables' values combine: Finish(Join(...Join(kNeutral, first)..., last)).
+// How the tables' values combine: Finish(Join(...Join(kIdentity, first)..., last)).
 //
-// Derivative(own, others) is the derivative with respect to one value, given the Join of the
-// others.
+// Derivative(own, others) is with respect to the value `own`, given the Join of the others.
 #pragma once
 
 #include "kernels/device/activation.cuh"
@@ -10,14 +9,14 @@
 namespace fb {
 
 struct AddValues {
-  static constexpr float kNeutral = 0;
+  static constexpr float kIdentity = 0;
   FB_DEVICE static float Join(float a, float b) { return a + b; }
   FB_DEVICE static float Finish(float x) { return x; }
   FB_DEVICE static float Derivative(float, float) { return 1; }
 };
 
 struct AddThenGelu : AddValues {
-  // Out of line, since it is long, rare, and wanted for each of a thread's values.
+  // Not inlined, because it is long, rarely used, and called for each of a thread's values.
   __device__ __noinline__ static float Finish(float x) { return Activations<false>::Gelu(x / 2); }
   FB_DEVICE static float Derivative(float own, float others) {
     return Activations<false>::Derivative<Activation::kGelu>((own + others) / 2);
@@ -25,7 +24,7 @@ struct AddThenGelu : AddValues {
 };
 
 struct MultiplyValues : AddValues {
-  static constexpr float kNeutral = 1;
+  static constexpr float kIdentity = 1;
   FB_DEVICE static float Join(float a, float b) { return a * b; }
   FB_DEVICE static float Derivative(float, float others) { return others; }
 };

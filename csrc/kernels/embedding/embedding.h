@@ -13,8 +13,7 @@ namespace fb {
 enum class Combine : uint8_t { kAdd, kAddGelu, kMultiply };
 
 struct EmbeddingParams {
-  // One for each lane of a warp.
-  static constexpr int kMaxTables = 32;
+  static constexpr int kMaxTables = 32;  // One for each lane of a warp.
   static constexpr DTypeSet kDTypes = kFloatDTypes;
   static constexpr bool kSharesWarps = false, kHasBias = false;
 
@@ -45,12 +44,12 @@ inline void Embedding(const EmbeddingParams& params, Context& context) {
 // Optional, dense [height, width]. They are summed in float32 by atomics, in no fixed order.
 using TableGradients = std::array<Array, EmbeddingParams::kMaxTables>;
 
-// How many tokens have a row's id, and the second of them.
+// How many tokens use a table row, and the index of the second of them.
 struct alignas(8) RowUse {
   int count, second;
 };
 
-// Atomics on one address take turns, so warps spread those of a tiny table over copies of its sums.
+// Atomics on one address serialise, so warps spread a tiny table's sums over this many replicas.
 inline constexpr int kSpread = 32;
 
 // Where the kernel sends one table's gradient. Unless it is shared, each group has a copy.

@@ -1,8 +1,8 @@
 // The gradient of a table that has more rows than there are tokens, written once in any dtype.
 //
-// A census finds how many tokens use each row. A row with one token gets that token's gradient from
-// the norm's kernel, and an unused one zeros. Only the others need sums, which are kept in the
-// place of their second token. Tokens are numbered through all groups.
+// A first kernel counts the tokens that use each row. A row with one token gets its gradient
+// directly from the norm's kernel, and an unused row gets zeros. Only the others need float32 sums,
+// stored at the index of their second token. Tokens are numbered across all groups.
 #pragma once
 
 #include "kernels/device/numeric.cuh"
@@ -14,10 +14,10 @@ namespace fb {
 
 inline constexpr int kSparseThreads = 256;
 
-// Each thread has a token. It also zeroes the sums that are needed.
+// One thread per token. It also zeroes the sums of rows that are used more than once.
 static __global__ void __launch_bounds__(kSparseThreads)
-    CensusKernel(TableTarget table, EmbeddingParams::Lookup lookup, Array row_count, int groups,
-                 int rows, int width) {
+    CountUsesKernel(TableTarget table, EmbeddingParams::Lookup lookup, Array row_count, int groups,
+                    int rows, int width) {
   const int token = blockIdx.x * blockDim.x + threadIdx.x, group = token / rows, row = token % rows;
   WaitForPreviousKernel();
   const bool is_real = group < groups && row < RowCount(row_count, group, rows);
@@ -26,11 +26,11 @@ static __global__ void __launch_bounds__(kSparseThreads)
                           ? table.uses + (table.is_shared ? 0 : group * lookup.height) + id
                           : nullptr;
 
-  // One lane counts for all that have the same row.
-  const unsigned alike = __match_any_sync(kAllLanes, reinterpret_cast<uintptr_t>(use));
-  const int leader = __ffs(alike) - 1;
-  int earlier = use && Lane() == leader ? atomicAdd(&use->count, __popc(alike)) : 0;
-  earlier = __shfl_sync(kAllLanes, earlier, leader) + __popc(alike & ((1u << Lane()) - 1));
+  // One lane does the atomic for all lanes that have the same row.
+  const unsigned peers = __match_any_sync(kAllLanes, reinterpret_cast<uintptr_t>(use));
+  const int leader = __ffs(peers) - 1;
+  int earlier = use && Lane() == leader ? atomicAdd(&use->count, __popc(peers)) : 0;
+  earlier = __shfl_sync(kAllLanes, earlier, leader) + __popc(peers & ((1u << Lane()) - 1));
   if (use && earlier == 1) use->second = token;
 
   for (unsigned lanes = __ballot_sync(kAllLanes, use && earlier == 1); lanes; lanes &= lanes - 1) {
@@ -39,7 +39,7 @@ static __global__ void __launch_bounds__(kSparseThreads)
   }
 }
 
-// Each warp has a row of the gradient.
+// Writes the gradient's rows that have no token or several, with one warp per row.
 template <int kSize>
 __global__ void __launch_bounds__(kSparseThreads)
     OtherRowsKernel(TableTarget table, int rows, int width) {
@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(kSparseThreads)
 
 class SparseGradient {
  public:
-  // A short table's sums are cheap to clear, and stay in L2. In float32 the gradient can hold the
-  // sums itself, so few tokens do not pay for the two further launches.
+  // A short table's dense sums are cheap to clear, and stay in L2. A float32 gradient can hold the
+  // sums itself, so with few tokens the two extra launches do not pay off.
   static bool Suits(int64_t tokens, DType dtype, int height, int copies) {
     const int64_t rows = int64_t{copies} * height;
     return height > 1024 && tokens <= rows && rows <= kMaxExtent &&
@@ -93,13 +93,13 @@ class SparseGradient {
     table.sums = static_cast<float*>(context.Scratch(tokens_ * norm.width * sizeof(float)));
   }
 
-  // What must be zero before the census.
+  // The memory that must be zero before CountUses.
   Span Counts() const {
     return {{table_.uses, DType::kInt32}, int64_t(rows_ * sizeof(RowUse) / 4)};
   }
 
-  void TakeCensus(Context& context) const {
-    Launch(context, CensusKernel, {CeilDiv(tokens_, kSparseThreads), kSparseThreads}, table_,
+  void CountUses(Context& context) const {
+    Launch(context, CountUsesKernel, {CeilDiv(tokens_, kSparseThreads), kSparseThreads}, table_,
            lookup_, norm_.row_count, norm_.groups, norm_.rows, norm_.width);
   }
 

@@ -6,7 +6,7 @@
 
 namespace fb {
 
-// Each lane looks after one table, so that all ids of a row arrive in a single round trip.
+// Each lane handles one table, so that all ids of a row load in a single memory round trip.
 template <class T, class Shape>
 class TableRows {
  public:
@@ -24,13 +24,13 @@ class TableRows {
     has_next_ = false;
   }
 
-  // Only loads the ids, for the next Fetch. AddTo asks for their rows once they have arrived.
+  // Loads only the ids for the next Fetch. AddTo prefetches their table rows once they arrive.
   FB_DEVICE void Prefetch(int row, int) {
     if (ids_) next_id_ = ids_[row];
     has_next_ = true;
   }
 
-  // The embedding has no bias, so z starts from nothing.
+  // The embedding has no bias, so this overwrites z.
   template <bool kGeneral, class Drop>
   FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>& columns, Drop) const {
     if (__any_sync(kAllLanes, id_ >= height_)) return z.Set(0, NAN);
@@ -44,7 +44,7 @@ class TableRows {
  private:
   template <class F>
   FB_DEVICE void Join(Segment<float, Shape>& z, const Columns<Shape>& columns) const {
-    ForEachValue<Shape>([&](int i) { z.Set(i, F::kNeutral); });
+    ForEachValue<Shape>([&](int i) { z.Set(i, F::kIdentity); });
     const auto own = reinterpret_cast<uintptr_t>(table_ + int64_t{id_} * columns.width);
     // BERT's three tables load together, where the registers allow it.
     constexpr int kAtOnce = sizeof(Segment<T, Shape>) <= 96 ? 3 : 1;

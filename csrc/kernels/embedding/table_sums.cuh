@@ -1,8 +1,8 @@
 // The tables' gradients, as the Sink of the kernel in row_norm_backward.cuh.
 //
-// Each lane looks after one table, and finds where the row's gradient goes in it. Atomics on one
-// address take turns, so for the first few tables a warp holds that back in shared memory, and adds
-// to it for as long as its tokens have the same id.
+// Each lane handles one table, and finds the target row in its gradient. Atomics on one address
+// serialise, so for the first few tables a warp accumulates in shared memory for as long as its
+// tokens have the same id, and flushes when the id changes.
 #pragma once
 
 #include "kernels/embedding/combine.cuh"
@@ -15,7 +15,7 @@ inline __device__ __noinline__ float Derivative(const EmbeddingParams& p, int gr
                                                 int column, int table) {
   float derivative = NAN;
   VisitCombine(p.combine, [&]<class F>(F) {
-    float own = 0, others = F::kNeutral;
+    float own = 0, others = F::kIdentity;
     for (int i = 0; i < p.tables; ++i) {
       const EmbeddingParams::Lookup& lookup = p.lookups[i];
       const unsigned id = lookup.ids.Group<const int>(group)[row];
@@ -46,30 +46,31 @@ class TableSums {
       : p_(p), group_(group), slots_(static_cast<Slot*>(shared)) {}
 
   // Starts the loads that Take needs for a row.
-  FB_DEVICE void Aim(int row) {
+  FB_DEVICE void Prepare(int row) {
     target_row_ = -1;
     if (Lane() >= p_.forward.tables) return;
     const EmbeddingParams::Lookup& lookup = p_.forward.lookups[Lane()];
     const TableTarget& table = p_.targets[Lane()];
     const unsigned id = lookup.ids.Group<const int>(group_)[row];
     if (!table.sums || id >= unsigned(lookup.height)) return;
-    const int turn = table.spreads ? (blockIdx.x * kRowNormWarps + threadIdx.x / 32) % kSpread : 0;
-    const int64_t copy = (table.is_shared ? 0 : group_) * (table.spreads ? kSpread : 1) + turn;
+    const int replica =
+        table.spreads ? (blockIdx.x * kRowNormWarps + threadIdx.x / 32) % kSpread : 0;
+    const int64_t copy = (table.is_shared ? 0 : group_) * (table.spreads ? kSpread : 1) + replica;
     target_row_ = copy * lookup.height + id;
     use_ = table.uses ? table.uses[target_row_] : RowUse{};
   }
 
-  FB_DEVICE void Take(const Floats& d_z, const Columns<Shape>& columns, int row) {
+  FB_DEVICE void Consume(const Floats& d_z, const Columns<Shape>& columns, int row) {
     void* target = nullptr;
-    const bool is_alone = target_row_ >= 0 && use_.count == 1;
+    const bool is_unique = target_row_ >= 0 && use_.count == 1;
     if (target_row_ >= 0) {
       const TableTarget& table = p_.targets[Lane()];
       const int64_t start = (use_.count > 1 ? use_.second : target_row_) * columns.width;
-      target = is_alone
+      target = is_unique
                    ? static_cast<void*>(static_cast<char*>(table.out) + start * SizeOf(table.dtype))
                    : table.sums + start;
     }
-    const unsigned alone = __ballot_sync(kAllLanes, is_alone);
+    const unsigned unique = __ballot_sync(kAllLanes, is_unique);
     ForEachTable(target, [&](int table, void* to) {
       Floats term = d_z;
       if (p_.forward.combine != Combine::kAdd) {
@@ -79,23 +80,24 @@ class TableSums {
                                            table));
         });
       }
-      if (alone >> table & 1) return columns.Store(term, {to, p_.targets[table].dtype}, 0, 0);
+      if (unique >> table & 1) return columns.Store(term, {to, p_.targets[table].dtype}, 0, 0);
       if (table < kSlots) {
-        void* const open = FromLane(open_, table);
-        if (Lane() == table) open_ = to;
-        const Floats held = Held(table);
-        if (open == to) Add(term, held);
+        void* const slot_row = FromLane(slot_row_, table);
+        if (Lane() == table) slot_row_ = to;
+        const Floats buffered = Buffered(table);
+        if (slot_row == to) Add(term, buffered);
         ForEachValue<Shape>([&](int i) { At(table, i) = term[i]; });
-        if (!open || open == to) return;
-        term = held, to = open;
+        if (!slot_row || slot_row == to) return;
+        term = buffered, to = slot_row;
       }
-      Send(term, to, columns);
+      AddToGlobal(term, to, columns);
     });
   }
 
   FB_DEVICE void Finish(const Columns<Shape>& columns) {
     if constexpr (kSlots > 0) {
-      ForEachTable(open_, [&](int table, void* to) { Send(Held(table), to, columns); });
+      ForEachTable(slot_row_,
+                   [&](int table, void* to) { AddToGlobal(Buffered(table), to, columns); });
     }
   }
 
@@ -119,14 +121,14 @@ class TableSums {
     return slots_[table][i / kRun][threadIdx.x].items[i % kRun];
   }
 
-  FB_DEVICE Floats Held(int table) const {
-    Floats held;
-    ForEachValue<Shape>([&](int i) { held.Set(i, At(table, i)); });
-    return held;
+  FB_DEVICE Floats Buffered(int table) const {
+    Floats buffered;
+    ForEachValue<Shape>([&](int i) { buffered.Set(i, At(table, i)); });
+    return buffered;
   }
 
-  // Neighbours trade halves of their vectors, so that each atomic of theirs fills a sector.
-  FB_DEVICE static void Send(const Floats& term, void* row, const Columns<Shape>& columns) {
+  // Adjacent lanes swap halves of their vectors, so that each pair's atomics fill a memory sector.
+  FB_DEVICE static void AddToGlobal(const Floats& term, void* row, const Columns<Shape>& columns) {
     float* const sums = static_cast<float*>(row);
     __builtin_assume(__isGlobal(sums));
 #pragma unroll
@@ -157,7 +159,7 @@ class TableSums {
   Slot* const slots_;
   int64_t target_row_;
   RowUse use_ = {};
-  void* open_ = nullptr;  // The row that this lane's slot is for.
+  void* slot_row_ = nullptr;  // The gradient row that this lane's slot is accumulating.
 };
 
 }  // namespace fb

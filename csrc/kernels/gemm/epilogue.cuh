@@ -28,7 +28,6 @@ struct Accumulator {
     }
   }
 
-  // Takes over a product's sums.
   template <class Sums>
   FB_DEVICE void Convert(const Sums& sums) {
     ForEach([&](float& x, int strip, int i) { x = ToFloat(sums.values[strip][i]); });
@@ -45,7 +44,7 @@ struct Accumulator {
     ForEach([&](float& x, int, int i) { x = fmaf(scale(i), x, bias(i)); });
   }
 
-  // The butterflies of a rotation. A thread holds all the columns that they mix.
+  // The Hadamard transform's butterflies. A thread holds all the columns that they mix.
   FB_DEVICE void ApplyHadamard() {
 #pragma unroll
     for (int first = 0; first < kValues; first += 32) {
@@ -85,12 +84,12 @@ struct Accumulator {
   }
 };
 
-// It includes the ArgumentScale.
+// Returns alpha times the activation's ArgumentScale.
 FB_DEVICE float Alpha(const GemmParams& p, int group) {
   return ArgumentScale(p.activation) * (p.alpha ? *p.alpha.Group<const float>(group) : 1.f);
 }
 
-// The weight of c, which is 0 if it must not be read.
+// Returns beta, or 0 if c must not be read.
 FB_DEVICE float Beta(const GemmParams& p, int group) {
   return !p.c ? 0.f : p.beta ? *p.beta.Group<const float>(group) : 1.f;
 }

@@ -34,7 +34,7 @@ void RunKernel(GemmParams p, Context& context) {
   });
 }
 
-// Leaves quantising to the layer norm's kernel, and the norm too if no product fuses it.
+// Runs the GEMM, then the layer norm's kernel to quantise, and to normalise if no GEMM fuses that.
 void GemmThenRows(const GemmParams& p, Context& context) {
   GemmParams product = p;
   product.quantized = {};

@@ -1,5 +1,5 @@
-// out = norm(activation(alpha * a @ b + bias) + beta * c), for each group.
-// Sums have 32 bits, but for those of fp8 where `tf32` allows less.
+// out = norm(activation(alpha * a @ b + bias) + beta * c), for each group. Accumulation is in 32
+// bits, except that fp8 may use fewer if `tf32` is set.
 #pragma once
 
 #include "kernels/params/activation.h"
@@ -36,10 +36,10 @@ struct GemmParams {
   Scales a_scales, b_scales;
   // Optional [m, n], not read where beta is 0. It has the dtype of a, or any if that has 8 bits.
   Matrix c;
-  // [m, n], in any floating-point dtype. Beside `quantized` it is optional, but still has a dtype.
+  // [m, n], in any floating-point dtype. With `quantized` it is optional, but keeps its dtype.
   Matrix out;
   QuantizedOut quantized;
-  // Floats that are transposed have no activation or norm.
+  // With a transposed floating-point operand there is no activation or norm.
   bool transpose_a = false, transpose_b = false;
   bool tf32 = false;  // Whether float32 operands, and sums of fp8, may be about as coarse as TF32.
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
@@ -100,8 +100,8 @@ Table<GemmParams> GemmKernelsSm80();
 Table<GemmParams> GemmKernelsSm75();
 const Table<GemmParams>& GemmKernels();
 
-// One kernel, or two where none can also norm or quantise. What is quantised then passes through
-// the dtype of out.
+// Launches one kernel, or two if none can fuse the norm or the quantisation. With two, the values
+// are rounded to the dtype of out before they are quantised.
 void Gemm(GemmParams params, Context& context);
 
 }  // namespace fb

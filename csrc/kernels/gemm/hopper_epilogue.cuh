@@ -1,19 +1,19 @@
 // The Hopper GEMM's epilogue, from a warp's sums to its results in global memory.
 //
-// Floats and plain 8-bit results leave through staging strips and TMA, which also bring c. Rotated
-// ones are in the order in which threads hold them, and leave from registers.
+// Floats and plain 8-bit results are stored by TMA from staging strips in shared memory, which also
+// receive c. Hadamard results are already in fragment order, and are stored from registers.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/hopper_slice.cuh"
+#include "kernels/gemm/hopper_operands.cuh"
 #include "kernels/gemm/row_exchange.cuh"
 #include "kernels/gemm/stages.cuh"
 
 namespace fb::hopper_gemm {
 
-// A tile's scalars and parameters. Only 8-bit operands, kScaled, have scales.
+// What a tile's epilogue reads, in shared memory. Only 8-bit operands (kScaled) have scales.
 template <class Shape, bool kScaled>
-struct Brief {
+struct EpilogueParams {
   static constexpr int kColumns = Shape::kColumns;
   Tile tile;
   float alpha, beta, out_scale;
@@ -21,7 +21,7 @@ struct Brief {
   float norm_gamma[kColumns], norm_beta[kColumns];
   float column_scales[kColumns], row_scales[Shape::kRows];
 
-  // By one warp. All but the rows' scales are inputs of the call.
+  // One warp calls this. Only the row scales can come from the previous kernel, so only they wait.
   FB_DEVICE void Write(const GemmParams& p, const Tile& of) {
     auto write = [](auto& to, float factor, auto load) {
       constexpr int kCount = sizeof(to) / sizeof(float) / 32;
@@ -59,13 +59,13 @@ struct Brief {
   }
 };
 
-// One warp's part in finishing the i-th tile of its block. c and out are of type T.
+// One warp's share of the epilogue of its block's i-th tile. c and out are of type T.
 template <class T, class Shape, bool kScaled, class Stages>
 struct Epilogue {
   using Strip = SwizzledTile<2, 16, Shape::kColumns>;
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
-  using Parameters = Brief<Shape, kScaled>;
+  using Parameters = EpilogueParams<Shape, kScaled>;
 
   static constexpr bool kUsesStaging = Stages::kScaling != Scaling::kHadamard ||
                                        Stages::Lists(Stage::kAdd) ||
@@ -78,31 +78,31 @@ struct Epilogue {
 
   FB_DEVICE bool Has(Stage stage) const { return Stages::Has(p, stage); }
 
-  // Runs the stages. Returns whether the results are left for StoreHadamard. `staged` says when the
-  // strips are the warp's, and hold c if it is read.
-  FB_DEVICE bool Finish(Results& acc, const Parameters& brief, Strip* staging,
+  // Runs the stages. Returns whether the caller must still call StoreHadamard. `staged` signals
+  // that the staging strips are free for this warp, and hold c if it is read.
+  FB_DEVICE bool Finish(Results& acc, const Parameters& params, Strip* staging,
                         Barrier& staged) const {
-    auto await_staging = [&] { staged.wait(i / Shape::kTeams % 2); };
+    auto await_staging = [&] { staged.wait(i / Shape::kConsumerGroups % 2); };
     if (kScaled && Has(Stage::kScaleRows)) {
-      acc.ScaleRows([&](int row) { return brief.row_scales[RowInTile(row)]; });
+      acc.ScaleRows([&](int row) { return params.row_scales[RowInTile(row)]; });
     }
-    ScaleColumnsAndAddBias(acc, brief);
+    ScaleColumnsAndAddBias(acc, params);
     if constexpr (Stages::Lists(Stage::kSaveDerivatives)) {
-      StoreWithDerivatives(acc, brief.tile, staging, await_staging);
+      StoreWithDerivatives(acc, params.tile, staging, await_staging);
       return false;
     }
     const bool ends_in_8_bits = kScaled && !Has(Stage::kStoreFloats) && !Has(Stage::kLayerNorm);
     acc.template Activate<true>(Stages::ActivationOf(p), ends_in_8_bits);
-    if (const float beta = brief.beta; (Has(Stage::kAdd) || Has(Stage::kMultiply)) && beta != 0) {
+    if (const float beta = params.beta; (Has(Stage::kAdd) || Has(Stage::kMultiply)) && beta != 0) {
       await_staging();
       AddOrMultiply(acc, staging, beta);
     }
-    if (Has(Stage::kLayerNorm)) LayerNorm(acc, brief);
+    if (Has(Stage::kLayerNorm)) LayerNorm(acc, params);
     if (!kScaled || Has(Stage::kStoreFloats)) {
       await_staging();
-      Store<T, Strip>(acc, args.out, brief.tile, staging);
+      Store<T, Strip>(acc, args.out, params.tile, staging);
     }
-    return kScaled && Has(Stage::kQuantize) && Quantize(acc, brief, staging, await_staging);
+    return kScaled && Has(Stage::kQuantize) && Quantize(acc, params, staging, await_staging);
   }
 
   // The entry of a per-column parameter for a thread's value.
@@ -111,10 +111,10 @@ struct Epilogue {
     return value % 2 ? pair.y : pair.x;
   }
 
-  FB_DEVICE static void ScaleColumnsAndAddBias(Results& acc, const Parameters& brief) {
-    const float alpha = brief.alpha;
-    acc.Scale([&](int value) { return kScaled ? OfColumn(brief.column_scales, value) : alpha; },
-              [&](int value) { return OfColumn(brief.bias, value); });
+  FB_DEVICE static void ScaleColumnsAndAddBias(Results& acc, const Parameters& params) {
+    const float alpha = params.alpha;
+    acc.Scale([&](int value) { return kScaled ? OfColumn(params.column_scales, value) : alpha; },
+              [&](int value) { return OfColumn(params.bias, value); });
   }
 
   FB_DEVICE void AddOrMultiply(Results& acc, Strip* staging, float beta) const {
@@ -122,7 +122,7 @@ struct Epilogue {
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
 #pragma unroll
       for (int column = 0; column < Shape::kColumns; column += 16) {
-        const Vector<T, 8> c = staging[strip].template LoadResults<T>(column);
+        const Vector<T, 8> c = staging[strip].template LoadFragment<T>(column);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           float& x = acc.values[strip][column / 2 + j];
@@ -132,30 +132,30 @@ struct Epilogue {
     }
   }
 
-  FB_DEVICE void LayerNorm(Results& acc, const Parameters& brief) const {
-    Exchange(brief.tile).Normalize(acc, [&](float x, int value) {
-      return fmaf(x, OfColumn(brief.norm_gamma, value), OfColumn(brief.norm_beta, value));
+  FB_DEVICE void LayerNorm(Results& acc, const Parameters& params) const {
+    Exchange(params.tile).Normalize(acc, [&](float x, int value) {
+      return fmaf(x, OfColumn(params.norm_gamma, value), OfColumn(params.norm_beta, value));
     });
   }
 
   template <class F>
-  FB_DEVICE bool Quantize(Results& acc, const Parameters& brief, Strip* staging,
+  FB_DEVICE bool Quantize(Results& acc, const Parameters& params, Strip* staging,
                           F await_staging) const {
     const Scaling scaling = Stages::ScalingOf(p);
     if (scaling == Scaling::kHadamard) {
       acc.ApplyHadamard();
-      Exchange(brief.tile).PublishMagnitudes(acc);
-      if (kUsesStaging) await_staging();  // The next tile's turn must not overtake this one's.
+      Exchange(params.tile).PublishMagnitudes(acc);
+      if (kUsesStaging) await_staging();  // Keeps the barrier's phases in tile order.
       return true;
     }
     float scales[Results::kRows] = {};
     if (scaling == Scaling::kByRow) {
-      Exchange(brief.tile).PublishMagnitudes(acc);
-      FindScales(brief.tile, scales);
-      acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
-    } else if (const float factor = Factor(p.quantized, brief.out_scale);
+      Exchange(params.tile).PublishMagnitudes(acc);
+      FindScales(params.tile, scales);
+      acc.ScaleRows([&](int row) { return InverseScale(p.quantized, scales[row]); });
+    } else if (const float factor = InverseScale(p.quantized, params.out_scale);
                scaling == Scaling::kStaticInt8) {
-      acc.ForEach([&](float& x, int, int) { x = Symmetric<int8_t>(x * factor); });
+      acc.ForEach([&](float& x, int, int) { x = ClampSymmetric<int8_t>(x * factor); });
     } else if (Stages::kFixed || factor != 1) {
       acc.ScaleRows([&](int) { return factor; });
     }
@@ -164,44 +164,43 @@ struct Epilogue {
     __syncwarp();
     VisitByte(
         scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
-        [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, brief.tile, staging); });
+        [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, params.tile, staging); });
     // Last, since the fence before a store would wait for these.
-    if (scaling == Scaling::kByRow) StoreScales(brief.tile, scales);
+    if (scaling == Scaling::kByRow) StoreScales(params.tile, scales);
     return false;
   }
 
-  // Saving derivatives makes the backward's epilogue one multiplication. On an H100, with the
-  // derivative there, BERT's product took 184 us.
+  // Saving derivatives reduces the backward GEMM's epilogue to one multiplication. On an H100,
+  // computing them in that epilogue instead made BERT's GEMM take 184 us.
   template <class F>
   FB_DEVICE void StoreWithDerivatives(Results& acc, const Tile& tile, Strip* staging,
                                       F await_staging) const {
     constexpr int kLast = Shape::kStrips - 1;
     auto drain = [] { cute::tma_store_wait<0>(), __syncwarp(); };
-    // Unrolled, this would take longer to fetch than a few tiles take to compute.
+    // Unrolled, this would take longer in instruction fetch than a few tiles take to compute.
 #pragma unroll 1
     for (int strip = 0; strip <= kLast; ++strip) {
-      // A result and its derivative wait in one register, so the other team has the staging for
-      // longer.
-      auto& both = acc.values[0];
+      // A result and its derivative share a register, which puts off the wait for staging.
+      auto& packed = acc.values[0];
       VisitActivation(p.activation, [&]<Activation kActivation>() {
         using Fast = Activations<true>;
 #pragma unroll
         for (int j = 0; j < Results::kValues; ++j) {
           const float x = acc.values[0][j];
-          both[j] = __uint_as_float(
+          packed[j] = __uint_as_float(
               Pack<T>(Fast::Apply<kActivation>(x), Fast::Derivative<kActivation>(x)));
         }
-        Pin(both);
+        FenceOperands(packed);
       });
       auto store = [&](unsigned halves, Strip& to, const CUtensorMap& map) {
         auto pair = [&](int j) {
-          return __byte_perm(__float_as_uint(both[j]), __float_as_uint(both[j + 1]), halves);
+          return __byte_perm(__float_as_uint(packed[j]), __float_as_uint(packed[j + 1]), halves);
         };
 #pragma unroll
         for (int j = 0; j < Results::kValues; j += 8) {
-          to.StoreResults(2 * j, {pair(j), pair(j + 2), pair(j + 4), pair(j + 6)});
+          to.StoreFragment(2 * j, {pair(j), pair(j + 2), pair(j + 4), pair(j + 6)});
         }
-        Send(to, strip, map, tile);
+        IssueStore(to, strip, map, tile);
       };
       strip == 0 ? await_staging() : drain();
       store(0x7632, staging[0], args.derivatives);
@@ -214,7 +213,7 @@ struct Epilogue {
 
   FB_DEVICE void StoreHadamard(Results& acc, const Tile& tile,
                                const float (&scales)[Results::kRows]) const {
-    acc.ScaleRows([&](int row) { return Factor(p.quantized, scales[row]); });
+    acc.ScaleRows([&](int row) { return InverseScale(p.quantized, scales[row]); });
 #pragma unroll
     for (int r = 0; r < Results::kRows; ++r) {
       const int row = tile.row + RowInTile(r);
@@ -241,12 +240,13 @@ struct Epilogue {
   }
 
   FB_DEVICE RowExchange<Shape> Exchange(const Tile& tile) const {
-    const int row_of_slots = schedule.RowOfBlocks() * Shape::kTeams + i % Shape::kTeams;
+    const int row_of_slots =
+        schedule.RowOfBlocks() * Shape::kConsumerGroups + i % Shape::kConsumerGroups;
     return {p, row_of_slots * schedule.column_tiles, tile.column / Shape::kColumns,
-            i / Shape::kTeams, warp};
+            i / Shape::kConsumerGroups, warp};
   }
 
-  // Gives each row its scale, once all its parts have published their magnitudes.
+  // Computes each row's scale, once every block of the row has published its maximum magnitude.
   FB_DEVICE void FindScales(const Tile& tile, float (&scales)[Results::kRows]) const {
     Exchange(tile).CollectMagnitudes(scales);
 #pragma unroll
@@ -271,14 +271,15 @@ struct Epilogue {
       auto& staged = reinterpret_cast<OutStrip&>(staging[strip]);
 #pragma unroll
       for (int column = 0; column < Shape::kColumns; column += 16) {
-        staged.template StoreResults<Out>(column, acc.values[strip] + column / 2);
+        staged.template StoreFragment<Out>(column, acc.values[strip] + column / 2);
       }
-      Send(staged, strip, map, tile);
+      IssueStore(staged, strip, map, tile);
     }
   }
 
   template <class OutStrip>
-  FB_DEVICE void Send(OutStrip& staged, int strip, const CUtensorMap& map, const Tile& tile) const {
+  FB_DEVICE void IssueStore(OutStrip& staged, int strip, const CUtensorMap& map,
+                            const Tile& tile) const {
     cute::tma_store_fence();
     __syncwarp();
     if (Elect()) {

@@ -7,45 +7,45 @@
 
 namespace fb::hopper_gemm {
 
-// Each shape states the cycles that a multiprocessor spends on a slice, and on an epilogue that
-// nothing hides. They are fitted on an H100 to BERT's projections, at widths 384 to 1024 and 32 to
+// The cost model: each shape states an SM's cycles for one k-block, and for an epilogue that is not
+// overlapped. They are fitted on an H100 to BERT's projections, at widths 384 to 1024 and 32 to
 // 24,576 rows.
 constexpr int kSplitCycles = 1200;
 
-// For many waves of tiles, consumers take turns. Sharing tiles of 128 x 256 measured no faster.
+// Ping-pong shapes, for many waves of tiles. Cooperative tiles of 128 x 256 measured no faster.
 struct Large : TileShape<128, 192, 4, 2> {
-  static constexpr int kStepCycles = 768, kEpilogueCycles = 3600;
+  static constexpr int kKBlockCycles = 768, kEpilogueCycles = 3600;
 };
 struct Square : TileShape<128, 128, 5, 2> {
-  static constexpr int kStepCycles = 550, kEpilogueCycles = 3000;
+  static constexpr int kKBlockCycles = 550, kEpilogueCycles = 3000;
 };
-// For one wave, or an epilogue too long to hide, they share a tile and so halve that.
-struct LargeTogether : TileShape<128, 192, 4, 1, 2> {
-  static constexpr int kStepCycles = 768, kEpilogueCycles = 2300;
+// Cooperative shapes halve the epilogue, which pays in one wave or when it is too long to overlap.
+struct LargeCooperative : TileShape<128, 192, 4, 1, 2> {
+  static constexpr int kKBlockCycles = 768, kEpilogueCycles = 2300;
 };
-struct SquareTogether : TileShape<128, 128, 5, 1, 2> {
-  static constexpr int kStepCycles = 550, kEpilogueCycles = 1700;
+struct SquareCooperative : TileShape<128, 128, 5, 1, 2> {
+  static constexpr int kKBlockCycles = 550, kEpilogueCycles = 1700;
 };
-struct MediumTogether : TileShape<128, 96, 6, 1, 2> {
-  static constexpr int kStepCycles = 450, kEpilogueCycles = 1400;
+struct MediumCooperative : TileShape<128, 96, 6, 1, 2> {
+  static constexpr int kKBlockCycles = 450, kEpilogueCycles = 1400;
 };
-struct NarrowTogether : TileShape<128, 64, 8, 1, 2> {
-  static constexpr int kStepCycles = 340, kEpilogueCycles = 1100;
+struct NarrowCooperative : TileShape<128, 64, 8, 1, 2> {
+  static constexpr int kKBlockCycles = 340, kEpilogueCycles = 1100;
 };
-// For few rows. The next kernel's block fits beside it, and loads its weights meanwhile.
+// For few rows. The next kernel's block fits on the same SM, and loads its weights meanwhile.
 struct Small : TileShape<64, 64, 6, 1> {
-  static constexpr int kStepCycles = 280, kEpilogueCycles = 1000;
+  static constexpr int kKBlockCycles = 280, kEpilogueCycles = 1000;
 };
 
-// On an H100, splitting BERT's depth of 768 gains nothing for one sequence, and sharing b gains
-// 1% at that depth but loses 3% at 384.
-constexpr int kMinSplitDepth = 512, kMinSharingDepth = 512;
+// On an H100, split-K gains nothing for one sequence at BERT's K of 768, and multicasting b gains
+// 1% at that K but loses 3% at 384.
+constexpr int kMinSplitK = 512, kMinMulticastK = 512;
 
-// So much of b stays in L2 while all of a passes by.
+// Tiles are rasterised in bands of this many columns, so that a band of b stays in L2.
 constexpr int kBandColumns = 4096;
 
 struct Plan {
-  Division division;
+  ScheduleConfig config;
   bool is_one_wave;
   int64_t cycles;
 };
@@ -54,17 +54,17 @@ template <class Shape>
 Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   const int row_tiles = CeilDiv(p.m, Shape::kRows), column_tiles = CeilDiv(p.n, Shape::kColumns);
   const int64_t tiles = int64_t{p.groups} * row_tiles * column_tiles;
-  const int steps = CeilDiv(p.k, kSliceBytes / SizeOf(p.dtype()));
+  const int k_blocks = CeilDiv(p.k, kKBlockBytes / SizeOf(p.dtype()));
   const bool spans = p.SpansRows();
   const int sms = std::min(gpu.multiprocessors, kMaxExchangingBlocks);
 
   Cluster cluster;
   if (Shape::kConsumers == 1) {
     while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
-           p.k >= 2 * cluster.splits * kMinSplitDepth) {
+           p.k >= 2 * cluster.splits * kMinSplitK) {
       cluster.splits *= 2;
     }
-  } else if (p.k >= kMinSharingDepth && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
+  } else if (p.k >= kMinMulticastK && tiles > sms && (row_tiles % 2 == 0 || row_tiles > 32) &&
              (!spans || sms / column_tiles % 2 == 0)) {
     cluster.rows = 2;
   }
@@ -76,35 +76,35 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   clusters = std::min<int64_t>(clusters, units);
   const int band = spans ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
 
-  // Blocks that share a multiprocessor do not run in step, so their waves need not be whole.
+  // Blocks that share an SM do not run in lockstep, so they can take a fractional number of waves.
   const double waves =
       Shape::kBlocksPerSm > 1 && tiles > sms ? double(tiles) / sms + 0.5 : CeilDiv(units, clusters);
-  double step = Shape::kStepCycles;
-  // A width that 192 does not divide needs square tiles for its norms. BERT-large is then 3% faster
-  // on an H100 if its other products use them too.
-  if (std::is_same_v<Shape, Large> && p.k % 192) step *= 1.06;
-  // L2 cannot feed many tiles of 96 columns, least of all with b in rows of 64 bytes.
-  if (std::is_same_v<Shape, MediumTogether> && tiles > (p.transpose_b ? sms : sms * 3 / 4)) {
-    step *= 1.3;
+  double k_block_cycles = Shape::kKBlockCycles;
+  // If 192 does not divide the width, the GEMMs with a norm need square tiles. BERT-large is then
+  // 3% faster on an H100 if its other GEMMs use them too.
+  if (std::is_same_v<Shape, Large> && p.k % 192) k_block_cycles *= 1.06;
+  // L2 bandwidth limits many tiles of 96 columns, above all when b is loaded in 64-byte rows.
+  if (std::is_same_v<Shape, MediumCooperative> && tiles > (p.transpose_b ? sms : sms * 3 / 4)) {
+    k_block_cycles *= 1.3;
   }
-  // Products of 8 bits are too short to hide an epilogue that waits for other blocks.
-  const double unhidden = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
-  const double epilogues = Shape::kTeamSize == 1 ? 1 + unhidden * (waves - 1)
-                           : spans               ? 1.5 * waves
-                                                 : waves;
-  return {
-      {cluster, steps, clusters, band},
-      units == clusters,
-      int64_t(waves * CeilDiv(steps, cluster.splits) * step + epilogues * Shape::kEpilogueCycles) +
-          (cluster.splits > 1) * kSplitCycles};
+  // An 8-bit mainloop is too short to hide an epilogue that waits for other blocks.
+  const double exposed = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
+  const double epilogues = Shape::kTileWarpgroups == 1 ? 1 + exposed * (waves - 1)
+                           : spans                     ? 1.5 * waves
+                                                       : waves;
+  return {{cluster, k_blocks, clusters, band},
+          units == clusters,
+          int64_t(waves * CeilDiv(k_blocks, cluster.splits) * k_block_cycles +
+                  epilogues * Shape::kEpilogueCycles) +
+              (cluster.splits > 1) * kSplitCycles};
 }
 
 // A transposed a is rare in an encoder, so only two shapes are compiled for it.
 template <class Shape>
 constexpr bool kTransposesA = std::is_same_v<Shape, Square> || std::is_same_v<Shape, Small>;
 
-// The largest tile has no registers to interleave the derivatives' arithmetic. On an H100, BERT's
-// product takes 162 us with it, and 146 with the square one.
+// The largest tile has too few registers to interleave the derivatives' arithmetic. On an H100,
+// BERT's GEMM takes 162 us with it, and 146 with the square one.
 template <class Shape>
 constexpr bool kSavesDerivatives = !std::is_same_v<Shape, Large>;
 
@@ -113,11 +113,11 @@ inline bool IsTraining(const GemmParams& p) {
   return SizeOf(p.dtype()) == 2 && (p.transpose_b || p.derivatives);
 }
 
-// The largest tile would spill in 8 bits, and measured no faster. Rotations span 64 columns.
+// The largest tile would spill in 8 bits, and measured no faster. Hadamard blocks have 64 columns.
 template <class Shape>
-constexpr bool kTakesBytes = !std::is_same_v<Shape, Large> && Shape::kColumns % 64 == 0;
+constexpr bool kSupports8Bit = !std::is_same_v<Shape, Large> && Shape::kColumns % 64 == 0;
 
-// That of c and out. With neither, out still names the one that other calls are likely to use.
+// The dtype of c and out. With neither, out.dtype picks a kernel that other calls likely share.
 inline DType HalfDType(const GemmParams& p) {
   if (SizeOf(p.dtype()) == 2) return p.dtype();
   const DType dtype = p.c ? p.c.dtype : p.out.dtype;
@@ -131,7 +131,7 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
     return false;
   }
   if (p.derivatives && !kSavesDerivatives<Shape>) return false;
-  if (SizeOf(p.dtype()) == 1 ? !kTakesBytes<Shape> : bool(p.quantized)) return false;
+  if (SizeOf(p.dtype()) == 1 ? !kSupports8Bit<Shape> : bool(p.quantized)) return false;
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
   if (p.quantized.hadamard && !is_int8_by_row) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
@@ -150,9 +150,9 @@ bool Prefers(const GemmParams& p, const Gpu& gpu) {
   auto cycles = [&]<class S>(S) {
     return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
   };
-  return cycles(Shape{}) == std::min({cycles(Large{}), cycles(Square{}), cycles(LargeTogether{}),
-                                      cycles(SquareTogether{}), cycles(MediumTogether{}),
-                                      cycles(NarrowTogether{}), cycles(Small{})});
+  return cycles(Shape{}) == std::min({cycles(Large{}), cycles(Square{}), cycles(LargeCooperative{}),
+                                      cycles(SquareCooperative{}), cycles(MediumCooperative{}),
+                                      cycles(NarrowCooperative{}), cycles(Small{})});
 }
 
 }  // namespace fb::hopper_gemm

@@ -8,36 +8,36 @@
 
 namespace fb::hopper_gemm {
 
-constexpr int kSliceBytes = 128;  // Of depth.
+constexpr int kKBlockBytes = 128;  // A k-block's extent along K.
 
-// A team of kTeamSize warpgroups computes a tile, each its own rows, and kTeams take turns.
-template <int kTileRows, int kTileColumns, int kRingStages, int kTeamCount, int kTeamWarpgroups = 1>
+// A consumer group computes one tile. Two groups ping-pong; two warpgroups in a group cooperate.
+template <int kTileRows, int kTileColumns, int kStageCount, int kGroupCount, int kGroupSize = 1>
 struct TileShape {
-  static constexpr int kRows = kTileRows, kColumns = kTileColumns, kStages = kRingStages;
-  static constexpr int kTeams = kTeamCount, kTeamSize = kTeamWarpgroups, kTeamWarps = 4 * kTeamSize;
-  static constexpr int kStrips = kRows / 16 / kTeamWarps;  // Of each warp.
-  static constexpr int kConsumers = kTeams * kTeamSize;
+  static constexpr int kRows = kTileRows, kColumns = kTileColumns, kStages = kStageCount;
+  static constexpr int kConsumerGroups = kGroupCount, kTileWarpgroups = kGroupSize,
+                       kTileWarps = 4 * kTileWarpgroups;
+  static constexpr int kStrips = kRows / 16 / kTileWarps;  // Of each warp.
+  static constexpr int kConsumers = kConsumerGroups * kTileWarpgroups;
   static constexpr int kBlocksPerSm = kConsumers == 1 ? 2 : 1;
-  // Only whole warpgroups can hand their registers to others.
+  // setmaxnreg applies to whole warpgroups, so two consumers need a full producer warpgroup.
   static constexpr int kThreads = kConsumers == 1 ? kWarpgroup + 64 : 3 * kWarpgroup;
 
-  // The first row of one of a warp's strips.
-  FB_DEVICE static int StripStart(int warp, int strip) { return 16 * (strip * kTeamWarps + warp); }
+  FB_DEVICE static int StripStart(int warp, int strip) { return 16 * (strip * kTileWarps + warp); }
 };
 
 // At most one of these exceeds 1.
 struct Cluster {
-  int rows = 1;    // 1 or 2 tiles, one above the other.
-  int splits = 1;  // 1, 2 or 4 parts of the depth.
+  int rows = 1;    // 1 or 2 tiles along M, which multicast b.
+  int splits = 1;  // Split-K into 1, 2 or 4 parts.
 
   FB_HOST_DEVICE int size() const { return rows * splits; }
 };
 
-// The host's part of the schedule. It brings its divisors ready, since every division in a block's
-// set-up delays the first load.
-struct Division {
+// The part of the schedule that the host computes. Its divisors are precomputed, since every
+// division in a block's prologue delays the first load.
+struct ScheduleConfig {
   Cluster cluster;
-  int steps;                     // Slices in the whole depth.
+  int k_blocks;                  // In the whole of K.
   cutlass::FastDivmod clusters;  // In the grid.
   cutlass::FastDivmod band;      // Tiles go row by row through bands of this many columns.
 };
@@ -46,47 +46,47 @@ struct Arguments {
   // The boxes of `last_a` have only the rows of the last tile, if that is not whole.
   CUtensorMap a, last_a, b, c, out, quantized, derivatives;
   GemmParams p;
-  Division division;
-  int early_steps;  // How many slices of b to load while the previous kernel finishes.
-  Region clear;     // Scratch to zero for later kernels.
+  ScheduleConfig config;
+  int early_k_blocks;  // How many k-blocks of b to load while the previous kernel finishes.
+  Region clear;        // Scratch to zero for later kernels.
 };
 
 struct Tile {
   int group, row, column;
 };
 
-// Which tiles, and which slices of them, this block computes.
+// The tile scheduler: which tiles, and which of their k-blocks, this block computes.
 template <class Shape>
 struct Schedule {
   const GemmParams& p;
-  const Division& division;
+  const ScheduleConfig& config;
   int rank, cluster;
   int row_units, column_tiles;  // A unit is the tiles of one cluster.
-  int tiles, first_step, steps;
+  int tiles, first_k_block, k_blocks;
 
-  FB_DEVICE Schedule(const GemmParams& params, const Division& of) : p(params), division(of) {
-    const Cluster& c = division.cluster;
+  FB_DEVICE Schedule(const GemmParams& params, const ScheduleConfig& of) : p(params), config(of) {
+    const Cluster& c = config.cluster;
     auto divide = [](int x, int one_two_or_four) { return x >> one_two_or_four / 2; };
     rank = blockIdx.x & (c.size() - 1), cluster = divide(blockIdx.x, c.size());
     const int rows = __shfl_sync(kAllLanes, RowCount(p.row_count, 0, p.m), 0);
     row_units = divide(CeilDiv(rows, Shape::kRows) + c.rows - 1, c.rows);
     column_tiles = CeilDiv(p.n, Shape::kColumns);
     const int units = p.groups * row_units * column_tiles;
-    tiles = division.clusters.div(units - cluster + division.clusters.divisor - 1);
-    const int all_steps = division.steps, split = rank & (c.splits - 1);
-    first_step = divide(all_steps * split, c.splits);
-    steps = divide(all_steps * (split + 1), c.splits) - first_step;
+    tiles = config.clusters.div(units - cluster + config.clusters.divisor - 1);
+    const int all_k_blocks = config.k_blocks, split = rank & (c.splits - 1);
+    first_k_block = divide(all_k_blocks * split, c.splits);
+    k_blocks = divide(all_k_blocks * (split + 1), c.splits) - first_k_block;
   }
 
   FB_DEVICE Tile At(int i) const {
-    unsigned unit = cluster + i * division.clusters.divisor, group = 0;
+    unsigned unit = cluster + i * config.clusters.divisor, group = 0;
     if (p.groups > 1) {
       group = unit / (row_units * column_tiles);
       unit -= group * row_units * column_tiles;
     }
     int row, column;
-    if (const int band = division.band.divisor; band == column_tiles) {
-      division.band(row, column, unit);
+    if (const int band = config.band.divisor; band == column_tiles) {
+      config.band(row, column, unit);
     } else {
       const unsigned first = unit / (band * row_units) * band, in_band = unit - first * row_units;
       const unsigned width = min(band, column_tiles - first);
@@ -96,12 +96,12 @@ struct Schedule {
     return {int(group), RowOfTiles(row) * Shape::kRows, column * Shape::kColumns};
   }
 
-  // If results span rows, the blocks that have this number in common hold whole rows between them.
-  FB_DEVICE int RowOfBlocks() const { return RowOfTiles(division.band.div(cluster)); }
+  // With SpansRows, the blocks that share this index together hold whole rows of the result.
+  FB_DEVICE int RowOfBlocks() const { return RowOfTiles(config.band.div(cluster)); }
 
  private:
   FB_DEVICE int RowOfTiles(int row_of_units) const {
-    return row_of_units * division.cluster.rows + (rank & (division.cluster.rows - 1));
+    return row_of_units * config.cluster.rows + (rank & (config.cluster.rows - 1));
   }
 };
 

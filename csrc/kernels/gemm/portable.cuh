@@ -1,8 +1,8 @@
-// GEMM for every GPU, dtype, size and alignment. It leaves whole rows to a second kernel.
+// GEMM for every GPU, dtype, size and alignment. Norms and row scales need a second kernel.
 //
-// A block of 2 x 4 warps computes a square tile. Operands pass through a ring of shared-memory
-// stages in the order in which they are stored, so transposing only changes how fragments load.
-// The one barrier of each step says both that its stage has landed and that the last one is free.
+// A block of 2 x 4 warps computes a square tile. Operands go through a multistage shared-memory
+// pipeline in their global layout, so transposing only changes how fragments load. The one barrier
+// per k-block signals both that its stage has arrived and that the previous one is free.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct Block {
   using T = typename Mma::T;
   static constexpr int kWarpRows = kTile / 2, kWarpColumns = kTile / 4;
   static constexpr int kStages = Arch::kAmpere ? 4 : 2;
-  // Both tiles have stages of the same size.
+  // Both tile sizes use stages of 8 KB per operand.
   static constexpr int kDepth = 8192 / kTile / sizeof(T);
   static constexpr int kBlocksPerSm = sizeof(T) <= 2 && Arch::kAmpere ? 2 : 1;
   using Strip = Accumulator<1, kWarpColumns>;
@@ -35,7 +35,7 @@ struct Block {
   };
   static_assert(sizeof(Storage) <= Arch::kSharedBytes);
 
-  // The part of a or b that the tile needs, which starts at `first` and ends at `end`.
+  // The part of a or b that the tile needs, from row or column `first` up to `end`.
   template <bool kDepthIsContiguous>
   struct Panel {
     const T* data;
@@ -74,19 +74,19 @@ struct Block {
     Storage& shared = *reinterpret_cast<Storage*>(portable_shared);
     const Panel<!kTransposeA> a(p.a, group, first_row, rows);
     const Panel<kTransposeB> b(p.b, group, first_column, p.n);
-    const int steps = CeilDiv(p.k, kDepth);
+    const int k_blocks = CeilDiv(p.k, kDepth);
 #pragma unroll 1
-    for (int step = 1 - kStages; step < steps; ++step) {
+    for (int k_block = 1 - kStages; k_block < k_blocks; ++k_block) {
       AwaitCopies<Arch, kStages - 2>();
-      if (const unsigned ahead = step + kStages - 1; int(ahead) < steps) {
+      if (const unsigned ahead = k_block + kStages - 1; int(ahead) < k_blocks) {
         const int k = ahead * kDepth;
         a.Copy(shared.a[ahead % kStages], k, p.k - k);
         b.Copy(shared.b[ahead % kStages], k, p.k - k);
       }
       CommitCopies<Arch>();
-      if (step < 0) continue;
-      const auto a_stage = a.View(shared.a[unsigned(step) % kStages]);
-      const auto b_stage = b.View(shared.b[unsigned(step) % kStages]);
+      if (k_block < 0) continue;
+      const auto a_stage = a.View(shared.a[unsigned(k_block) % kStages]);
+      const auto b_stage = b.View(shared.b[unsigned(k_block) % kStages]);
 #pragma unroll(std::is_same_v<Mma, Float32Mma> || std::is_same_v<T, Float8> ? 1 : 4)
       for (int k = 0; k < kDepth; k += Mma::kDepth) {
         typename Mma::B columns[kWarpColumns / 16];
@@ -106,7 +106,7 @@ struct Block {
     }
   }
 
-  // Strip by strip, in a loop: unrolled, the choice of activations and dtypes is most of the code.
+  // A rolled loop over strips: unrolled, the dispatch on activation and dtype dominates code size.
   FB_DEVICE void Finish(Sums& sums) const {
     float biases[kWarpColumns / 4];
     LoadColumns(biases, p.bias, group, p.n, [&](int j) { return ColumnOf(j / 2 * 4 + j % 2); });
@@ -121,7 +121,7 @@ struct Block {
 
   FB_DEVICE int ColumnOf(int i) const { return first_column + WarpColumn() + StripColumn(i); }
 
-  // Takes the first strip of `sums`.
+  // Runs the epilogue on the first strip of `sums`.
   FB_DEVICE void FinishStrip(const Sums& sums, int strip_row, const float* biases) const {
     // Loads are clamped, not skipped, so that no branch keeps them from overlapping.
     auto read_row = [&](int half) { return min(strip_row + StripRow(half), rows - 1); };
@@ -165,7 +165,7 @@ struct Block {
     }
 
     if (const QuantizedOut& out = p.quantized; Byte<T> && p.Has(Stage::kQuantize)) {
-      const float factor = Factor(out, out.scale.At(group));
+      const float factor = InverseScale(out, out.scale.At(group));
       acc.ForEach([&](float& x, int, int) { x *= factor; });
       VisitByte<PortableFloat8>(out.dtype,
                                 [&]<class Out>(Out) { store(acc, out.Group<Out>(group), p.n); });

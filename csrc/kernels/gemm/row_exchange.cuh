@@ -1,8 +1,8 @@
 // The layer norm and the largest magnitude of rows whose columns are spread over several blocks.
 //
-// Each block publishes the mean and the centred squares of its part of a row in global memory, or
-// its largest magnitude, and polls for the others'. Clusters could do this in shared memory, but
-// those of 3 or 4 blocks leave multiprocessors idle, and would tie the row's width to the tile's.
+// Each block publishes the mean and the centred sum of squares of its part of a row, or its maximum
+// magnitude, in global memory, and polls for the others'. Distributed shared memory would work, but
+// clusters of 3 or 4 blocks leave SMs idle, and would tie the row's width to the tile's.
 //
 // A message is one word of 8 or 4 bytes, so it needs no fence: its two lowest bits are a tag. The
 // tag cycles through 1, 2 and 3 over two alternating slots that start zeroed, so it differs from
@@ -18,7 +18,6 @@
 
 namespace fb {
 
-// Shape is that of one block's tile.
 template <class Shape>
 struct RowExchange {
   static constexpr int kStrips = Shape::kStrips, kColumns = Shape::kColumns;
@@ -40,7 +39,7 @@ struct RowExchange {
     return static_cast<Message*>(all) + (first_block + of_part) * kSlotsPerBlock +
            round % 2 * Shape::kRows;
   }
-  // Moments go one to an access, so a warp's lie side by side. A thread's magnitudes go together.
+  // Moments are accessed singly, so a warp's are adjacent. A thread's magnitudes form one vector.
   FB_DEVICE Word Slot(int of_part, int r) const {
     return Word(
         Slots<uint64_t>(p.moments, of_part)[Shape::StripStart(warp, r / 2) + StripRow(r % 2)]);
@@ -70,8 +69,8 @@ struct RowExchange {
       squares[r] = 0;
     }
 
-    // The four lanes of a row share the reading. Moments are taken about this part's mean, whose
-    // distance from the row's is itself part of the variance, so little cancels.
+    // A row's four lanes split the polling. Moments are taken about this block's mean, whose
+    // distance from the row's mean is itself part of the variance, so there is little cancellation.
     constexpr int kAtOnce = kColumns == 64 ? 4 : kStrips == 1 ? 2 : 1;
     for (int start = 0; start <= last; start += 4 * kAtOnce) {
       const int first = start + Lane() % 4;
@@ -98,11 +97,11 @@ struct RowExchange {
     }
 
     float scale[kOwn];
-    const float share = Reciprocal(width);
+    const float inverse = Reciprocal(width);
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
-      const float distance = LaneSum<4>(shift[r]) * share;
-      scale[r] = rsqrtf(LaneSum<4>(squares[r]) * share - distance * distance + p.epsilon);
+      const float distance = LaneSum<4>(shift[r]) * inverse;
+      scale[r] = rsqrtf(LaneSum<4>(squares[r]) * inverse - distance * distance + p.epsilon);
       shift[r] = -distance * scale[r];
     }
     acc.ForEach([&](float& x, int strip, int i) {
@@ -110,7 +109,7 @@ struct RowExchange {
     });
   }
 
-  // Tells the other blocks the largest magnitude in this part of each of a thread's rows.
+  // Publishes the largest magnitude in this block's part of each of a thread's rows.
   FB_DEVICE void PublishMagnitudes(Results& acc) const {
     float largest[kOwn] = {};
     acc.ForEach([&](float x, int strip, int i) {
@@ -119,13 +118,13 @@ struct RowExchange {
     Magnitudes message;
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
-      message.rows[r] = (__float_as_uint(LaneReduce<4>(largest[r], Larger())) & ~3u) | Tag();
+      message.rows[r] = (__float_as_uint(LaneReduce<4>(largest[r], Maximum())) & ~3u) | Tag();
     }
     if (Lane() % 4 == 0) message.Store(MagnitudeSlots(part));
   }
 
   FB_DEVICE void CollectMagnitudes(float (&largest)[kOwn]) const {
-    // Magnitudes order as their bits do, with NaN above all.
+    // Non-negative floats compare like their bit patterns, with NaN above all.
     uint32_t bits[kOwn] = {};
     // Enough for BERT's widest rows in one round trip.
     constexpr int kAtOnce = kColumns >= 192 ? 4 : kColumns == 128 ? 8 : 12;
@@ -136,15 +135,15 @@ struct RowExchange {
     }
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
-      largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Larger());
+      largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Maximum());
     }
   }
 
  private:
-  // Exact wherever the quotient is a float, as a large mean needs. `/` would call a subroutine.
+  // Exact if the quotient is representable, which a large mean needs. `/` would call a subroutine.
   FB_DEVICE static float Quotient(float sum, float count) {
-    const float share = Reciprocal(count), estimate = sum * share;
-    return fmaf(fmaf(-estimate, count, sum), share, estimate);
+    const float inverse = Reciprocal(count), estimate = sum * inverse;
+    return fmaf(fmaf(-estimate, count, sum), inverse, estimate);
   }
 
   // Each of a row's four lanes takes kCount parts.
@@ -171,7 +170,7 @@ struct RowExchange {
     }
   }
 
-  // A thread's messages move together, though only each on its own is atomic.
+  // A thread's messages are accessed as one vector, but only each word is atomic.
   struct Magnitudes {
     uint32_t rows[kOwn];
 

@@ -4,8 +4,8 @@
 namespace fb::hopper_gemm {
 namespace {
 
-// The epilogues of a quantised encoder layer. On an H100, kernels of their own make BERT-base 10%
-// faster. Its two norms share one, since a layer's instructions hardly fit the cache.
+// The epilogues of a quantised encoder layer. On an H100, specialising them makes BERT-base 10%
+// faster. Its two norms share one kernel, since a layer barely fits the instruction cache.
 using enum Stage;
 using Int8ToFloats = FixedStages<DType::kInt8, Scaling::kNone, kScaleRows, kStoreFloats>;
 using Float8ToFloats = FixedStages<DType::kFloat8, Scaling::kNone, kStoreFloats>;
@@ -14,7 +14,7 @@ using GeluToInt8 = FixedStages<DType::kInt8, Scaling::kHadamard, kScaleRows, kAc
 template <DType kOperands, Scaling kScaling>
 using NormTo = FixedStages<kOperands, kScaling, kAdd, kLayerNorm, kStoreFloats, kQuantize>;
 using NormToFloat8 = NormTo<DType::kFloat8, Scaling::kStaticFloat8>;
-// From either dtype.
+// It takes both int8 and fp8 operands.
 struct NormToInt8 : NormTo<DType::kInt8, Scaling::kHadamard> {
   FB_HOST_DEVICE static DType OperandsOf(const GemmParams& p) { return p.a.dtype; }
   FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) {
@@ -31,15 +31,15 @@ void LaunchFirstOf(const GemmParams& p, Context& context) {
     LaunchBlocks<Block<Floats, 1, Shape, false, true, Stages>>(p, context);
     return true;
   };
-  (... || launched(Choices{})) || launched(CallsStages{});
+  (... || launched(Choices{})) || launched(RuntimeStages{});
 }
 
 template <class T, class Shape>
-void LaunchBytes(const GemmParams& p, Context& context) {
+void Launch8Bit(const GemmParams& p, Context& context) {
   if constexpr (Shape::kColumns == 64) {
-    // One sequence is 20% faster if its four products run the same instructions.
+    // One sequence is 20% faster if its four GEMMs share a kernel, and so the instruction cache.
     LaunchFirstOf<T, Shape>(p, context);
-  } else if constexpr (Shape::kTeams == 2) {
+  } else if constexpr (Shape::kConsumerGroups == 2) {
     LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8>(p, context);
   } else {
     LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8, GeluToInt8,
@@ -50,8 +50,8 @@ void LaunchBytes(const GemmParams& p, Context& context) {
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
   VisitHalf(HalfDType(p), [&]<class T>(T) {
-    if constexpr (kTakesBytes<Shape>) {
-      if (SizeOf(p.dtype()) == 1) return LaunchBytes<T, Shape>(p, context);
+    if constexpr (kSupports8Bit<Shape>) {
+      if (SizeOf(p.dtype()) == 1) return Launch8Bit<T, Shape>(p, context);
     }
     if constexpr (kTransposesA<Shape>) {
       if (p.transpose_a && p.transpose_b)
@@ -65,7 +65,7 @@ void LaunchShape(const GemmParams& p, Context& context) {
 
 template <class Shape>
 fb::Kernel<GemmParams> Row(const char* name) {
-  constexpr DTypeSet kDTypes = kTakesBytes<Shape> ? kHalfDTypes | kByteDTypes : kHalfDTypes;
+  constexpr DTypeSet kDTypes = kSupports8Bit<Shape> ? kHalfDTypes | kByteDTypes : kHalfDTypes;
   return {{name, kDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
 }
 
@@ -77,10 +77,10 @@ fb::Table<fb::GemmParams> fb::GemmKernelsSm90() {
   return {
       Row<Large>("gemm_sm90_128x192"),
       Row<Square>("gemm_sm90_128x128"),
-      Row<LargeTogether>("gemm_sm90_128x192_together"),
-      Row<SquareTogether>("gemm_sm90_128x128_together"),
-      Row<MediumTogether>("gemm_sm90_128x96_together"),
-      Row<NarrowTogether>("gemm_sm90_128x64_together"),
+      Row<LargeCooperative>("gemm_sm90_128x192_together"),
+      Row<SquareCooperative>("gemm_sm90_128x128_together"),
+      Row<MediumCooperative>("gemm_sm90_128x96_together"),
+      Row<NarrowCooperative>("gemm_sm90_128x64_together"),
       Row<Small>("gemm_sm90_64x64"),
   };
 }

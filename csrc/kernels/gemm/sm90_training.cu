@@ -23,10 +23,10 @@ void LaunchTraining(const GemmParams& p, Context& context) {
 
 template void LaunchTraining<Large>(const GemmParams&, Context&);
 template void LaunchTraining<Square>(const GemmParams&, Context&);
-template void LaunchTraining<LargeTogether>(const GemmParams&, Context&);
-template void LaunchTraining<SquareTogether>(const GemmParams&, Context&);
-template void LaunchTraining<MediumTogether>(const GemmParams&, Context&);
-template void LaunchTraining<NarrowTogether>(const GemmParams&, Context&);
+template void LaunchTraining<LargeCooperative>(const GemmParams&, Context&);
+template void LaunchTraining<SquareCooperative>(const GemmParams&, Context&);
+template void LaunchTraining<MediumCooperative>(const GemmParams&, Context&);
+template void LaunchTraining<NarrowCooperative>(const GemmParams&, Context&);
 template void LaunchTraining<Small>(const GemmParams&, Context&);
 
 }  // namespace fb::hopper_gemm

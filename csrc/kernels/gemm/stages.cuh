@@ -11,8 +11,8 @@ namespace fb::hopper_gemm {
 // How kQuantize finds its scale. kHadamard is by row, after the Hadamard transform.
 enum class Scaling { kNone, kStaticFloat8, kStaticInt8, kByRow, kHadamard };
 
-// Any stages but those that only training has.
-struct CallsStages {
+// Chooses the stages at run time. It supports all but the training-only ones.
+struct RuntimeStages {
   static constexpr bool kFixed = false;
   static constexpr Scaling kScaling = Scaling::kNone;
   FB_HOST_DEVICE static constexpr bool Lists(Stage) { return false; }
@@ -57,7 +57,7 @@ bool Computes(const GemmParams& p) {
     if (Stages::Has(p, Stage(stage)) != p.Has(Stage(stage))) return false;
   }
   return Stages::OperandsOf(p) == p.a.dtype && Stages::ActivationOf(p) == p.activation &&
-         Stages::ScalingOf(p) == CallsStages::ScalingOf(p);
+         Stages::ScalingOf(p) == RuntimeStages::ScalingOf(p);
 }
 
 }  // namespace fb::hopper_gemm

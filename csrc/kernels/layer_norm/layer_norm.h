@@ -26,7 +26,7 @@ inline void LayerNorm(const LayerNormParams& params, Context& context) {
   Run(Select(LayerNormKernels(), params, context), params, context);
 }
 
-// The gradient of z is the residual's, and that of its dropped term x's.
+// d.z is the residual's gradient, and d.dropped is that of x.
 using LayerNormBackwardParams = RowNormBackward<LayerNormParams>;
 
 const Table<LayerNormBackwardParams>& LayerNormBackwardKernels();

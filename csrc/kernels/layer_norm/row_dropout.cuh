@@ -1,4 +1,4 @@
-// Dropout on a thread's segment of a row. One draw decides 8 neighbours.
+// Dropout on a thread's segment of a row. One Philox draw decides 8 adjacent elements.
 #pragma once
 
 #include "kernels/device/dropout.cuh"
@@ -33,7 +33,7 @@ class RowDropout {
     }
   }
 
-  // Applies the mask that was drawn last, if the dropout stands at this place.
+  // Applies the last mask drawn, if `at_input` matches where the call wants its dropout.
   FB_DEVICE void Apply(Segment<float, Shape>& x, bool at_input) const {
     if (!p_.dropout || p_.drops_input != at_input) return;
     ForEachValue<Shape>([&](int i) { x.Set(i, kept_ >> i & 1 ? x[i] * p_.dropout.scale : 0); });

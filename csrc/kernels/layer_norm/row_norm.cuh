@@ -1,13 +1,13 @@
-// One kernel that normalises rows, whatever they are made from.
+// The row normalisation kernel, which the layer norm and the embedding share.
 //
 // A warp or a block takes one row after another and holds it in registers as floats, so memory is
 // read once and the variance comes from centred values. The next row loads meanwhile. A block reads
 // a row that is too wide for its registers three or four times instead.
 //
-// Params has a `norm`. A Source supplies rows from inputs: `Fetch(row, columns)` starts its loads,
-// and `AddTo<kGeneral>(z, columns, drop)` uses them. It calls `drop()` once z holds just what
-// an input's dropout applies to. Options that make Params `IsGeneral()` need kGeneral. With
-// Params::kSharesWarps, the Source can also give a warp several rows at once.
+// Params has a `norm`. A Source builds rows from the inputs: `Fetch(row, columns)` starts its
+// loads, and `AddTo<kGeneral>(z, columns, drop)` adds them to z, calling `drop()` once z holds
+// exactly the terms that input dropout applies to. Options that make Params `IsGeneral()` need
+// kGeneral. With Params::kSharesWarps, the Source can also give a warp several rows at once.
 #pragma once
 
 #include <functional>
@@ -28,9 +28,9 @@ struct RowNormStorage {
   Vector<float, kRun> parameters[3][Shape::kValues / kRun][Shape::kThreads];
   alignas(16) float partial[4][32 / Shape::kLanes][kRowNormWarps];
 
-  // Threads that have the same columns take a parameter each.
-  FB_DEVICE void Keep(Parameter which, const Array& array, int group, const Columns<Shape>& columns,
-                      float factor = 1) {
+  // Copies a parameter to shared memory. Threads with the same columns each load a different one.
+  FB_DEVICE void Cache(Parameter which, const Array& array, int group,
+                       const Columns<Shape>& columns, float factor = 1) {
     const int row = Shape::kWarps == 1 ? threadIdx.x / 32 : Shape::RowInWarp();
     if (Shape::kThreads <= 32 && row != which) return;
     if (Shape::kWarps == 1 && Shape::RowInWarp() > 0) return;
@@ -45,9 +45,9 @@ struct RowNormStorage {
   }
   FB_DEVICE float Get(Parameter which, int i) { return Run(which, i)[i % kRun]; }
 
-  // The sum of `term(i)` over the columns that exist.
+  // This thread's sum of `term(i)`, over its columns within the row's width.
   template <class Term>
-  FB_DEVICE static float OwnSum(const Columns<Shape>& columns, Term term) {
+  FB_DEVICE static float ThreadSum(const Columns<Shape>& columns, Term term) {
     float sum = 0, vector_sum;
     ForEachValue<Shape>([&](int i) {
       vector_sum = i % Shape::kSize == 0 ? term(i) : vector_sum + term(i);
@@ -56,12 +56,12 @@ struct RowNormStorage {
     return sum;
   }
 
-  // Combines a value from each of a row's threads. Successive calls must differ in `turn`.
+  // Reduces a value over a row's threads. Successive calls must use different values of `slot`.
   template <class Combine>
-  FB_DEVICE float OverRow(float x, int turn, Combine combine) {
+  FB_DEVICE float RowReduce(float x, int slot, Combine combine) {
     x = LaneReduce<Shape::kLanes>(x, combine);
     if constexpr (Shape::kWarps > 1) {
-      float* const parts = partial[turn][Shape::RowInWarp()];
+      float* const parts = partial[slot][Shape::RowInWarp()];
       if (Lane() % Shape::kLanes == 0) parts[threadIdx.x / 32] = x;
       __syncthreads();
       x = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
@@ -70,7 +70,7 @@ struct RowNormStorage {
   }
 };
 
-// What a kernel is compiled for, since the code of one would cost the others registers.
+// Each mode is a separate kernel, since one mode's code would cost the others registers.
 enum class RowMode {
   kPlain,
   kGeneral,    // Dropout, and the source's rarer options.
@@ -103,12 +103,12 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   Segment<float, Shape> z;
   const QuantizedOut& quantized = p.quantized;
   const bool norms = !kEightBits || p.gamma;
-  float factor = kEightBits && quantized ? Factor(quantized, quantized.scale.At(group)) : 0;
+  float factor = kEightBits && quantized ? InverseScale(quantized, quantized.scale.At(group)) : 0;
   // A static scale can be part of gamma and beta, if nothing else is made from them.
   const bool prescaled = kEightBits && norms && !p.out && !quantized.row_scales;
-  auto keep_affine = [&] {
-    shared.Keep(Storage::kGamma, p.gamma, group, columns, prescaled ? factor : 1);
-    shared.Keep(Storage::kBeta, p.beta, group, columns, prescaled ? factor : 1);
+  auto cache_affine = [&] {
+    shared.Cache(Storage::kGamma, p.gamma, group, columns, prescaled ? factor : 1);
+    shared.Cache(Storage::kBeta, p.beta, group, columns, prescaled ? factor : 1);
   };
   std::conditional_t<kMode == RowMode::kGeneral, RowDropout<Shape>, NoRowDropout> dropout(p, group);
   auto assemble = [&] {
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     } else {
       for (columns.first = 0; columns.first < p.width; columns.first += Shape::kColumns) {
         source.Fetch(row, columns);
-        shared.Keep(Storage::kBias, p.bias, group, columns);
+        shared.Cache(Storage::kBias, p.bias, group, columns);
         assemble();
         f();
       }
@@ -130,13 +130,13 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   };
   if constexpr (kResident) {
     if (warp_row < rows) source.Fetch(row, columns);
-    shared.Keep(Storage::kBias, p.bias, group, columns);
-    keep_affine();
+    shared.Cache(Storage::kBias, p.bias, group, columns);
+    cache_affine();
     __syncthreads();
   }
 
-  const float share = 1.f / p.width;
-  for (int turn = 2; warp_row < rows; warp_row += step, row = own_row(warp_row), turn ^= 1) {
+  const float inv_width = 1.f / p.width;
+  for (int slot = 2; warp_row < rows; warp_row += step, row = own_row(warp_row), slot ^= 1) {
     if constexpr (kResident) {
       assemble();
       if (warp_row + step < rows) source.Fetch(own_row(warp_row + step), columns);
@@ -144,18 +144,18 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     float mean = 0, scale = 1;
     if (norms) {
       float sum = 0, squares = 0;
-      for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
-      mean = shared.OverRow(sum, 0, std::plus()) / p.width;
+      for_each_segment([&] { sum += Storage::ThreadSum(columns, [&](int i) { return z[i]; }); });
+      mean = shared.RowReduce(sum, 0, std::plus()) / p.width;
       for_each_segment([&] {
         if (p.sum) columns.Store(z, p.sum, group, row);
         ForEachValue<Shape>([&](int i) { z.Set(i, z[i] - mean); });
-        squares += Storage::OwnSum(columns, [&](int i) { return z[i] * z[i]; });
+        squares += Storage::ThreadSum(columns, [&](int i) { return z[i] * z[i]; });
       });
-      scale = rsqrtf(shared.OverRow(squares, 1, std::plus()) * share + p.epsilon);
+      scale = rsqrtf(shared.RowReduce(squares, 1, std::plus()) * inv_width + p.epsilon);
     }
     auto normalize = [&] {
       if (!norms) return;
-      if constexpr (!kResident) keep_affine();
+      if constexpr (!kResident) cache_affine();
       ForEachValue<Shape>([&](int i) {
         z.Set(i, (kResident ? z[i] : z[i] - mean) * scale * shared.Get(Storage::kGamma, i) +
                      shared.Get(Storage::kBeta, i));
@@ -179,9 +179,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     if (!kEightBits || !quantized) continue;
 
     if (quantized.row_scales) {
-      const float row_scale = RowScale(quantized, shared.OverRow(magnitude, turn, Larger()));
+      const float row_scale = RowScale(quantized, shared.RowReduce(magnitude, slot, Maximum()));
       if (Shape::Thread() == 0) quantized.row_scales.Group<float>(group)[row] = row_scale;
-      factor = Factor(quantized, row_scale);
+      factor = InverseScale(quantized, row_scale);
     }
     for_each_segment([&] {
       if constexpr (!kResident) normalize(), apply_hadamard();

@@ -22,8 +22,7 @@ inline bool HaveVectors(std::initializer_list<Array> arrays) {
 struct RowNormParams {
   int groups = 1, rows = 0, width = 0;
   Array row_count;  // Optional int32 scalar: later rows are left unwritten.
-  // [width], in any floating-point dtype. No kernel of this call writes them. Without them, out is
-  // z.
+  // [width], in any floating-point dtype. No kernel of this call writes them. If absent, out is z.
   Array gamma, beta;
   float epsilon = 0;
   Array out;                 // Optional, dense [rows, width], in any floating-point dtype.
@@ -41,9 +40,9 @@ struct RowNormParams {
 
 // The cotangents of a norm, of which all but the first are optional.
 struct RowNormGradients {
-  Array out, sum;           // Given: dense [rows, width], in any floating-point dtype.
-  Array z, dropped;         // Results like those: for z, and for its term that passes the dropout.
-  Array gamma, beta, bias;  // Results like that, of [width]. That of the bias passes the dropout.
+  Array out, sum;           // Inputs: dense [rows, width], in any floating-point dtype.
+  Array z, dropped;         // Results of that shape: for z, and for the term before its dropout.
+  Array gamma, beta, bias;  // Results of [width]. The bias is added before the dropout.
 };
 
 // The Params of an op's gradient. The norm's results are not used.
@@ -51,7 +50,7 @@ template <class Forward>
 struct RowNormBackward {
   Forward forward;
   RowNormGradients d;
-  // On the host: more that the kernel leaves, to be added up along with the parameters' sums.
+  // Host only: the op's other partial sums, to be reduced together with the parameters'.
   std::span<const PartialSums> other_sums;
 
   DType dtype() const { return forward.dtype(); }

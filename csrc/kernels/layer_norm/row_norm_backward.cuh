@@ -1,13 +1,13 @@
 // One kernel for the gradients of normalised rows, and its registry rows.
 //
-// It makes each row again from the same Source as the forward kernel, mask included, so nothing is
-// saved and z is never rounded. Threads sum the parameters' gradients over their rows in registers,
-// and each block leaves one row of partial sums. Rows that are too wide for the registers are read
+// It recomputes each row and its dropout mask from the forward kernel's Source, so nothing is saved
+// and z is never rounded. Threads sum the parameters' gradients over their rows in registers, and
+// each block writes one row of partial sums. Rows that are too wide for the registers are read
 // three times, and their partial sums stay in global memory.
 //
-// A Source also has `Prefetch(row, width)`, which all of a row's threads call for the next row
-// that they will fetch. A Sink takes the gradient of z where no array could: `Aim(row)` starts its
-// loads, `Take(d_z, columns, row)` gets each segment, and `Finish(columns)` comes last.
+// A Source also has `Prefetch(row, width)`, which all of a row's threads call for their next row. A
+// Sink receives the gradient of z when it is not a dense array: `Prepare(row)` starts its loads,
+// `Consume(d_z, columns, row)` gets each segment, and `Finish(columns)` comes last.
 #pragma once
 
 #include "kernels/layer_norm/row_norm.cuh"
@@ -20,8 +20,8 @@ struct NoSink {
   static constexpr int kSharedBytes = 0;
 
   FB_DEVICE NoSink(const auto&, int, void*) {}
-  FB_DEVICE void Aim(int) {}
-  FB_DEVICE void Take(const Segment<float, Shape>&, const Columns<Shape>&, int) {}
+  FB_DEVICE void Prepare(int) {}
+  FB_DEVICE void Consume(const Segment<float, Shape>&, const Columns<Shape>&, int) {}
   FB_DEVICE void Finish(const Columns<Shape>&) {}
 };
 
@@ -52,9 +52,9 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
   Columns<Shape> columns{0, p.width};
   constexpr int kSums = kRowSums<Params>;
   Floats z, d_out, sums[kSums] = {};
-  auto keep_parameters = [&] {
-    shared.Keep(Storage::kGamma, p.gamma, group, columns);
-    shared.Keep(Storage::kBias, p.bias, group, columns);
+  auto cache_parameters = [&] {
+    shared.Cache(Storage::kGamma, p.gamma, group, columns);
+    shared.Cache(Storage::kBias, p.bias, group, columns);
   };
   auto for_each_sum = [&](auto f) {
 #pragma unroll
@@ -84,18 +84,18 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       f();
     } else {
       for (columns.first = 0; columns.first < p.width; columns.first += Shape::kColumns) {
-        keep_parameters(), assemble([] {}), f();
+        cache_parameters(), assemble([] {}), f();
       }
     }
   };
   if constexpr (kResident) {
-    keep_parameters();
+    cache_parameters();
     __syncthreads();
   } else {
     for (; columns.first < p.width; columns.first += Shape::kColumns) store_sums();
   }
 
-  const float share = 1.f / p.width;
+  const float inv_width = 1.f / p.width;
   auto d_normed = [&](int i) { return d_out[i] * shared.Get(Storage::kGamma, i); };
   for (const int step = group_blocks * kRowsAtOnce; warp_row < rows; warp_row += step) {
     row = Shape::OwnRow(warp_row, rows);
@@ -111,20 +111,20 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
           PrefetchRow(static_cast<char*>(d.out.data) + start * size, p.width * size);
       });
     }
-    sink.Aim(row);
-    float sum = 0, squares = 0, d_sum = 0, along = 0;
-    for_each_segment([&] { sum += Storage::OwnSum(columns, [&](int i) { return z[i]; }); });
-    const float mean = shared.OverRow(sum, 0, std::plus()) / p.width;
+    sink.Prepare(row);
+    float sum = 0, squares = 0, d_sum = 0, projection = 0;
+    for_each_segment([&] { sum += Storage::ThreadSum(columns, [&](int i) { return z[i]; }); });
+    const float mean = shared.RowReduce(sum, 0, std::plus()) / p.width;
     auto centre = [&] { ForEachValue<Shape>([&](int i) { z.Set(i, z[i] - mean); }); };
     for_each_segment([&] {
       centre();
-      squares += Storage::OwnSum(columns, [&](int i) { return z[i] * z[i]; });
-      d_sum += Storage::OwnSum(columns, d_normed);
-      along += Storage::OwnSum(columns, [&](int i) { return z[i] * d_normed(i); });
+      squares += Storage::ThreadSum(columns, [&](int i) { return z[i] * z[i]; });
+      d_sum += Storage::ThreadSum(columns, d_normed);
+      projection += Storage::ThreadSum(columns, [&](int i) { return z[i] * d_normed(i); });
     });
-    const float scale = rsqrtf(shared.OverRow(squares, 1, std::plus()) * share + p.epsilon);
-    const float d_mean = shared.OverRow(d_sum, 2, std::plus()) / p.width;
-    along = shared.OverRow(along, 3, std::plus()) * share * scale;
+    const float scale = rsqrtf(shared.RowReduce(squares, 1, std::plus()) * inv_width + p.epsilon);
+    const float d_mean = shared.RowReduce(d_sum, 2, std::plus()) / p.width;
+    projection = shared.RowReduce(projection, 3, std::plus()) * inv_width * scale;
 
     for_each_segment([&] {
       if constexpr (!kResident) {
@@ -141,11 +141,11 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
         accumulate(Storage::kGamma, i, d_out[i] * normed), accumulate(Storage::kBeta, i, d_out[i]);
         // Rounded as it was in the mean, so that a row of width 1 has no gradient.
         const float own = __fmul_rn(d_out[i], shared.Get(Storage::kGamma, i));
-        z.Set(i, scale * (own - d_mean - normed * along));
+        z.Set(i, scale * (own - d_mean - normed * projection));
       });
       if (d.sum) add(z, d.sum);
       if (d.z) columns.Store(z, d.z, group, row);
-      sink.Take(z, columns, row);
+      sink.Consume(z, columns, row);
       if constexpr (kSums > Storage::kBias) {
         dropout.Apply(z, true);
         if (d.dropped) columns.Store(z, d.dropped, group, row);
@@ -157,13 +157,13 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
 
   sink.Finish(columns);
 
-  for (int apart = Shape::kLanes; apart < 32; apart *= 2) {
+  for (int lane_mask = Shape::kLanes; lane_mask < 32; lane_mask *= 2) {
     for_each_sum([&](Floats& sum, int) {
       ForEachValue<Shape>(
-          [&](int i) { sum.Set(i, sum[i] + __shfl_xor_sync(kAllLanes, sum[i], apart)); });
+          [&](int i) { sum.Set(i, sum[i] + __shfl_xor_sync(kAllLanes, sum[i], lane_mask)); });
     });
   }
-  // Each warp hands its sums to the one before, in place of the parameters.
+  // Reduces the sums across warps, one at a time, reusing the parameters' shared memory.
   for (int from = kRowNormWarps / Shape::kWarps - 1; from > 0; --from) {
     auto for_each_slot = [&](auto f) {
       for_each_sum([&](Floats& sum, auto which) {

@@ -20,11 +20,11 @@ class RowNormTable {
     constexpr DTypeSet kDTypes = Params::kDTypes;
     return {{{warp, kDTypes, 75, kAnyLaterSm}, LaunchWarps, FitsWarp},
             {{block, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<8, 4>, Vectorizes},
-            {{scalar, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>, NeedsNoButterflies}};
+            {{scalar, kDTypes, 75, kAnyLaterSm}, LaunchBlocks<1, 8>, NeedsNoHadamard}};
   }
 
-  // For interleaved bytes: several rows to a warp make whole cache lines of each slab. On an H100
-  // that is a quarter faster on many rows, and a quarter slower on few.
+  // For interleaved 8-bit arrays: with several rows per warp, accesses cover whole cache lines of a
+  // slab. On an H100 that is a quarter faster on many rows, and a quarter slower on few.
   static Kernel<Params> Interleaved(const char* name) {
     auto launch = [](const Params& p, Context& context) {
       if (p.norm.width > 768)
@@ -37,7 +37,7 @@ class RowNormTable {
             [](const Params& p, const Gpu&) { return p.norm.rows >= 4096; }};
   }
 
-  // For many rows of floats that are not whole vectors. A warp to each keeps more loads in flight.
+  // For many float rows that cannot be vectorised. A warp per row keeps more loads in flight.
   static Kernel<Params> ScalarWarps(const char* name) {
     auto launch = [](const Params& p, Context& context) {
       Visit(p, [&]<class T, RowMode kMode>(T, Mode<kMode>) {
@@ -46,7 +46,7 @@ class RowNormTable {
       });
     };
     auto accepts = [](const Params& p, const Gpu& gpu) {
-      return p.norm.width <= ScalarWarp::kColumns && !p.IsGeneral() && NeedsNoButterflies(p, gpu);
+      return p.norm.width <= ScalarWarp::kColumns && !p.IsGeneral() && NeedsNoHadamard(p, gpu);
     };
     auto prefers = [](const Params& p, const Gpu& gpu) {
       return !Vectorizes(p, gpu) && int64_t{p.norm.groups} * p.norm.rows >= 4096;
@@ -61,7 +61,7 @@ class RowNormTable {
     return p.norm.HasVectors() && p.InputsAreAligned();
   }
 
-  static bool NeedsNoButterflies(const Params& p, const Gpu&) {
+  static bool NeedsNoHadamard(const Params& p, const Gpu&) {
     return p.norm.quantized.HadamardColumns(p.norm.width) == 0;
   }
 
@@ -115,12 +115,12 @@ class RowNormTable {
   }
 
   struct Occupancy {
-    int blocks;  // So many fit in a multiprocessor's registers, if the compiler is told to try.
+    int blocks;  // Blocks per SM, passed to __launch_bounds__.
     bool is_persistent = false;
   };
 
-  // Blocks are persistent where they need many turns to pay for the parameters. On an H100, 111 us
-  // against 116 for bytes at 131,072 x 768, and 32 against 36 for halves at 5,000 x 4,096.
+  // Blocks are persistent where it takes many rows to amortise loading the parameters. On an H100,
+  // 111 us against 116 in 8 bits at 131,072 x 768, and 32 against 36 in 16 bits at 5,000 x 4,096.
   template <class T, class Shape, bool kResident, RowMode kMode>
   static constexpr Occupancy OccupancyOf() {
     constexpr int kValues = Shape::kValues;
@@ -135,13 +135,13 @@ class RowNormTable {
     return {1};
   }
 
-  // The turns that a block takes among many rows, which share the cost of its parameters.
+  // How many iterations a block runs on a large input, to amortise loading its parameters.
   template <class Shape>
-  static int TurnsOf(int rows, int multiprocessors) {
-    // Parameters that load one by one cost more.
+  static int IterationsOf(int rows, int multiprocessors) {
+    // Parameters cost more to load without vectors.
     if (Shape::kSize == 1 && rows >= 64 * multiprocessors) return 8;
     if (Shape::kWarps > 1 || (Shape::kThreads == 32 && Shape::kValues <= 16)) return 4;
-    // More make the tail too long. On an H100, 27.3 us at 16,384 x 768, against 28.0 with four.
+    // More lengthen the last wave. On an H100, 27.3 us at 16,384 x 768, against 28.0 with four.
     return 2;
   }
 
@@ -154,7 +154,7 @@ class RowNormTable {
     if (kOccupancy.is_persistent) {
       group_blocks = std::min(group_blocks, CeilDiv(kMinBlocks * sms, p.norm.groups));
     } else if (int64_t{p.norm.groups} * group_blocks > 8 * sms) {
-      group_blocks = CeilDiv(group_blocks, TurnsOf<Shape>(p.norm.rows, sms));
+      group_blocks = CeilDiv(group_blocks, IterationsOf<Shape>(p.norm.rows, sms));
     }
     Launch(context, RowNormKernel<Params, Source<T, Shape>, Shape, kResident, kMode, kMinBlocks>,
            {int64_t{p.norm.groups} * group_blocks, kRowNormThreads, sizeof(RowNormStorage<Shape>)},

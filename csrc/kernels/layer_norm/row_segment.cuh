@@ -46,7 +46,7 @@ FB_DEVICE void Add(Segment<float, Shape>& z, const Segment<T, Shape>& term, floa
   ForEachValue<Shape>([&](int i) { z.Set(i, z[i] + scale * term[i]); });
 }
 
-// Asks L2 for a row that is aligned to 16 bytes.
+// Prefetches a 16-byte aligned row into L2.
 FB_DEVICE void PrefetchRow(const void* row, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
@@ -89,7 +89,7 @@ struct Columns {
     VisitFloat(array.dtype, [&]<class T>(T) { Store(z, array.Group<T>(group), row); });
   }
 
-  // The butterflies of a rotation, for the columns before `end`. Others get its gain.
+  // Applies the Hadamard transform to the columns before `end`, and only its gain to the others.
   FB_DEVICE void ApplyHadamard(Segment<float, Shape>& z, int end) const {
 #pragma unroll
     for (int v = 0; v < Shape::kCount; ++v) {
@@ -102,7 +102,7 @@ struct Columns {
           for (int i = 0; i < 8; ++i) {
             if (i & step) continue;
             if (step > 1) {
-              // Trades this bit of the lane for that of the index, which also reorders the columns.
+              // Swaps this bit of the lane with that of the index, which also permutes the columns.
               const bool upper = Lane() & step;
               const float other = __shfl_xor_sync(kAllLanes, upper ? x[i] : x[i + step], step);
               x[i] = upper ? other : x[i], x[i + step] = upper ? x[i + step] : other;
@@ -123,8 +123,8 @@ struct Columns {
   }
 
  private:
-  // Calls `f(v, address)` for each vector of the row. Those past the width may repeat its last,
-  // which is cheaper than a branch. For single values, constant offsets save more.
+  // Calls `f(v, address)` for each vector of the row. Vectors past the width are clamped to the
+  // last, which is cheaper than a branch. Scalar accesses branch, as constant offsets save more.
   template <class T, class F>
   FB_DEVICE void ForEachVector(T* array, int row, F f) const {
     const unsigned row_stride = Byte<T> && slab_rows ? 32 : width;

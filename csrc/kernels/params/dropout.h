@@ -15,7 +15,7 @@ struct Dropout {
   // uint32 [rows]. Without them, the rows of all groups count from `first`, modulo `period`.
   Array numbers;
   uint32_t first = 0, period = 1;
-  uint32_t limit = 0;  // An element is kept if its 16 bits, as a word's high half, reach this.
+  uint32_t limit = 0;  // An element is kept if its 16 random bits, shifted left by 16, reach this.
   float scale = 1;     // Of those that are kept.
 
   FB_HOST_DEVICE explicit operator bool() const { return seed || mask; }

@@ -1,4 +1,4 @@
-// The vocabulary of every Params struct, for host and device code alike.
+// The basic types of every Params struct, for host and device code alike.
 #pragma once
 
 #include <cstdint>
@@ -84,7 +84,7 @@ struct Array {
     return {static_cast<char*>(data) + elements * SizeOf(dtype), dtype, group_stride};
   }
 
-  // Whether each group, and each multiple of `stride` within it, starts on that many bytes.
+  // Whether each group, and each multiple of `stride` within it, is aligned to `bytes`.
   bool IsAligned(int64_t stride = 0, int bytes = 16) const {
     const int64_t steps = (group_stride | stride) * SizeOf(dtype);
     return (reinterpret_cast<uintptr_t>(data) | steps) % bytes == 0;

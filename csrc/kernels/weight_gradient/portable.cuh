@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/portable.cuh"
-#include "kernels/weight_gradient/division.cuh"
+#include "kernels/weight_gradient/split_k.cuh"
 
 namespace fb::weight_gradient {
 
@@ -11,9 +11,9 @@ constexpr int kTile = 128, kBiasParts = portable_gemm::kThreads / kTile;
 template <class B>
 __global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
     PortableKernel(NextKernel next, const __grid_constant__ WeightGradientParams p,
-                   const __grid_constant__ Division division) {
+                   const __grid_constant__ SplitK split_k) {
   using T = typename B::T;
-  const Part part{p, division};
+  const Part part{p, split_k};
   const DenseLayer& layer = part.layer;
   const int m = layer.m(), n = layer.n();
   GemmParams product{.n = n};
@@ -57,9 +57,9 @@ void LaunchPortable(const WeightGradientParams& p, Context& context) {
     if constexpr (!Byte<typename Mma::T>) {
       using B = portable_gemm::Block<Mma, Arch, kTile>;
       constexpr Tiling kTiling{kTile, kTile, B::kBlocksPerSm, 2500, kBiasParts};
-      LaunchAndAddUp(p, kTiling, context, [&](const Division& division, int64_t blocks) {
+      LaunchAndAddUp(p, kTiling, context, [&](const SplitK& split_k, int64_t blocks) {
         Launch(context, PortableKernel<B>,
-               {blocks, portable_gemm::kThreads, sizeof(typename B::Storage)}, p, division);
+               {blocks, portable_gemm::kThreads, sizeof(typename B::Storage)}, p, split_k);
       });
     }
   });

@@ -1,15 +1,14 @@
 // The weight gradient for Hopper.
 //
-// Needs 16 bits, and rows that are whole units of 16 bytes.
+// Needs 16-bit operands whose rows are multiples of 16 bytes.
 //
-// A producer warp streams 64 rows of x and d_y at a time with TMA, which gives zeros past the row
-// count. Each consumer warpgroup has 64 of the tile's rows. While the tensor cores run, they also
-// sum their share of d_y's rows for the bias. Results leave through the ring's memory, in whole
-// lines.
+// A producer warp loads k-blocks of 64 rows of x and d_y with TMA, which zero-fills past the row
+// count. Each consumer warpgroup has 64 of the tile's rows, and sums its share of d_y for the bias
+// while its wgmmas run. Results are staged in the pipeline's buffers and stored in whole lines.
 //
-//   ring   a step's rows have landed / every consumer warp has read them
+//   pipeline   full: a k-block has arrived / empty: every consumer warp has read it
 #include "kernels/device/ragged_map.cuh"
-#include "kernels/weight_gradient/division.cuh"
+#include "kernels/weight_gradient/split_k.cuh"
 
 namespace fb::weight_gradient {
 namespace {
@@ -19,19 +18,19 @@ struct Shape {
   static constexpr int kConsumers = kConsumerCount, kRows = 64 * kConsumers;
   static constexpr int kColumns = kColumnCount, kStages = 4, kWarps = 4 * kConsumers;
   static constexpr int kThreads = kConsumers * kWarpgroup + 32;
-  // Fitted on an H100, where loads bound the steps of the smaller tiles.
+  // Fitted on an H100, where the smaller tiles' mainloop is load-bound.
   static constexpr Tiling kTiling{.rows = kRows,
                                   .columns = kColumns,
                                   .blocks_per_sm = 1,
-                                  .step_cycles = std::max(kRows * kColumns / 32, 550),
+                                  .k_block_cycles = std::max(kRows * kColumns / 32, 550),
                                   .block_cycles = 3000 + kRows * kColumns / 6};
-  using Inputs = SwizzledTile<2, kStep, kRows>;
-  using Cotangents = SwizzledTile<2, kStep, kColumns>;
+  using Inputs = SwizzledTile<2, kBlockK, kRows>;
+  using Cotangents = SwizzledTile<2, kBlockK, kColumns>;
 
   struct Storage {
     Inputs x[kStages];
     Cotangents d_y[kStages];
-    Ring<kStages> ring;
+    Pipeline<kStages> pipeline;
   };
 };
 
@@ -46,7 +45,7 @@ using Small = Shape<1, 128>;
 struct Arguments {
   RaggedMap<false> x[2], d_y[2];
   WeightGradientParams p;
-  Division division;
+  SplitK split_k;
 };
 
 // The sums of a tile's columns. Each half of a warp has 8 of them in each pass.
@@ -62,7 +61,7 @@ struct ColumnSums {
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pass > 0 && Column(pass) >= S::kColumns) break;
 #pragma unroll
-      for (int row = 0; row < kStep; row += 16) {
+      for (int row = 0; row < kBlockK; row += 16) {
         const auto x = tile.template At<Vector<T, 8>>(row + Lane() % 16, Column(pass));
 #pragma unroll
         for (int i = 0; i < 8; ++i) sums[pass][i] += x[i];
@@ -83,7 +82,7 @@ struct ColumnSums {
   }
 };
 
-// Stores a warp's sums in a matrix, which has room for so many more rows and columns from `to`.
+// Stores a warp's accumulators at `to`, clipped to `rows` and `columns`.
 template <class Out, class Strip>
 FB_DEVICE void StoreStrip(const float* sums, Strip& strip, Out* to, int stride, int rows,
                           int columns) {
@@ -93,7 +92,7 @@ FB_DEVICE void StoreStrip(const float* sums, Strip& strip, Out* to, int stride, 
     strip.template At<Pair>(StripRow(RowHalf(i)), StripColumn(i)) = Pair::From(sums + i);
   }
   __syncwarp();
-  // Eight lanes to a line.
+  // Eight lanes write each 128-byte line.
 #pragma unroll 1
   for (int row = Lane() / 8; row < min(rows, 16); row += 4) {
 #pragma unroll
@@ -111,11 +110,11 @@ template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     Kernel(NextKernel next, const __grid_constant__ Arguments args) {
   auto& shared = SharedStorage<typename S::Storage>();
-  const Part part{args.p, args.division};
+  const Part part{args.p, args.split_k};
   const int warp = Warp();
   const int first_row = part.row_tile * S::kRows, first_column = part.column_tile * S::kColumns;
   if (threadIdx.x == 0) {
-    shared.ring.Init(1, S::kWarps);
+    shared.pipeline.Init(1, S::kWarps);
     cutlass::arch::fence_barrier_init();
     cute::prefetch_tma_descriptor(&args.x[part.which].map);
     cute::prefetch_tma_descriptor(&args.d_y[part.which].map);
@@ -123,48 +122,48 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   __syncthreads();
   WaitForPreviousKernel();
 
-  RingPosition<S::kStages> at;
-  auto for_each_step = [&](auto f) {
+  PipelineState<S::kStages> state;
+  auto for_each_k_block = [&](auto f) {
     part.ForEachRange([&](int group, int first, int end) {
 #pragma unroll 1
-      for (int row = first; row < end; row += kStep, at.Advance()) {
-        f(group, row, min(end - row, kStep));
+      for (int row = first; row < end; row += kBlockK, state.Advance()) {
+        f(group, row, min(end - row, kBlockK));
       }
     });
   };
   if (warp == S::kWarps) {
-    return for_each_step([&](int group, int row, int rows) {
-      shared.ring.AwaitEmpty(at);
+    return for_each_k_block([&](int group, int row, int rows) {
+      shared.pipeline.AwaitEmpty(state);
       if (!Elect()) return;
-      uint64_t* full = shared.ring.Expect(at, sizeof(shared.x[0]) + sizeof(shared.d_y[0]));
-      args.x[part.which].Load(shared.x[at.stage], full, group, row, rows, 0, first_row);
-      args.d_y[part.which].Load(shared.d_y[at.stage], full, group, row, rows, 0, first_column);
+      uint64_t* full = shared.pipeline.Expect(state, sizeof(shared.x[0]) + sizeof(shared.d_y[0]));
+      args.x[part.which].Load(shared.x[state.stage], full, group, row, rows, 0, first_row);
+      args.d_y[part.which].Load(shared.d_y[state.stage], full, group, row, rows, 0, first_column);
     });
   }
 
   using Mma = Wgmma<T, S::kColumns, true, true>;
   float sums[S::kColumns / 2] = {};
   ColumnSums<T, S> bias;
-  RingPosition<S::kStages> previous{-1};
-  int turn = 0;
-  Pin(sums);
-  for_each_step([&](int, int, int) {
-    shared.ring.AwaitFull(at);
+  PipelineState<S::kStages> previous{-1};
+  int bias_tile = 0;
+  FenceOperands(sums);
+  for_each_k_block([&](int, int, int) {
+    shared.pipeline.AwaitFull(state);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int k = 0; k < kStep; k += Mma::kDepth) {
-      Mma::Multiply(shared.x[at.stage].Descriptor(k, warp / 4 * 64),
-                    shared.d_y[at.stage].Descriptor(k, 0), sums, true);
+    for (int k = 0; k < kBlockK; k += Mma::kDepth) {
+      Mma::Multiply(shared.x[state.stage].Descriptor(k, warp / 4 * 64),
+                    shared.d_y[state.stage].Descriptor(k, 0), sums, true);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    if (previous.stage >= 0) shared.ring.Release(previous);
-    previous = at;
-    if (part.results.bias && turn == part.row_tile) bias.Add(shared.d_y[at.stage]);
-    if (++turn == part.results.row_tiles) turn = 0;
+    if (previous.stage >= 0) shared.pipeline.Release(previous);
+    previous = state;
+    if (part.results.bias && bias_tile == part.row_tile) bias.Add(shared.d_y[state.stage]);
+    if (++bias_tile == part.results.row_tiles) bias_tile = 0;
   });
   cute::warpgroup_wait<0>();
-  Pin(sums);
+  FenceOperands(sums);
   next.Release();
 
   const int n = part.layer.n(), columns = min(n - first_column, S::kColumns);
@@ -172,14 +171,14 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   Sync(0, 32 * S::kWarps);
   part.VisitWeight([&]<class Out>(Out* weight) {
     using Strip = SwizzledTile<sizeof(Out), 16, S::kColumns>;
-    static_assert(S::kWarps * sizeof(Strip) <= offsetof(typename S::Storage, ring));
+    static_assert(S::kWarps * sizeof(Strip) <= offsetof(typename S::Storage, pipeline));
     const int row = first_row + 16 * warp;
     StoreStrip(sums, reinterpret_cast<Strip*>(&shared)[warp],
                weight + int64_t{row} * n + first_column, n, part.layer.m() - row, columns);
   });
 }
 
-// Each group's matrix as one head, whose rows are its tokens.
+// Views each group's matrix as one attention head, so that RaggedMap can load it.
 Heads AsHead(const Matrix& x) { return {x, x.stride, x.group_stride ? x.group_stride : x.stride}; }
 
 bool Accepts(const WeightGradientParams& p, const Gpu&) {
@@ -192,8 +191,8 @@ bool Accepts(const WeightGradientParams& p, const Gpu&) {
 
 template <class S>
 void LaunchShape(const WeightGradientParams& p, Context& context) {
-  LaunchAndAddUp(p, S::kTiling, context, [&](const Division& division, int64_t blocks) {
-    Arguments args{.p = p, .division = division};
+  LaunchAndAddUp(p, S::kTiling, context, [&](const SplitK& split_k, int64_t blocks) {
+    Arguments args{.p = p, .split_k = split_k};
     auto map = [&]<class Tile>(const Matrix& x) {
       return RaggedMap<false>::Make<Tile>(AsHead(x), p.groups, p.rows, 1, x.stride);
     };
@@ -211,7 +210,7 @@ void LaunchShape(const WeightGradientParams& p, Context& context) {
 // The shapes differ in their scratch, so the choice must not depend on where an export runs.
 template <class S, class... Later>
 bool Prefers(const WeightGradientParams& p, const Gpu&) {
-  auto cycles = [&](const Tiling& tiling) { return Divide(p, tiling, Gpu{90, 132}).cycles; };
+  auto cycles = [&](const Tiling& tiling) { return ChooseSplitK(p, tiling, Gpu{90, 132}).cycles; };
   return (... && (cycles(S::kTiling) <= cycles(Later::kTiling)));
 }
 

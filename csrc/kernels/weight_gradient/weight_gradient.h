@@ -1,7 +1,7 @@
 // d_weight = x^T @ d_y, and d_bias = the sum of d_y's rows: the gradients of dense layers.
 //
-// The sums are deep and the results small, so blocks split the rows. Their partial sums are float32
-// and are added in a fixed order.
+// K (the rows) is long and the results are small, so the kernels use split-K. Partial sums are
+// float32 and are added in a fixed order.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -21,8 +21,7 @@ struct DenseLayer {
 
 struct WeightGradientParams {
   int groups = 1, rows = 0;
-  // One or two, in one dtype. Two fill the GPU with fewer splits: BERT's feed-forward ones with
-  // none.
+  // One or two, in one dtype. Two fill the GPU with fewer splits, and BERT's MLP pair with none.
   DenseLayer layers[2];
   // Optional int32 scalar, which no kernel of this call writes. Later rows are not read.
   Array row_count;

@@ -1,7 +1,7 @@
-// How the weight gradient is divided among blocks, and put together again.
+// The weight gradient's split-K schedule and its reduction. K is the rows of x and d_y.
 //
-// A block has one tile of the result and one split of the rows. Those that run together have the
-// same split, so that they find each other's rows in L2. The tiles of a column share the bias.
+// A block computes one tile for one split. Consecutive blocks have the same split, so that they
+// share its rows in L2. The blocks of a column of tiles divide the bias's sum between them.
 #pragma once
 
 #include <algorithm>
@@ -13,17 +13,16 @@
 
 namespace fb::weight_gradient {
 
-constexpr int kStep = 64;  // Splits are whole steps of this many rows.
+constexpr int kBlockK = 64;  // The rows in a k-block. Splits consist of whole k-blocks.
 
-// What the choice of splits needs to know of a kernel.
 struct Tiling {
   int rows, columns, blocks_per_sm;
-  int step_cycles;          // Of a block.
+  int k_block_cycles;       // A block's cycles for one k-block.
   int bias_parts = 1;       // How many partial sums of each column a block leaves.
-  int block_cycles = 9000;  // Of its start and end.
+  int block_cycles = 9000;  // A block's prologue and epilogue.
 };
 
-struct Division {
+struct SplitK {
   struct Layer {
     int row_tiles = 0, column_tiles = 0;
     Array weight;           // [splits, m, n] for each sum.
@@ -32,7 +31,7 @@ struct Division {
     FB_HOST_DEVICE int64_t Tiles() const { return int64_t{row_tiles} * column_tiles; }
   };
 
-  int sums = 1;  // The groups if any result has one for each, else 1.
+  int sums = 1;  // Separate results: one per group if any output is batched, else 1.
   int splits = 1, most_splits = 1;
   int64_t cycles = INT64_MAX;
   Layer layers[2];
@@ -40,8 +39,8 @@ struct Division {
   FB_HOST_DEVICE int64_t Tiles() const { return layers[0].Tiles() + layers[1].Tiles(); }
 };
 
-inline Division Divide(const WeightGradientParams& p, const Tiling& tiling, const Gpu& gpu) {
-  Division d;
+inline SplitK ChooseSplitK(const WeightGradientParams& p, const Tiling& tiling, const Gpu& gpu) {
+  SplitK d;
   int64_t size = 0;
   for (int i = 0; i < 2; ++i) {
     const DenseLayer& layer = p.layers[i];
@@ -51,26 +50,26 @@ inline Division Divide(const WeightGradientParams& p, const Tiling& tiling, cons
                    CeilDiv(layer.n(), tiling.columns)};
     size += int64_t{layer.m()} * layer.n();
   }
-  const int64_t steps = int64_t{p.groups / d.sums} * CeilDiv(p.rows, kStep),
+  const int64_t k_blocks = int64_t{p.groups / d.sums} * CeilDiv(p.rows, kBlockK),
                 tiles = d.sums * d.Tiles();
-  d.most_splits = std::max<int64_t>(std::min(steps / 4, 3 * kMostMultiprocessors / tiles), 1);
-  // Estimates for an H100: the launch and traffic of adding up.
+  d.most_splits = std::max<int64_t>(std::min(k_blocks / 4, 3 * kMostMultiprocessors / tiles), 1);
+  // Estimates for an H100 of the reduction's launch cost and bandwidth.
   constexpr int kAddingCycles = 4000, kFloatsPerCycle = 500;
   for (int splits = 1; splits <= d.most_splits; ++splits) {
     const int64_t waves = CeilDiv(tiles * splits, gpu.multiprocessors * tiling.blocks_per_sm);
     const int64_t cycles =
-        waves * (CeilDiv(steps, splits) * tiling.step_cycles + tiling.block_cycles) +
+        waves * (CeilDiv(k_blocks, splits) * tiling.k_block_cycles + tiling.block_cycles) +
         (splits > 1) * (kAddingCycles + d.sums * (splits + 1) * size / kFloatsPerCycle);
     if (cycles < d.cycles) d.splits = splits, d.cycles = cycles;
   }
   return d;
 }
 
-// Calls `launch(division, blocks)`, and adds up what that leaves.
+// Calls `launch(split_k, blocks)`, and then reduces the partial sums.
 template <class F>
 void LaunchAndAddUp(const WeightGradientParams& p, const Tiling& tiling, Context& context,
                     F launch) {
-  Division d = Divide(p, tiling, context.gpu());
+  SplitK d = ChooseSplitK(p, tiling, context.gpu());
   if (d.sums * d.Tiles() > kMaxExtent) throw NoKernel("the weight has over 2^30 tiles");
   auto reserve = [&](int64_t rows, int64_t size, const Array& out) {
     const Array parts = context.ScratchArray(d.sums, d.most_splits * rows * size, DType::kFloat32);
@@ -79,7 +78,7 @@ void LaunchAndAddUp(const WeightGradientParams& p, const Tiling& tiling, Context
   PartialSums weights[2] = {}, biases[2] = {};
   for (int i = 0; i < 2; ++i) {
     const DenseLayer& layer = p.layers[i];
-    Division::Layer& own = d.layers[i];
+    SplitK::Layer& own = d.layers[i];
     const int64_t size = int64_t{layer.m()} * layer.n();
     const bool adds_groups = d.sums > 1 && !layer.d_weight.group_stride;
     own.weight = layer.d_weight;
@@ -97,26 +96,26 @@ void LaunchAndAddUp(const WeightGradientParams& p, const Tiling& tiling, Context
   AddUp({weights[0], weights[1], biases[0], biases[1]}, context);
 }
 
-// This block's part.
+// The layer, tile and split that this block computes.
 struct Part {
   const WeightGradientParams& p;
-  const Division& d;
+  const SplitK& d;
   const int tiles = d.Tiles(), split = blockIdx.x / tiles % d.splits,
             sum = blockIdx.x / tiles / d.splits;
   const int which = int(blockIdx.x % tiles) >= d.layers[0].Tiles();
   const DenseLayer& layer = p.layers[which];
-  const Division::Layer& results = d.layers[which];
+  const SplitK::Layer& results = d.layers[which];
   const int tile = blockIdx.x % tiles - which * d.layers[0].Tiles();
   const int row_tile = tile / results.column_tiles, column_tile = tile % results.column_tiles;
 
-  // Calls `f(group, first row, end)`. Splits take turns at the remainders of the groups.
+  // Calls `f(group, first row, end)`. Leftover k-blocks go to different splits in each group.
   template <class F>
   FB_DEVICE void ForEachRange(F f) const {
     for (int group = sum; group < p.groups; group += d.sums) {
       const int rows = __shfl_sync(kAllLanes, RowCount(p.row_count, group, p.rows), 0);
-      const unsigned steps = CeilDiv(rows, kStep), own = (split + group) % d.splits;
+      const unsigned k_blocks = CeilDiv(rows, kBlockK), own = (split + group) % d.splits;
       auto start = [&](unsigned i) {
-        return int(steps / d.splits * i + min(steps % d.splits, i)) * kStep;
+        return int(k_blocks / d.splits * i + min(k_blocks % d.splits, i)) * kBlockK;
       };
       f(group, start(own), min(start(own + 1), rows));
     }

@@ -1,11 +1,11 @@
-// How the Hopper GEMM moves its operands: TMA's maps of them, and their slices in shared memory.
+// The Hopper GEMM's operands: their TMA descriptors, and their tiles in shared memory.
 #pragma once
 
 #include "kernels/gemm/hopper_schedule.cuh"
 
 namespace fb::hopper_gemm {
 
-// Maps a matrix of each group. One that the groups share is at coordinate 0 for them all.
+// Makes the descriptor of a batched matrix. A matrix that all groups share is at coordinate 0.
 template <class Tile>
 CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns,
                       int box_rows = Tile::kRows) {
@@ -22,35 +22,35 @@ FB_DEVICE int GroupCoordinate(const Matrix& matrix, int group) {
   return matrix.group_stride == 0 ? 0 : group;
 }
 
-// A slice of a or b, which is kExtent rows or columns of the result wide.
-template <int kItemBytes, int kExtent, bool kDepthIsRows, int kDepth = kSliceBytes / kItemBytes>
-struct Slice : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, kDepth, kExtent>,
-                                  SwizzledTile<kItemBytes, kExtent, kDepth>> {
+// One k-block of a or b, which covers kExtent rows or columns of the result.
+template <int kItemBytes, int kExtent, bool kDepthIsRows, int kDepth = kKBlockBytes / kItemBytes>
+struct OperandTile : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, kDepth, kExtent>,
+                                        SwizzledTile<kItemBytes, kExtent, kDepth>> {
   static constexpr bool kTransposed = kDepthIsRows;
 
   static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int box_rows) {
-    return MapMatrix<Slice>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
-                            box_rows);
+    return MapMatrix<OperandTile>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
+                                  box_rows);
   }
 
-  // Calls `f(box, x, y)` for this block's share of the slice at `position` and depth `k`.
+  // Calls `f(box, x, y)` for this block's share of the tile at `position` (along M or N) and `k`.
   template <class F>
-  FB_DEVICE void ForEachBox(int position, int k, int sharers, int rank, F f) {
-    const int row = sharers == 2 ? rank * (Slice::kRows / 2) : 0;
+  FB_DEVICE void ForEachBox(int position, int k, int multicast, int rank, F f) {
+    const int row = multicast == 2 ? rank * (OperandTile::kRows / 2) : 0;
 #pragma unroll
-    for (int column = 0; column < Slice::kColumns; column += Slice::kChunkColumns) {
+    for (int column = 0; column < OperandTile::kColumns; column += OperandTile::kChunkColumns) {
       f(this->Box(row, column), (kTransposed ? position : k) + column,
         (kTransposed ? k : position) + row);
     }
   }
 
-  FB_DEVICE void Load(const CUtensorMap& map, int group, int position, int k, int sharers, int rank,
-                      uint64_t* barrier) {
-    ForEachBox(position, k, sharers, rank, [&](void* box, int x, int y) {
-      if (sharers == 2) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 3, kNormalCaching, box, x, y, group);
+  FB_DEVICE void Load(const CUtensorMap& map, int group, int position, int k, int multicast,
+                      int rank, uint64_t* barrier) {
+    ForEachBox(position, k, multicast, rank, [&](void* box, int x, int y) {
+      if (multicast == 2) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 3, kEvictNormal, box, x, y, group);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kNormalCaching, box, x, y, group);
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kEvictNormal, box, x, y, group);
       }
     });
   }

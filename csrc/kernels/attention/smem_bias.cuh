@@ -1,5 +1,5 @@
-// A warp's strip of the bias and the mask, which it copies to shared memory a tile ahead of use.
-// Unlike EntryPairs, that reads whole lines and holds no registers meanwhile.
+// Prefetches a warp's strip of the bias and the mask into shared memory, one tile ahead. Unlike
+// RegisterBias, it reads whole cache lines and holds no registers while the loads are in flight.
 #pragma once
 
 #include "kernels/attention/per_score.cuh"
@@ -8,9 +8,9 @@
 
 namespace fb {
 
-// For calls whose features are kStrips.
+// Used by kernels whose Masking has kStagesBias.
 template <int kKeys>
-class alignas(16) EntryStrip {
+class alignas(16) SmemBias {
  public:
   // Entries outside the arrays are zero.
   FB_DEVICE void Load(const AttentionParams& p, const WorkItem& item, int query, int key) {
@@ -25,7 +25,7 @@ class alignas(16) EntryStrip {
     CommitCopies<Sm80>();
   }
 
-  // Scales the products, adds the bias, and replaces what the mask hides.
+  // Scales the scores, adds the bias, and sets masked scores to minus infinity.
   FB_DEVICE void Apply(float (&scores)[kKeys / 2], const AttentionParams& p) {
     cute::cp_async_wait<0>();
     __syncwarp();
@@ -76,8 +76,7 @@ class alignas(16) EntryStrip {
   };
 };
 
-// Stands in where a kernel has no strips.
 template <>
-class EntryStrip<0> {};
+class SmemBias<0> {};
 
 }  // namespace fb
