@@ -25,7 +25,7 @@ SQUARE = 16
 
 
 def _high_word(x: jax.Array, y: np.uint32) -> jax.Array:
-    """That of a 64-bit product. XLA fails to compile `lax.mulhi` in a sharded program."""
+    """The high 32 bits of `x * y`. XLA fails to compile `lax.mulhi` in a sharded program."""
     x_high, x_low, y_high, y_low = x >> 16, x & 0xFFFF, y >> np.uint32(16), y & np.uint32(0xFFFF)
     first = x_high * y_low + (x_low * y_low >> 16)
     second = x_low * y_high + (first & 0xFFFF)
@@ -50,7 +50,7 @@ def philox(counter: tuple[Any, ...], key: tuple[Any, ...]) -> tuple[jax.Array, .
 
 
 def _counters(row: tuple[Any, ...], first: Any, draws: int) -> tuple[jax.Array, ...]:
-    """`[..., draws]` of counters, for integers that name a row and broadcast to `[...]`."""
+    """`[..., draws]` of counters, for integers that identify a row and broadcast to `[...]`."""
     names = jnp.broadcast_arrays(*(jnp.asarray(x).astype(jnp.uint32) for x in row))
     shape = (*names[0].shape, draws)
     column = first + jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
@@ -58,13 +58,13 @@ def _counters(row: tuple[Any, ...], first: Any, draws: int) -> tuple[jax.Array, 
 
 
 def _kept(words: Any, rate: float) -> jax.Array:
-    """A last axis with the verdicts of each word's low and high half."""
+    """Whether to keep each element, on a new last axis: one for each half of each word."""
     halves = jnp.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], -1)
     return halves >= round(rate * 2**16)
 
 
 def draw_rows(seed: jax.Array, rate: float, numbers: Any, width: int) -> jax.Array:
-    """`[..., width]`: what is kept of the rows with these numbers. A draw is 8 neighbours."""
+    """`[..., width]`: the keep mask of the rows with these numbers. A draw covers 8 columns."""
     draws = -(-width // 8)
     kept = _kept(philox(_counters((numbers, 0, 0), 0, draws), tuple(seed)), rate)
     return kept.reshape(*kept.shape[:-2], 8 * draws)[..., :width]
@@ -75,8 +75,8 @@ def draw_scores(
 ) -> jax.Array:
     """`[..., keys]`: which probabilities are kept, from `first_key`, a multiple of `SQUARE`.
 
-    A row is named by its sequence's first token, its query's position, its head and its group's
-    number, which broadcast to `[...]`. A draw is what one thread holds of a square on tensor cores:
+    A row is identified by its sequence's first token, its query's position, its head and its
+    group's number, which broadcast to `[...]`. A draw covers one thread's MMA fragment of a square:
     queries `i` and `i + 8`, by keys `2j`, `2j + 1`, `2j + 8` and `2j + 9`.
     """
     origin, query, head, number = row
@@ -121,7 +121,7 @@ def checked_key(op: str, name: str, key: Any) -> jax.Array:
 
 @jax.jit
 def _seed(key: jax.Array) -> jax.Array:
-    """A key as two words. Its random bits would not do: under vmap, rbg uses only the first key."""
+    """Two words from a key's data. Not `random.bits`: under vmap, rbg uses only the first key."""
     data = jax.random.key_data(key).ravel()
     if len(data) == 2:
         return data
@@ -177,7 +177,7 @@ class Dropout(NamedTuple):
         return {"dropout_seed": (self.seed, "2"), "dropout_mask": (self.mask, f"{rows} width")}
 
     def options(self, numbered: str) -> dict[str, Any]:
-        """What the op and its reference take. `numbered` is the axes that tell masks apart."""
+        """The op's static options. `numbered` names the axes along which masks differ."""
         if not self.is_on:
             return {}
         return {"dropout_rate": self.rate, "numbered": "" if self.seed is None else numbered}

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_fused_bert.ops import checks
 from jax_fused_bert.ops.unpack import take_rows, unpack_rows
 
-# The kernel gives each row a warp.
+# The kernel uses a warp for each row, so narrower rows would leave lanes idle.
 _LEAST_KERNEL_WIDTH = 32
 _KERNEL_DTYPES = jnp.float16, jnp.bfloat16, jnp.float32
 
@@ -32,7 +32,7 @@ class Packing:
 
     @functools.cached_property
     def _sources(self) -> jax.Array:
-        """The cell that each row comes from. No row has one if the buffer is too small."""
+        """Each row's flat index in the batch. All are out of range if the buffer is too small."""
         nowhere = jnp.full(self.size, self.mask.size, jnp.int32)
         sources = nowhere.at[self._rows].set(self._cells, mode="drop", unique_indices=True)
         if self.size >= self.mask.size:
@@ -50,7 +50,7 @@ class Packing:
 
 
 def _take(x: jax.Array, index: jax.Array, keep: jax.Array) -> jax.Array:
-    """Rows of `x` where `keep`, and else zeros. A kept row that `x` lacks is NaN, or its like."""
+    """Rows of `x` where `keep`, and else zeros. An index past the end gives NaN in floats."""
     rows, width = jnp.where(keep, index, -1), math.prod(x.shape[1:])
     is_wide = isinstance(width, int) and width >= _LEAST_KERNEL_WIDTH
     if is_wide and x.dtype in _KERNEL_DTYPES and not any(jax.typeof(x).sharding.spec):
@@ -75,7 +75,7 @@ def has_holes(real: Any) -> Any:
 
 
 def positions(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
-    """Each row's place in its sequence, `[..., tokens]`. Spare rows count on from the last one."""
+    """Each row's place in its sequence, `[..., tokens]`. Spare rows continue the last sequence."""
 
     def one_group(offsets: jax.Array) -> jax.Array:
         rows = jnp.arange(tokens, dtype=jnp.int32)

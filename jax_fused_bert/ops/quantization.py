@@ -17,8 +17,8 @@ _LARGEST = {INT8: 127, FP8: 448}
 # A row of zeros gets the scale of this magnitude, so that no scale is 0.
 _LEAST_MAGNITUDE = 1e-30
 
-# Of each 64 columns, this mixes the 16 that one thread holds of a tensor-core product, and puts
-# them side by side. It is orthonormal.
+# An orthonormal Hadamard transform of each 64 columns. It mixes the 16 that one thread holds of an
+# MMA's accumulator, and makes them adjacent.
 _H2 = np.array([[1, 1], [1, -1]])
 _MIXING = np.kron(np.kron(np.kron(_H2, _H2), _H2), np.kron(np.eye(4), _H2)) / 4
 _HADAMARD = _MIXING[:, np.arange(64).reshape(4, 2, 4, 2).transpose(2, 1, 0, 3).ravel()]
@@ -38,7 +38,7 @@ class Quantized:
       float_dtype: The dtype that it stands for, which results have by default. Hopper's kernels
         give results of 8 and 16 bits only.
       axis: Which axis of the array `values` has last. It is negative.
-      rotated: Whether that axis was rotated before rounding.
+      rotated: Whether that axis had the Hadamard transform before rounding.
 
     Example:
       >>> qkv = fb.Quantized(int8_values, 0.05, jnp.float16)
@@ -109,7 +109,7 @@ def encode(
     if hadamard:
         x = _apply_hadamard(x, _HADAMARD)
     if scale is None:
-        # A NaN reaches the scale, which is how int8 keeps it. XLA's maximum may pass over one.
+        # int8 has no NaN, so the scale carries it. XLA's maximum may ignore NaN, hence the test.
         magnitude = jnp.abs(x).max(axis, initial=_LEAST_MAGNITUDE)
         scale = jnp.where(jnp.isnan(x).any(axis), jnp.nan, magnitude / largest)
     x = (x / aligned(scale, x.ndim)).clip(-largest, largest)
@@ -121,7 +121,7 @@ def decode(values: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _apply_hadamard(x: jax.Array, matrix: np.ndarray) -> jax.Array:
-    """Columns after the last whole 64 stay, as do rows that kernels cannot move 8 at a time."""
+    """Transforms whole blocks of 64 columns, or none unless 8 divides the width, as kernels do."""
     *rows, width = x.shape
     blocks = 0 if width % 8 else width // 64
     mixed = x[..., : 64 * blocks].reshape(*rows, blocks, 64)

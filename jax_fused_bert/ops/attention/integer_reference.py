@@ -9,7 +9,7 @@ from jax_fused_bert._primitive import Arrays
 
 
 class Scales(NamedTuple):
-    """What turns sums over int8 operands into real scores and a real output."""
+    """The factors that dequantise the int8 QK and PV products."""
 
     scores: jax.Array
     out: jax.Array
@@ -27,7 +27,7 @@ class Scales(NamedTuple):
 def round_weights(weights: jax.Array, keys: Any) -> jax.Array:
     """Rounds weights, of which a row's largest is 1, to unsigned 8 bits.
 
-    Past 65,793 keys there are fewer steps than 255, so that a kernel's int32 sums cannot overflow.
+    Past 65,793 keys there are under 255 levels, so that a kernel's int32 sums cannot overflow.
     """
     steps = jnp.clip(2**24 // jnp.maximum(keys, 1), 1, 255).astype(weights.dtype)
     return jnp.round(weights * steps) / steps

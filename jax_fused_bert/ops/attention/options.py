@@ -15,7 +15,7 @@ from jax_fused_bert.ops.numerics import allows_tf32
 from jax_fused_bert.ops.output import Output, finish
 from jax_fused_bert.ops.quantization import FP8, Quantized
 
-# A side of a window that is wider than any sequence, and still safe to add to a position in int32.
+# A window extent that is longer than any sequence, and still safe to add to a position in int32.
 UNLIMITED = 1 << 30
 
 # TensorRT's interleaved layout, in which a head is C slabs of H = 32 channels.
@@ -53,7 +53,7 @@ def checked(op: str, name: str, value: Any) -> inputs.Input:
 def output(
     op: str, value: inputs.Input, out_dtype: DTypeLike | None, out_scale: ArrayLike | None
 ) -> Output:
-    """The form of the result. Attention never sees a whole row, so it cannot find a scale."""
+    """The result's dtype and scale. Heads are computed apart, so the scale must be static."""
     form = Output.parse(op, value, out_dtype, out_scale)
     if form.eight_bits is None or form.scale is not None:
         return form
@@ -77,7 +77,7 @@ def split_qkv(operands: Arrays, layout: str) -> tuple[jax.Array, jax.Array, jax.
 
 
 def finish_in_layout(out: jax.Array, operands: Arrays, layout: str, **form: Any) -> Arrays:
-    """In a reference, the results for the wide output `[tokens, heads, head_size]`."""
+    """In a reference, the results for the unrounded output `[tokens, heads, head_size]`."""
     return finish(interleave(out, token_axis=0) if layout == INTERLEAVED else out, operands, **form)
 
 

@@ -1,6 +1,6 @@
 """The reference for attention on packed sequences, and its backward.
 
-Each sequence is cut into tiles of equal size, and a tile meets only the tiles of its own sequence.
+Each sequence is cut into tiles of equal size, and a tile attends only within its own sequence.
 So memory is linear in the tokens, time is that of the real scores, and no value, not even NaN,
 passes between sequences. A loop over one sequence's tiles has a traced length and therefore no
 reverse mode, which is why the backward is written out.
@@ -22,7 +22,7 @@ Carry = Any
 
 
 class _Tile(NamedTuple):
-    """Consecutive tokens, of which those before the end of their sequence are real."""
+    """Consecutive token indices. `real` marks those before the end of their sequence."""
 
     tokens: jax.Array
     real: jax.Array
@@ -62,14 +62,14 @@ class _Problem:
         self.scale = scale if self.scales is None else scale * self.scales.scores
         self.left, self.right, self.tf32 = window_left, window_right, tf32
         self.tokens = self.query.shape[0]
-        # Malformed offsets become harmless ones, and spare rows one more sequence that is empty.
+        # Offsets are clamped and made monotonic. The spare rows belong to an extra, empty sequence.
         offsets = jax.lax.cummax(operands["cu_seqlens"].clip(0, self.tokens))
         self.begins, self.ends = offsets, jnp.append(offsets[1:], offsets[-1])
         sequences = offsets.shape[0]
         # Tiles near the mean length waste little on either short or long sequences.
         mean = self.tokens // sequences if isinstance(self.tokens // sequences, int) else 64
         self.size = min(max(1 << mean.bit_length(), 16), 128)
-        # A sequence's tiles take consecutive slots, from a first one that needs no prefix sum.
+        # A sequence's tiles take consecutive slots. This bound on the first needs no prefix sum.
         self.first_slots = self.begins // self.size + jnp.arange(sequences, dtype=jnp.int32)
         self.slots = self.tokens // self.size + sequences
 
@@ -80,7 +80,7 @@ class _Problem:
     def scores(
         self, queries: _Tile, keys: _Tile, query: jax.Array, key: jax.Array, relative_bias: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """The scores of two tiles, `[queries, heads, keys]`, and which of them count."""
+        """The scores of two tiles, `[queries, heads, keys]`, and which are visible."""
         grouped = query.reshape(self.size, key.shape[1], -1, key.shape[2])
         scores = self.scale * contract("tkgh,skh->tkgs", grouped, key, self.tf32)
         scores = scores.reshape(self.size, -1, self.size)
@@ -104,12 +104,12 @@ class _Problem:
 
     def sweep(
         self,
-        meet: Callable[[_Tile, _Tile, Carry], Carry],
+        visit: Callable[[_Tile, _Tile, Carry], Carry],
         initial: Carry,
         before: int,
         after: int,
     ) -> Carry:
-        """Folds `meet(tile, other, carry)` over the tiles within reach of each tile.
+        """Folds `visit(tile, other, carry)` over the tiles within reach of each tile.
 
         Returns the final carries, stacked by slot.
         """
@@ -126,7 +126,7 @@ class _Problem:
             return jax.lax.fori_loop(
                 jnp.int32(0),
                 jnp.int32((reach + self.size - 1) // self.size),
-                lambda i, carry: meet(tile, self.tile(low + i * self.size, begin, end), carry),
+                lambda i, carry: visit(tile, self.tile(low + i * self.size, begin, end), carry),
                 initial,
             )
 
@@ -145,7 +145,7 @@ class _Problem:
         return jnp.zeros((self.size, *shape), wide_dtype(self.query.dtype))
 
     def attend(self) -> tuple[jax.Array, jax.Array]:
-        """The wide output and the log-sum-exp, by online softmax."""
+        """The output, in the accumulation dtype, and the log-sum-exp, by online softmax."""
         _, heads, head_size = self.query.shape
 
         def visible_scores(queries: _Tile, keys: _Tile) -> jax.Array:
@@ -154,35 +154,35 @@ class _Problem:
             )
             return jnp.where(visible, scores, -jnp.inf)
 
-        def survey(queries: _Tile, keys: _Tile, top: jax.Array) -> jax.Array:
-            return jnp.maximum(top, visible_scores(queries, keys).max(-1, keepdims=True))
+        def update_max(queries: _Tile, keys: _Tile, row_max: jax.Array) -> jax.Array:
+            return jnp.maximum(row_max, visible_scores(queries, keys).max(-1, keepdims=True))
 
         lowest = self.zeros(heads, 1) - jnp.inf
         if self.scales is not None:
-            # Weights that are rounded cannot be rescaled later, so the largest score comes first.
-            tops = self.by_token(self.sweep(survey, lowest, self.left, self.right))
+            # Rounded weights cannot be rescaled later, so a first pass finds the row maxima.
+            maxima = self.by_token(self.sweep(update_max, lowest, self.left, self.right))
 
-        def meet(queries: _Tile, keys: _Tile, carry: Carry) -> Carry:
-            old_top, total, out = carry
+        def visit(queries: _Tile, keys: _Tile, carry: Carry) -> Carry:
+            old_max, total, out = carry
             value, scores = keys.of(self.value), visible_scores(queries, keys)
-            top = scores.max(-1, keepdims=True) if self.scales is None else queries.of(tops)
-            top = jax.lax.stop_gradient(jnp.maximum(old_top, top))
-            shift = jnp.where(top == -jnp.inf, 0, top)
-            weights, decay = jnp.exp(scores - shift), jnp.exp(old_top - shift)
+            row_max = scores.max(-1, keepdims=True) if self.scales is None else queries.of(maxima)
+            row_max = jax.lax.stop_gradient(jnp.maximum(old_max, row_max))
+            shift = jnp.where(row_max == -jnp.inf, 0, row_max)
+            weights, decay = jnp.exp(scores - shift), jnp.exp(old_max - shift)
             if self.scales is not None:
                 weights = round_weights(weights, queries.length)
             grouped = self.drop(queries, keys, weights).astype(value.dtype)
             grouped = grouped.reshape(self.size, value.shape[1], -1, self.size)
             update = contract("tkgs,skh->tkgh", grouped, value, self.tf32).reshape(out.shape)
-            return top, decay * total + weights.sum(-1, keepdims=True), decay * out + update
+            return row_max, decay * total + weights.sum(-1, keepdims=True), decay * out + update
 
         initial = lowest, self.zeros(heads, 1), self.zeros(heads, head_size)
-        top, total, out = map(self.by_token, self.sweep(meet, initial, self.left, self.right))
-        blind = total == 0
-        total = jnp.where(blind, 1, total)
+        row_max, total, out = map(self.by_token, self.sweep(visit, initial, self.left, self.right))
+        no_keys = total == 0
+        total = jnp.where(no_keys, 1, total)
         if self.scales is not None:
             out *= self.scales.out
-        return out / total, jnp.where(blind, 0, top) + jnp.log(total)
+        return out / total, jnp.where(no_keys, 0, row_max) + jnp.log(total)
 
 
 def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:

@@ -14,10 +14,10 @@ from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, sp
 from jax_fused_bert.ops.dropout import draw_scores, drop
 from jax_fused_bert.ops.numerics import contract, widen
 
-# Scores exist for this many queries at a time, which keeps memory linear in the length.
+# Scores are computed for this many queries at a time, which keeps memory linear in the length.
 _QUERY_BLOCK = 512
 
-# The operands that each sequence has its own of.
+# The operands that are per sequence.
 _EXTRAS = "bias", "mask", "key_mask", "query_seq_lengths", "key_value_seq_lengths", NUMBER
 
 
@@ -90,12 +90,12 @@ def _attend(
         if "mask" in extras:
             visible &= row_of("mask", position)
         scores = jnp.where(visible, scores, -jnp.inf)
-        top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
-        blind = top == -jnp.inf
-        weights = jnp.exp(scores - jnp.where(blind, 0, top))
+        row_max = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+        no_keys = row_max == -jnp.inf
+        weights = jnp.exp(scores - jnp.where(no_keys, 0, row_max))
         if scales is not None:
             weights = round_weights(weights, key_length)
-        total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+        total = jnp.where(no_keys, 1, weights.sum(-1, keepdims=True))
         weights /= total
         if seed is not None:
             rows = 0, position, jnp.arange(heads), extras[NUMBER]
@@ -104,7 +104,7 @@ def _attend(
         out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
         if scales is not None:
             out *= scales.out
-        return {"out": jnp.where(blind, 0, out), "lse": (top + jnp.log(total))[:, 0]}
+        return {"out": jnp.where(no_keys, 0, out), "lse": (row_max + jnp.log(total))[:, 0]}
 
     items = jnp.arange(tokens), query
     if isinstance(tokens, int) and tokens > _QUERY_BLOCK:
