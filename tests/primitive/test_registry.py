@@ -149,7 +149,7 @@ def test_forcing_a_kernel_that_cannot_run_the_call():
     # The preferred kernel is the most particular, and takes no odd head size.
     name, call = names_in("attention")[0], attention(head_size=26)
     with fb.force_kernel(name):
-        for attempt in (call.lower_for_cuda, lambda: used(call)):
+        for attempt in (call.lower_for_cuda, lambda: harness.routes(call, call.arrays)):
             with pytest.raises(ValueError, match=f"{name}.* cannot run"):
                 attempt()
 
