@@ -45,12 +45,14 @@ class Graph:
       steps: The stage of each step, in order.
       equations: XLA's equations, each with the stage that it runs before.
       writers: For each array that steps write, those steps and their names for it.
+      parameters: The arrays that a step reads whole, whatever its token count.
     """
 
     def __init__(self, jaxpr: core.Jaxpr):
         self.steps: dict[Step, int] = {}
         self.equations: list[tuple[int, Any]] = []
         self.writers: dict[Any, list[tuple[Step, str]]] = {}
+        self.parameters: set[Any] = set()
         self._views: dict[Any, tuple[Any, int]] = {}
         self._ready: dict[Any, int] = {}
         users = [jaxpr.outvars, *(equation.invars for equation in jaxpr.eqns)]
@@ -71,7 +73,8 @@ class Graph:
         """Whether an array exists by the end of a step."""
         if base not in self.writers:
             return self._ready.get(base, 0) <= self.steps[step]
-        return list(self.steps).index(self.writers[base][-1][0]) <= list(self.steps).index(step)
+        order = list(self.steps)
+        return all(order.index(writer) <= order.index(step) for writer, _ in self.writers[base])
 
     def redirect(self, variable: Any, to: Any, offset: int = 0) -> None:
         """Has the sole writers of a variable write it to part of another, and in that dtype."""
@@ -103,6 +106,8 @@ class Graph:
             # A scalar, such as the one scale of an activation, is read early all the same.
             waits = (name in activations and len(x.shape) > 1) or name.startswith(("d_", SAVED))
             stage = max(stage, self._stage_after(base) - (waits and base in self.writers))
+            if not waits:
+                self.parameters.add(base)
         self.steps[step] = stage
         for name in step.outputs:
             self._written(step, name)

@@ -42,6 +42,15 @@ def _input_gradient(graph: Graph, variable: Any) -> Step | None:
     return None
 
 
+def _has_no_more_rows(graph: Graph, base: Any, step: Step) -> bool:
+    """Whether an array is zero in the rows of `d_x` that a step's token count skips, if any."""
+    count, own = _token_count(step), step.outputs["d_x"]
+    match graph.writers.get(base):
+        case [(writer, name)] if name in _ZEROED.get(writer.handler, ()) and count:
+            return (_token_count(writer), writer.outputs[name].shape) == (count, own.shape)
+    return count is None
+
+
 def _add_in_product(graph: Graph, equation: Any) -> bool:
     """An input that is also a residual has two gradients, whose sum is an epilogue."""
     for own, other in (equation.invars, equation.invars[::-1]):
@@ -50,6 +59,7 @@ def _add_in_product(graph: Graph, equation: Any) -> bool:
             own is not other
             and (step := _input_gradient(graph, own))
             and graph.is_known_at(base, step)
+            and _has_no_more_rows(graph, base, step)
         ):
             step.inputs["d_x_addend"] = step.outputs["d_x"]._replace(base=base, offset=offset)
             graph.redirect(own, equation.outvars[0])
@@ -154,7 +164,8 @@ def pair_weight_gradients(graph: Graph) -> None:
         if step.handler != "linear_backward" or "d_weight" not in step.outputs:
             continue
         x, has_norm = step.inputs["x"], "gamma" in step.inputs
-        kind = stage, x.dtype, x.shape[:2], _token_count(step), step.options["tf32"]
+        groups, rows, _ = step.inputs["d_out"].shape
+        kind = stage, x.dtype, groups, rows, _token_count(step), step.options["tf32"]
         if earlier := waiting.pop(kind, None):
             has_norm = "gamma" in earlier.inputs
             step.inputs["paired_x"] = earlier.inputs["x"]
@@ -167,6 +178,6 @@ def pair_weight_gradients(graph: Graph) -> None:
             continue
         d_y = step.buffers.get("d_residual" if has_norm else "d_out")
         is_read = any(y.base in read for name, y in step.outputs.items() if name in _SUMS)
-        is_plain = step.options["activation"] == "none" and x.shape[0] == 1
+        is_plain = step.options["activation"] == "none" and groups == 1
         if is_plain and d_y and d_y.dtype == x.dtype and not is_read:
             waiting[kind] = step

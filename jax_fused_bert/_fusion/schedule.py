@@ -44,7 +44,7 @@ class Schedule:
         # A gradient reads what was saved with the derivatives of the ops that read it here.
         visible = {graph.locate(x)[0] for x in [*operands, *self._flat.outvars[:results]]}
         rewrites.pair_weight_gradients(graph)
-        rewrites.leave_spare_rows(graph, visible)
+        rewrites.leave_spare_rows(graph, visible | graph.parameters)
         # Training has calls enough for a graph, and one stack must be written by one call.
         is_stacked = any(len(writers) > 1 for writers in graph.writers.values())
         self._may_cut = results == len(jaxpr.outvars) and not is_stacked
