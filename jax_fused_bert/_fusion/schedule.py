@@ -68,7 +68,10 @@ class Schedule:
 
     def _cut(self, steps: list[Step]) -> Iterator[list[Step]]:
         """Cuts where the fewest bytes pass, which in a model is between its layers."""
-        spans, least, start = lifetimes(steps).values(), _STEPS_IN_A_CALL, 0
+        spans, least, start = list(lifetimes(steps).values()), _STEPS_IN_A_CALL, 0
+        # The scales of 8-bit rows are too small to decide it.
+        largest = max(x.size for x in spans)
+        spans = [x for x in spans if 32 * x.size >= largest]
         while self._may_cut and len(steps) - start >= 2 * least:
             places = range(start + least, min(start + 2 * least, len(steps) - least + 1))
             end = min(places, key=lambda at: sum(x.size for x in spans if x.first < at <= x.last))
