@@ -13,7 +13,7 @@ from support import oracles
 STEPS = "linear packed_attention linear linear linear"
 
 
-def spec_of(heads, head_size, **fields):
+def spec_of(heads, head_size, /, **fields):
     width = heads * head_size
     sizes = {"width": width, "heads": heads, "key_heads": heads, "head_size": head_size}
     return LayerSpec(

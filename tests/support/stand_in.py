@@ -157,9 +157,11 @@ def _counted(formula, group, operands, leaves_spare_rows=False, **options):
     """Reads no row past the token count, and gives NaN there unless zeros are promised."""
     count = operands.pop("token_count", None)
     offsets = operands.get("cu_seqlens")
-    if count is None and not leaves_spare_rows:
+    if count is None and offsets is None:
         return formula(group, **operands, **options)
     real = np.arange(group.shape[0]) < (offsets[-1] if count is None else count)
+    if count is None and not leaves_spare_rows:
+        return formula(group._replace(real=real), **operands, **options)
 
     def filled(arrays, names, value):
         rows = [name for name in arrays if name.startswith(names)]
