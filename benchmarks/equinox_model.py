@@ -1,4 +1,4 @@
-"""BERT as a user would write it in Equinox, from the public ops alone and with arrays of its own."""
+"""BERT as a user would write it in Equinox, from the public ops and with arrays of its own."""
 
 from typing import Any
 

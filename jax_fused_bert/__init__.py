@@ -16,7 +16,9 @@ from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.layer_norm import layer_norm
 from jax_fused_bert.ops.packing import pack, unpack
-from jax_fused_bert.ops.products import gemm, linear, mlp
+from jax_fused_bert.ops.products.gemm import gemm
+from jax_fused_bert.ops.products.linear import linear
+from jax_fused_bert.ops.products.mlp import mlp
 from jax_fused_bert.ops.quantization import Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
 from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels

@@ -85,11 +85,9 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, results: int) -> Any
     """Binds a forward function that also saves what the derivative needs, and a linear one."""
     varied = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
     reached = jaxprs.dependents(jaxpr, [jaxpr.invars[i] for i in varied])
-    moving = [
-        i
-        for i, x in enumerate(jaxpr.outvars)
-        if x in reached and jnp.issubdtype(x.aval.dtype, jnp.inexact)
-    ]
+    outvars: list[Any] = jaxpr.outvars
+    floats = {x for x in outvars if jnp.issubdtype(x.aval.dtype, jnp.inexact)}
+    moving = [i for i, x in enumerate(outvars) if x in reached and x in floats]
     directions = [tangents[i] for i in varied]
 
     def both(*directions: Any) -> list[Any]:

@@ -81,7 +81,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Any, Lifetime]:
 def assemble(
     steps: Sequence[Step], operands: Sequence[Any], results: Sequence[Any], portable: bool
 ) -> tuple[str, int]:
-    """The text of a call with these arrays as operands and results, and the bytes of its scratch."""
+    """The text of a call with these operands and results, and the bytes of its scratch."""
     plans = [step.plan(portable) for step in steps]
     zeroed = sum(plan.zeroed_bytes for plan in plans)
     needs: dict[Hashable, Lifetime] = lifetimes(steps)

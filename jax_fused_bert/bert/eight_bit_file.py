@@ -4,7 +4,8 @@ Version 1: config.json has `"jax_fused_bert": {"format_version": 1, "quantizatio
 "fp8". The tensors are in a file that transformers does not look for, since it would take them for
 floats. Those that are not quantised have their usual names. Each of the layers' four weights is
 `<field>.values`, the bytes of `[layers, out, in]`, and `<field>.scale`, float32 `[layers, out]`, as
-`Recipe.quantize` makes them. A change to a recipe or to the Hadamard transform needs a new version here.
+`Recipe.quantize` makes them. A change to a recipe or to the Hadamard transform needs a new
+version here.
 """
 
 import dataclasses

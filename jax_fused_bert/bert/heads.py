@@ -7,7 +7,7 @@ from jax_fused_bert.bert.parameters import Model
 from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.dropout import dropout
 from jax_fused_bert.ops.numerics import allows_tf32, contract
-from jax_fused_bert.ops.products import linear
+from jax_fused_bert.ops.products.linear import linear
 from jax_fused_bert.ops.unpack import unpack_rows
 
 

@@ -11,12 +11,13 @@ from jax_fused_bert.bert.parameters import Layers
 from jax_fused_bert.bert.recipe import Format, Recipe
 from jax_fused_bert.bert.spec import LayerSpec
 from jax_fused_bert.ops.attention import packed_attention
-from jax_fused_bert.ops.products import linear, mlp
+from jax_fused_bert.ops.products.linear import linear
+from jax_fused_bert.ops.products.mlp import mlp
 from jax_fused_bert.ops.quantization import Quantized
 
 
 class Stream(NamedTuple):
-    """What passes from branch to branch, `[..., tokens, width]`: the next input and its residual."""
+    """The next branch's input and its residual, each `[..., tokens, width]`."""
 
     x: jax.Array | Quantized
     residual: jax.Array
@@ -37,7 +38,7 @@ def layer(
     *,
     spec: LayerSpec,
     result: Format,
-    **lengths: int | None,
+    **lengths: Any,
 ) -> Stream:
     """Rows after the last sequence cost nothing, and are unspecified.
 
@@ -78,7 +79,7 @@ def layer(
     stream = Stream.of(linear(attended, p.out_weight, p.out_bias, **ending))
 
     parameters = p.up_weight, p.down_weight, p.up_bias, p.down_bias
-    inner = {"activation": spec.activation, "inner_scale": recipe.down.scale}
+    inner: dict[str, Any] = {"activation": spec.activation, "inner_scale": recipe.down.scale}
     ending = add_and_norm((p.output_gamma, p.output_beta), 2, result)
     return Stream.of(mlp(stream.x, *parameters, **inner | ending))
 

@@ -48,9 +48,11 @@ class Layers(NamedTuple):
     output_beta: jax.Array
 
     def unstack(self) -> list["Layers"]:
-        """Those of each layer. XLA copies them, unless they go to the kernels of a fused function."""
+        """Those of each layer. They are copies, unless a fused function's kernels read them."""
         stacks, tree = jax.tree.flatten(self)
-        return [tree.unflatten(own) for own in zip(*map(jnp.unstack, stacks), strict=True)]
+        return [
+            jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, stacks), strict=True)
+        ]
 
 
 WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))

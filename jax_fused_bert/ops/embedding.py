@@ -73,7 +73,7 @@ def embed(
     dropout_key: jax.Array | None = None,
     token_count: ArrayLike | None = None,
 ) -> Any:
-    """`embedding_layer_norm`, whose result may stand for floats of another dtype than the tables."""
+    """`embedding_layer_norm`, whose 8-bit result may stand for another dtype than the tables'."""
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
     tokens, operands = inputs.rows(op, token_count, jnp.shape(ids[0]))

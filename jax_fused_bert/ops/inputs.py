@@ -96,7 +96,7 @@ def real(operands: Arrays, name: str) -> jax.Array:
 
 
 def rows(op: str, token_count: Any, shape: tuple[int, ...]) -> tuple[str, Operands]:
-    """The axes of an op's rows, which have this shape, and the operand that counts the real ones."""
+    """The axes of rows that have this shape, and the operand that counts the real ones."""
     if token_count is None:
         return "...", {}
     if shape and isinstance(shape[-1], int):

@@ -74,14 +74,13 @@ def _module(ours: str, theirs: str, index: tuple[Any, ...] = (), norm: bool = Fa
 
 
 def _encoder_places(config: BertConfig) -> Iterator[Place]:
-    family, width = config.family, config.hidden_size
+    family = config.family
     for field, name in (_EMBEDDING_TENSORS | {"relative_table": family.relative_bias}).items():
         if name is not None:
             yield Place(field, (name,))
-    for layer in range(config.num_hidden_layers):
+    for layer, spec in enumerate(config.layer_specs):
         start = f"{family.layer}.{layer}."
-        for part, module in enumerate(family.qkv):
-            columns = slice(part * width, (part + 1) * width)
+        for module, columns in zip(family.qkv, spec.qkv_columns, strict=True):
             yield from _module("qkv", start + module, (layer, ..., columns))
         for ours in ("out", "up", "down"):
             yield from _module(ours, start + getattr(family, ours), (layer,))
