@@ -69,7 +69,7 @@ def test_each_rate_of_the_config_acts_alone(rate):
 def test_dropout_stands_where_transformers_has_it(model_type, sites):
     model = configured(model_type=model_type)
     program = str(jax.make_jaxpr(loss)(model, jax.random.key(0)))
-    assert program.count("_rate=0.1") == 1 + sites  # The embedding, and the encoder.
+    assert program.count("_rate=0.1") == 1 + sites * CONFIG.num_hidden_layers
 
 
 def test_gradients_without_dropout_are_those_of_the_fused_layers():
