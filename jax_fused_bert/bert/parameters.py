@@ -50,9 +50,8 @@ class Layers(NamedTuple):
     def unstack(self) -> list["Layers"]:
         """Those of each layer. They are copies, unless a fused function's kernels read them."""
         stacks, tree = jax.tree.flatten(self)
-        return [
-            jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, stacks), strict=True)
-        ]
+        layers = zip(*map(jnp.unstack, stacks), strict=True)
+        return [jax.tree.unflatten(tree, own) for own in layers]
 
 
 WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert._primitive import Arrays, Op
@@ -76,7 +77,8 @@ def embed(
     """`embedding_layer_norm`, whose 8-bit result may stand for another dtype than the tables'."""
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
-    tokens, operands = inputs.rows(op, token_count, jnp.shape(ids[0]))
+    tokens, count = inputs.rows(op, token_count, np.shape(ids[0]))
+    operands: inputs.Operands = {}
     for i, (given, index) in enumerate(zip(tables, ids, strict=True)):
         table = inputs.matching(op, f"tables[{i}]", given, "tables[0]", first)
         if table.ndim != 2 or table.shape[0] == 0:
@@ -90,7 +92,7 @@ def embed(
     operands["beta"] = checks.floating(op, "beta", beta), "width"
     dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
     results = _embedding(
-        operands | output.operands | dropout.operands(),
+        operands | count | output.operands | dropout.operands(),
         output.results(f"{tokens} width"),
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),

@@ -128,8 +128,9 @@ def layer_norm(
     interleaved = layout == "interleaved"
     if interleaved:
         _check_interleaved(terms["x"], gamma, output, return_sum or token_count is not None)
-    rows, operands = inputs.rows(op, token_count, terms["x"].shape[:-1])
+    rows, count = inputs.rows(op, token_count, terms["x"].shape[:-1])
     axes = f"* slabs tokens {SLAB}" if interleaved else f"{rows} width"
+    operands: inputs.Operands = {}
     for name, term in terms.items():
         if interleaved:
             operands |= inputs.by_group(op, name, term, axes)
@@ -145,6 +146,7 @@ def layer_norm(
             "gamma": (gamma, "width"),
             "beta": (checks.floating(op, "beta", beta), "width"),
             "bias": (checks.optional_floating(op, "bias", bias), "width"),
+            **count,
             **output.operands,
             **dropout.operands(rows),
         },
