@@ -1,4 +1,4 @@
-"""BERT as a user would write it in Equinox, from the public ops and with arrays of its own."""
+"""BERT as a user would write it in Equinox, from the public ops alone."""
 
 from typing import Any
 
@@ -15,8 +15,7 @@ class Block(eqx.Module):
     heads: int = eqx.field(static=True)
 
     def __call__(self, x: jax.Array, cu_seqlens: jax.Array, longest: int, drop: Any) -> jax.Array:
-        p = {name: a.astype(x.dtype) if a.ndim == 2 else a for name, a in self.arrays.items()}
-        count = cu_seqlens[-1]
+        p, count = self.arrays, cu_seqlens[-1]
 
         def ending(norm: str) -> dict[str, Any]:
             own = p[f"{norm}_gamma"], p[f"{norm}_beta"]
@@ -32,20 +31,23 @@ class Block(eqx.Module):
 
 class Encoder(eqx.Module):
     embedding: dict[str, jax.Array]
-    blocks: list[Block]
+    blocks: Block  # Stacked, as by `eqx.filter_vmap`: each argument of a jitted call costs 1 us.
     longest: int = eqx.field(static=True)
 
     @classmethod
     def of(cls, case: cases.Encoder) -> "Encoder":
-        stacks, size = case.layers(), case.size
-        layers = ({name: x[i] for name, x in stacks.items()} for i in range(size.layers))
-        return cls(case.embedding(), [Block(own, size.heads) for own in layers], case.batch.longest)
+        return cls(case.embedding(), Block(case.layers(), case.size.heads), case.batch.longest)
 
     @fb.fuse
     def __call__(
         self, ids: jax.Array, cu_seqlens: jax.Array, key: Any = None, rate: float = 0.0
     ) -> jax.Array:
-        sites = 1 + 2 * len(self.blocks)
+        stacks, tree = jax.tree.flatten(self.blocks)
+        rounded = (x.astype(jnp.bfloat16) if x.ndim == 3 else x for x in stacks)
+        blocks = [
+            jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, rounded), strict=True)
+        ]
+        sites = 1 + 2 * len(blocks)
         keys = [None] * sites if key is None else jax.random.split(key, sites)
         drop = ({"dropout_rate": rate, "dropout_key": own} for own in keys)
         rows = jnp.arange(len(ids))
@@ -61,6 +63,6 @@ class Encoder(eqx.Module):
             token_count=cu_seqlens[-1],
             **next(drop),
         )
-        for block in self.blocks:
+        for block in blocks:
             x = block(x, cu_seqlens, self.longest, drop)
         return x

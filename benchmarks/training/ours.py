@@ -113,7 +113,9 @@ def _train(case: cases.Train) -> Iterator[Program]:
         cotangent,
         equinox_model.Encoder.of(case),
         *inputs,
-        named=lambda model: model.embedding | model.blocks[0].arrays,
+        named=lambda model: (
+            model.embedding | {name: x[0] for name, x in model.blocks.arrays.items()}
+        ),
     )
     if case.dropout_rate:
         yield program("ours_attention_dropout", packed, cotangent, model(RATE), *inputs)

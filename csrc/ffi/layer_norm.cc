@@ -33,11 +33,11 @@ RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& nor
           .beta = call.Gradient("beta", {norm.width})};
 }
 
-void ZeroSpareRows(const Call& call, std::initializer_list<const char*> gradients,
-                   Context& context) {
+void ZeroSpareRows(const Call& call, std::initializer_list<const char*> results, Context& context) {
   const Array count = ReadTokenCount(call);
-  if (!count || call.Flag("leaves_spare_rows")) return;
-  for (const char* name : gradients) {
+  const bool asks = call.Flag("zero_spare_rows"), leaves = call.Flag("leaves_spare_rows");
+  if (!count || (call.Has("d_out") ? leaves : !asks)) return;
+  for (const char* name : results) {
     if (!call.Has(name)) continue;
     const Dimensions shape = call.Shape(name, 2);
     ClearSpareRows(call.Get(name, shape), call.groups(), shape[0], shape[1], count, context);
@@ -56,7 +56,10 @@ static LayerNormParams ReadLayerNorm(const Call& call) {
           .norm = norm};
 }
 
-void LayerNormOp(const Call& call, Context& context) { LayerNorm(ReadLayerNorm(call), context); }
+void LayerNormOp(const Call& call, Context& context) {
+  LayerNorm(ReadLayerNorm(call), context);
+  ZeroSpareRows(call, {"out", "sum"}, context);
+}
 
 void LayerNormBackwardOp(const Call& call, Context& context) {
   const LayerNormParams p = ReadLayerNorm(call);

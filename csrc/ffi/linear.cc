@@ -74,6 +74,7 @@ void LinearOp(const Call& call, Context& context) {
   } else if (p.c && !product.c) {
     Elementwise({p.groups, int64_t{p.m} * p.n, p.out, {}, p.c, p.out}, context);
   }
+  ZeroSpareRows(call, {"out"}, context);
 }
 
 void LinearBackwardOp(const Call& call, Context& context) {

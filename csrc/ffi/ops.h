@@ -55,9 +55,8 @@ inline Array ReadTokenCount(const Call& call) {
   return call.Optional("token_count", {}, {DType::kInt32});
 }
 
-// Zeroes the rows past the token count in those of these gradients that the call has, unless it
-// says that nothing reads them.
-void ZeroSpareRows(const Call& call, std::initializer_list<const char*> gradients,
-                   Context& context);
+// Zeroes the rows past the token count in those of these results that the call has. A forward call
+// must ask for that, and a backward one may say that nothing reads them.
+void ZeroSpareRows(const Call& call, std::initializer_list<const char*> results, Context& context);
 
 }  // namespace fb

@@ -14,7 +14,8 @@ from jax_fused_bert._primitive.op import OPS
 from jax_fused_bert._primitive.program import Step, assemble, lifetimes
 
 # XLA makes a CUDA graph only of five calls or more, so a model must not be a single call.
-_STEPS_IN_A_CALL = 5
+# On an H100 each further call costs 1 us, and one of fewer steps than a layer's gains nothing.
+_CALLS_IN_A_GRAPH = _LEAST_STEPS = 5
 
 
 def _inlines(equation: Any) -> bool:
@@ -68,16 +69,20 @@ class Schedule:
 
     def _cut(self, steps: list[Step]) -> Iterator[list[Step]]:
         """Cuts where the fewest bytes pass, which in a model is between its layers."""
-        spans, least, start = list(lifetimes(steps).values()), _STEPS_IN_A_CALL, 0
+        spans = list(lifetimes(steps).values())
         # The scales of 8-bit rows are too small to decide it.
         largest = max(x.size for x in spans)
         spans = [x for x in spans if 32 * x.size >= largest]
-        while self._may_cut and len(steps) - start >= 2 * least:
-            places = range(start + least, min(start + 2 * least, len(steps) - least + 1))
-            end = min(places, key=lambda at: sum(x.size for x in spans if x.first < at <= x.last))
+        calls = min(_CALLS_IN_A_GRAPH, len(steps) // _LEAST_STEPS) if self._may_cut else 1
+        ends = [0]
+        for call in range(1, calls):
+            first = len(steps) * call // calls
+            places = range(first, first + _LEAST_STEPS)
+            ends.append(
+                min(places, key=lambda at: sum(x.size for x in spans if x.first < at <= x.last))
+            )
+        for start, end in itertools.pairwise([*ends, len(steps)]):
             yield steps[start:end]
-            start = end
-        yield steps[start:]
 
 
 def _custom_call(steps: Sequence[Step], written: Any, results: list[Any], portable: bool) -> Any:

@@ -83,7 +83,7 @@ def assemble(
 ) -> tuple[str, int]:
     """The text of a call with these operands and results, and the bytes of its scratch."""
     plans = [step.plan(portable) for step in steps]
-    zeroed = sum(plan.zeroed_bytes for plan in plans)
+    zeroed = 2 * max(plan.zeroed_bytes for plan in plans)  # Steps take its halves in turn.
     needs: dict[Hashable, Lifetime] = lifetimes(steps)
     # A result's memory is free for others until the first step that writes it.
     lenders = {i: needs.pop(base) for i, base in enumerate(results, len(operands))}

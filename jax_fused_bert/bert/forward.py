@@ -39,8 +39,9 @@ def packed(
     if ids.position_ids is None:
         ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
     real = packing.is_real(cu_seqlens, tokens)
-    states = _encode(model, ids, cu_seqlens, key, remat, max_seqlen=max_seqlen)
-    states = packing.zero_unless(real, states)
+    states = _encode(
+        model, ids, cu_seqlens, key, remat=remat, max_seqlen=max_seqlen, zero_spare_rows=True
+    )
     if model.config.head != "sequence_classification":
         return states, heads.per_token(model, states, real, head_key)
     begins = cu_seqlens[..., :-1]
@@ -119,7 +120,7 @@ def _encode_padded(
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
         states = _encode(
-            model, ids, cu_seqlens, own_key, remat, max_seqlen=hint, length_limit=limit
+            model, ids, cu_seqlens, own_key, remat=remat, max_seqlen=hint, length_limit=limit
         )
         return states.reshape(rows, length, width) if mask is None else plan.unpack(states)
 
@@ -138,32 +139,41 @@ def _pieces(input_ids: jax.Array) -> int:
     return stated * math.gcd(input_ids.shape[0] // stated, automatic) if automatic > 1 else stated
 
 
-@fuse
 def _encode(
+    model: Model, ids: Ids, cu_seqlens: jax.Array, key: jax.Array | None, **options: Any
+) -> jax.Array:
+    """The encoder on packed ids that have positions."""
+    embedding_key, key = _split(key)
+    keys = None if key is None else split_keys(key, (model.config.num_hidden_layers, 3))
+    stream = _embed(model, ids, embedding_key, cu_seqlens[..., -1])
+    return _layers(model, stream, cu_seqlens, keys, **options)
+
+
+@fuse
+def _layers(
     model: Model,
-    ids: Ids,
+    stream: Stream,
     cu_seqlens: jax.Array,
-    key: jax.Array | None,
+    keys: jax.Array | None,
+    *,
     remat: bool,
+    zero_spare_rows: bool = False,
     **lengths: int | None,
 ) -> jax.Array:
-    """The encoder on packed ids that have positions. Spare rows are unspecified."""
     specs, table = model.config.layer_specs, model.embeddings.relative_table
     if isinstance(model.layers, list):
         layers = [_rounded(own, model.dtype) for own in model.layers]
     else:
         layers = _rounded(model.layers, model.dtype).unstack()
-    between = Recipe.of(layers[0]).qkv
-    key, layers_key = _split(key)
-    keys = [None] * len(specs) if key is None else split_keys(layers_key, (len(specs), 3))
     # Widened, so that the layers' gradients of it are summed in float32.
     bias = None if table is None else widen(table)[_relative_buckets()].T
-
-    stream = _embed(model, ids, key, cu_seqlens[..., -1], between)
     for index, (spec, own) in enumerate(zip(specs, layers, strict=True)):
-        result = between if index + 1 < len(specs) else Format()
-        run = functools.partial(layer, spec=spec, result=result, **lengths)
-        stream = (jax.checkpoint(run) if remat else run)(stream, own, cu_seqlens, bias, keys[index])
+        ending: dict[str, Any] = {"result": Recipe.of(own).qkv}
+        if index + 1 == len(specs):
+            ending = {"result": Format(), "zero_spare_rows": zero_spare_rows}
+        run = functools.partial(layer, spec=spec, **ending, **lengths)
+        own_keys = None if keys is None else keys[index]
+        stream = (jax.checkpoint(run) if remat else run)(stream, own, cu_seqlens, bias, own_keys)
     return cast(jax.Array, stream.x)
 
 
@@ -173,9 +183,7 @@ def _rounded(layers: Layers, dtype: np.dtype) -> Layers:
     return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
 
 
-def _embed(
-    model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array, to: Format
-) -> Stream:
+def _embed(model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array) -> Stream:
     p, (words, positions, types) = model.embeddings, ids
     assert positions is not None
     tables, indices = [p.word_table, p.position_table], [words, positions]
@@ -183,6 +191,7 @@ def _embed(
         tables.append(p.type_table)
         # Zeros that come from the positions share their fusion. A constant needs its own kernel.
         indices.append(jnp.minimum(positions, 0) if types is None else types)
+    to = Recipe.of(model.layers[0] if isinstance(model.layers, list) else model.layers).qkv
     scale = None if to.scale is None else jnp.float32(to.scale)
     result = embed(
         tables,

@@ -28,7 +28,9 @@ class Stream(NamedTuple):
 
 
 # Jitted, so that layers with the same description are traced once.
-@functools.partial(jax.jit, static_argnames=("spec", "result", "max_seqlen", "length_limit"))
+@functools.partial(
+    jax.jit, static_argnames=("spec", "result", "zero_spare_rows", "max_seqlen", "length_limit")
+)
 def layer(
     stream: Stream,
     p: Layers,
@@ -38,9 +40,10 @@ def layer(
     *,
     spec: LayerSpec,
     result: Format,
+    zero_spare_rows: bool = False,
     **lengths: Any,
 ) -> Stream:
-    """Rows after the last sequence cost nothing, and are unspecified.
+    """Rows after the last sequence cost nothing, and are unspecified unless they are to be zero.
 
     Args:
       p: The parameters of this layer alone.
@@ -81,7 +84,7 @@ def layer(
     parameters = p.up_weight, p.down_weight, p.up_bias, p.down_bias
     inner: dict[str, Any] = {"activation": spec.activation, "inner_scale": recipe.down.scale}
     ending = add_and_norm((p.output_gamma, p.output_beta), 2, result)
-    return Stream.of(mlp(stream.x, *parameters, **inner | ending))
+    return Stream.of(mlp(stream.x, *parameters, **inner | ending, zero_spare_rows=zero_spare_rows))
 
 
 def _split_heads(qkv: jax.Array, spec: LayerSpec) -> Any:

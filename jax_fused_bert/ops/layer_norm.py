@@ -69,6 +69,7 @@ def layer_norm(
     residual: ArrayLike | Quantized | None = None,
     epsilon: float = 1e-12,
     token_count: ArrayLike | None = None,
+    zero_spare_rows: bool = False,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     dropout_mask: ArrayLike | None = None,
@@ -93,6 +94,7 @@ def layer_norm(
       token_count: How many rows of `[..., tokens, width]` are real: integers, `[...]`, which may be
         traced. Later rows are not computed. They may hold anything, are unspecified in the
         results, and get zeros as their gradient.
+      zero_spare_rows: Whether those rows of a floating-point result are zero instead.
       dropout_rate: The share of elements to zero. The others are divided by `1 - dropout_rate`.
       dropout_key: The PRNG key that the mask is drawn from.
       dropout_mask: In place of a key: booleans, `[..., width]`, true where an element is kept.
@@ -137,7 +139,7 @@ def layer_norm(
         else:
             operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
     sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
-    options = output.options | dropout.options(rows)
+    options = output.options | output.zeroing(op, zero_spare_rows) | dropout.options(rows)
     if dropout.is_on:
         options["dropout_at"] = dropout_at
     results = _layer_norm(

@@ -70,6 +70,12 @@ class Output(NamedTuple):
         names = {"out_dtype": self.eight_bits.name, "float_dtype": self.float_dtype.name}
         return names | {"hadamard": self.hadamard}
 
+    def zeroing(self, op: str, zero_spare_rows: bool) -> dict[str, Any]:
+        """The option that asks for zeros past the token count."""
+        if zero_spare_rows and self.eight_bits is not None:
+            raise ValueError(f"{op}: zero_spare_rows needs a floating-point result.")
+        return {"zero_spare_rows": True} if zero_spare_rows else {}
+
     def results(self, axes: str) -> dict[str, tuple[DTypeLike | None, str]]:
         if self.eight_bits is None:
             return {"out": (self.float_dtype, axes)}
@@ -96,9 +102,11 @@ def finish(
     out_dtype: str = "",
     hadamard: bool = False,
     float_dtype: str = "",
+    zero_spare_rows: bool = False,
 ) -> Arrays:
     """In a reference, the results for the wide values `y`."""
-    del float_dtype  # Only what the kernels keep between two passes.
+    # Kernels keep floats of that dtype between two passes, and references always give zeros.
+    del float_dtype, zero_spare_rows
     if not out_dtype:
         return {"out": y}
     values, scale = quantization.encode(y, np.dtype(out_dtype), operands.get("out_scale"), hadamard)

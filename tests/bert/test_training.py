@@ -182,7 +182,12 @@ def test_the_cuda_program_has_one_call_each_way_for_all_layers(key):
     _, text = custom_calls(jax.grad(loss), model, key)
     # A call is named after its first step.
     last = "linear" if key is None else "layer_norm"
-    encoder = ["embedding_layer_norm", f"{last}_backward"]
+    encoder = [
+        "embedding_layer_norm",
+        "linear",
+        f"{last}_backward",
+        "embedding_layer_norm_backward",
+    ]
     others = [*["unpack"] * 4, "linear", "linear_backward"]
     assert sorted(re.findall(r"@jax_fused_bert_(\w+)", text)) == sorted(encoder + others)
 

@@ -68,9 +68,9 @@ DEPTH, TOKENS, STEPS = 3, 200, layers.STEPS.split()
 BATCH = np.zeros(TOKENS, np.int32), harness.int32([0, 70, 190])
 
 
-def bert(param_dtype=BF16, mode=None):
+def bert(param_dtype=BF16, mode=None, depth=DEPTH):
     def make():
-        config = fb.BertConfig(num_hidden_layers=DEPTH)
+        config = fb.BertConfig(num_hidden_layers=depth)
         model = fb.Bert.init(config, jax.random.key(0), BF16, param_dtype=param_dtype)
         return model.quantize(mode) if mode else model
 
@@ -84,17 +84,16 @@ def on_large_arrays(text):
     return set(found) - {"custom_call", "reshape"}
 
 
-# These zero the spare rows of the model's result, or of its cotangent.
-MASKING = {"select", "broadcast_in_dim"}
-
-
 @harness.needs_extension
 @pytest.mark.parametrize("mode", [None, "int8", "fp8"])
-def test_inference_has_one_call_for_each_layer(mode):
-    _, text = harness.custom_calls(lambda m, *batch: m.packed(*batch), bert(mode=mode), *BATCH)
+@pytest.mark.parametrize(("depth", "calls"), [(1, 1), (3, 3), (6, 5), (12, 5)])
+def test_inference_has_just_enough_calls_for_a_cuda_graph(mode, depth, calls):
+    model = bert(mode=mode, depth=depth)
+    _, text = harness.custom_calls(lambda m, *batch: m.packed(*batch), model, *BATCH)
     handlers = [[step.handler for step in steps] for steps in places.programs(text)]
-    assert handlers == [["embedding_layer_norm", *STEPS], *[STEPS] * (DEPTH - 1)]
-    assert on_large_arrays(text) <= MASKING
+    assert handlers[0] == ["embedding_layer_norm"] and len(handlers) == 1 + calls
+    assert [name for own in handlers[1:] for name in own] == STEPS * depth
+    assert not on_large_arrays(text)
 
 
 @harness.needs_extension
@@ -107,17 +106,20 @@ def test_inference_has_one_call_for_each_layer(mode):
         "remat": {"dropout_key": np.uint32([0, 1]), "remat": True},
     },
 )
-def test_training_has_one_call_each_way(param_dtype, options):
+def test_the_layers_train_in_one_call_each_way(param_dtype, options):
     def step(model, cotangent, *batch):
         states, pull = jax.vjp(lambda m: m.packed(*batch, **options).last_hidden_state, model)
         return states, pull(cotangent)
 
     _, text = harness.custom_calls(step, bert(param_dtype), jnp.ones((TOKENS, 768), BF16), *BATCH)
-    forward, backward = places.programs(text)
+    _, forward, backward, _ = places.programs(text)
     assert not any(step.handler.endswith("backward") for step in forward)
     for name, count in {"d_x_addend": 2, "d_x_factor": 1, "paired_x": 2}.items():
         assert sum(name in step.names for step in backward) == count * DEPTH, name
-    zeroing = [x for x in backward if x.handler.endswith("backward") and "embed" not in x.handler]
-    assert all("leaves_spare_rows" in step.names for step in zeroing)
-    assert on_large_arrays(text) <= MASKING | ({"convert"} if param_dtype == F32 else set())
+    # Only the gradient of the layers' input leaves the call.
+    *inner, last = (x for x in backward if x.handler.endswith("backward"))
+    assert (
+        all("leaves_spare_rows" in x.names for x in inner) and "leaves_spare_rows" not in last.names
+    )
+    assert on_large_arrays(text) <= ({"convert"} if param_dtype == F32 else set())
     assert not re.search(r"stablehlo\.convert.*\(tensor<[\dx]*bf16>\) -> tensor<[\dx]*f32>", text)

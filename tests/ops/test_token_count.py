@@ -1,6 +1,7 @@
 """Rows past `token_count` reach no result and no gradient."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 
 import jax_fused_bert as fb
 from jax_fused_bert.ops.products import routes
-from support import eight_bits, harness, oracles, places
+from support import eight_bits, harness, oracles, places, stand_in
 from support.cases import gemm_8bit
 from support.harness import F16, F32, INT8, Call, int32, normal
 from support.places import TOKENS, WIDTH, real_rows, rows, weight
@@ -121,3 +122,30 @@ def test_8_bits(backend, dtype, result):
 def test_bad_counts(op, count, error, message):
     with pytest.raises(error, match=message):
         op(rows(0, 2), PARAMETERS, token_count=count)
+
+
+@places.everywhere
+@harness.cases("op", {name: op for name, op in OPS.items() if "embedding" not in name})
+def test_spare_rows_are_zero_on_request(place, op):
+    def zeroed(x, p, count):
+        return op(x, p, token_count=count, zero_spare_rows=True)
+
+    def plain(x, p, count):
+        return real_rows(op(jnp.where(jnp.isnan(x), 1, x), p), count)
+
+    y = place.check(zeroed, plain, spoiled(rows(0), 29), PARAMETERS, int32(29))
+    np.testing.assert_array_equal(y[29:], 0)
+
+
+@pytest.mark.parametrize("op", [fb.linear, functools.partial(fb.linear, activation="gelu")])
+def test_xla_s_product_zeroes_spare_rows_on_request(op):
+    x, count = spoiled(rows(0), 29), {"token_count": int32(29), "zero_spare_rows": True}
+    with mock.patch.object(routes, "_SIZEABLE", 1), stand_in.enabled() as calls:
+        y = jax.jit(lambda x: op(x, PARAMETERS[0], PARAMETERS[2], **count))(x.astype(F32))
+        np.testing.assert_array_equal(y[29:], 0)
+    assert not calls and np.isfinite(y).all() and y[:29].any()
+
+
+def test_8_bit_spare_rows_cannot_be_zeroed():
+    with pytest.raises(ValueError, match="linear: zero_spare_rows needs a floating-point result"):
+        fb.linear(rows(0), weight(1), token_count=3, zero_spare_rows=True, out_dtype=INT8)

@@ -85,3 +85,22 @@ def test_hopper_s_limits_apply_to_no_other_gpu(monkeypatch, sm):
     plain = fb.linear, product(32768, 784)
     assert route(90, *plain).kind == "kernel"
     assert route(sm, *plain)[:2] == ("xla", "it has nothing to fuse")
+
+
+@harness.cases(
+    ("options", "kernel"),
+    {
+        "none": ({}, "short"),
+        "key mask": ({"mask": np.ones((2, 1, 1, 128), bool)}, "masked"),
+        "window": ({"local_window_size": 8}, "masked"),
+        "bias": ({"bias": np.ones((2, 4, 128, 128), F16)}, "biased"),
+        "bias for each query": ({"bias": np.ones((2, 4, 128, 1), F16)}, "general"),
+        "negative scale": ({"scale": -1.0}, "general"),
+    },
+)
+def test_each_feature_of_attention_needs_a_kernel_that_has_it(monkeypatch, options, kernel):
+    if f"attention_sm90_{kernel}" not in harness.kernel_names("attention"):
+        pytest.skip("needs Hopper's kernels")
+    attend = functools.partial(fb.dot_product_attention, **options)
+    (route,) = routes_on(monkeypatch, 90, attend, [np.ones((2, 128, 4, 64), F16)] * 3)
+    assert route.kernels == (f"attention_sm90_{kernel}",)

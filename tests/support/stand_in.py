@@ -153,7 +153,7 @@ def _run_step(formula, buffers, tf32=None, length_limit=0, **options):
         result[...] = sums[name]
 
 
-def _counted(formula, group, operands, leaves_spare_rows=False, **options):
+def _counted(formula, group, operands, leaves_spare_rows=False, zero_spare_rows=False, **options):
     """Reads no row past the token count, and gives NaN there unless zeros are promised."""
     count = operands.pop("token_count", None)
     offsets = operands.get("cu_seqlens")
@@ -169,7 +169,8 @@ def _counted(formula, group, operands, leaves_spare_rows=False, **options):
 
     read = "x", "residual", "ids", "d_out", "d_sum", "d_x_", "paired_x", "paired_d_y"
     answers = formula(group._replace(real=real), **filled(operands, read, 0), **options)
-    answers = filled(answers, ("out", "sum", "derivatives", "activated"), np.nan)
+    answers = filled(answers, ("out", "sum"), 0 if zero_spare_rows else np.nan)
+    answers = filled(answers, ("derivatives", "activated"), np.nan)
     gradients = "d_x", "d_residual", "d_qkv", "d_query", "d_key", "d_value"
     return filled(answers, gradients, np.nan if leaves_spare_rows else 0)
 

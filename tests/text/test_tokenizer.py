@@ -16,8 +16,6 @@ from support.tokenizer_files import (
     write,
 )
 
-pytestmark = pytest.mark.any_device
-
 NEW = len(WORD_PIECE["model"]["vocab"])
 LEFT = {"max_length": 3, "direction": "Left", "strategy": "LongestFirst", "stride": 0}
 

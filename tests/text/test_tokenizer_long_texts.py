@@ -3,14 +3,13 @@
 import random
 
 import pytest
+import tokenizers
 
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.text.tokenizer.backend import Backend
 from jax_fused_bert.text.tokenizer.cuts import Cutter
 from jax_fused_bert.text.tokenizer.spec import read_spec
 from support.tokenizer_files import GENERIC, UNIGRAM, added, load, long_text, rows, write
-
-pytestmark = pytest.mark.any_device
 
 ADDED = {
     "added_tokens_decoder": {
@@ -92,6 +91,9 @@ def test_long_texts_and_pairs_are_truncated_as_by_the_library(tmp_path, model_ty
     texts += [("b c " * 300, "c b " * 300), ("b c " * 300,) * 2, ("a", "b")]
     texts += [("b c " * 300 + "c", "c b " * 300), ("b c " * 300, "c b " * 300 + "c")]
     texts += [(long_text(rng, a), long_text(rng, b)) for a, b in [(9, 5000), (5000, 0), (90, 900)]]
+    if tokenizers.__version__ in ("0.23.1", "0.23.2"):
+        # These cut each text of a pair first, and so lose track of which is the longer.
+        texts = [x for x in texts if isinstance(x, str) or min(map(len, x)) < limit // 2]
     spec, backend = backend_of(folder)
     whole = backend.truncating(limit, side == "left")(texts)
     expected = [(x.ids, [spec.gives_types * t for t in x.type_ids]) for x in whole]

@@ -40,7 +40,7 @@ enum class Feature {
 };
 using Features = EnumSet<Feature>;
 
-inline constexpr Features kNoFeatures{};
+inline constexpr Features kNoFeatures;
 inline constexpr Features kKeyMaskAndWindow{Feature::kKeyMask, Feature::kWindow};
 inline constexpr Features kStagedBias = kKeyMaskAndWindow | Features{Feature::kBias};
 inline constexpr Features kAllFeatures =
@@ -95,7 +95,7 @@ struct AttentionParams {
   Features features() const {
     const bool broadcasts_keys = (bias && !bias.key_stride) || (mask && !mask.key_stride);
     const bool is_too_large = bias && mask && SizeOf(bias.dtype) > 2;
-    Features needed{};
+    Features needed;
     needed.Insert(Feature::kKeyMask, bool(key_mask));
     needed.Insert(Feature::kWindow, HasWindow());
     needed.Insert(Feature::kBias, bias || mask);

@@ -44,6 +44,7 @@ __global__ void ClearSpansKernel(NextKernel next, const __grid_constant__ Spans 
 }  // namespace
 
 void ClearScratch(Context& context) {
+  if (!context.NeedsClearing()) return;
   const Region region = context.TakeUncleared();
   ClearSpans({{{region.data, DType::kInt32}, 4 * region.size}}, context);
 }

@@ -38,6 +38,7 @@ template <class Enum>
 struct EnumSet {
   unsigned bits = 0;
 
+  constexpr EnumSet() = default;
   constexpr EnumSet(std::initializer_list<Enum> values) {
     for (Enum value : values) Insert(value);
   }

@@ -54,7 +54,8 @@ void Gpu::RequireCode() const {
 }
 
 Context::Context(Mode mode, Gpu gpu, cudaStream_t stream, Region zeroed)
-    : mode_(mode), gpu_(gpu), stream_(stream), zeroed_(zeroed), uncleared_(zeroed) {
+    : mode_(mode), gpu_(gpu), stream_(stream), zeroed_(zeroed) {
+  uncleared_[0] = uncleared_[1] = zeroed.size / 2;
   gpu.RequireCode();
   if (planning()) {
     BeginStep({}, PlaceholderPointer(), INT64_MAX);
@@ -66,6 +67,9 @@ void Context::BeginStep(std::vector<std::string> forced_kernels, char* scratch,
                         int64_t scratch_bytes) {
   forced_kernels_ = std::move(forced_kernels);
   scratch_ = scratch, scratch_bytes_ = scratch_bytes, scratch_top_ = 0;
+  if (zeroed_used_ == 0) return;
+  uncleared_[half_] = std::max<int64_t>(uncleared_[half_], zeroed_used_ / sizeof(uint4));
+  half_ ^= 1, zeroed_used_ = 0;
 }
 
 void* Context::Scratch(int64_t bytes) {
@@ -77,12 +81,19 @@ void* Context::Scratch(int64_t bytes) {
 }
 
 void* Context::ZeroedScratch(int64_t bytes) {
-  void* start = zeroed_.data + zeroed_used_ / sizeof(uint4);
+  void* start = zeroed_.data + half_ * (zeroed_.size / 2) + zeroed_used_ / sizeof(uint4);
   zeroed_used_ += CeilDiv(bytes, kAlignment) * kAlignment;
-  if (zeroed_used_ / int64_t{sizeof(uint4)} > zeroed_.size) {
+  if (zeroed_used_ / int64_t{sizeof(uint4)} > zeroed_.size / 2) {
     throw std::invalid_argument("the zeroed scratch is too small");
   }
   return start;
+}
+
+Region Context::TakeUncleared() {
+  const int64_t middle = zeroed_.size / 2, begin = uncleared_[0] ? 0 : middle;
+  const int64_t end = uncleared_[1] ? middle + uncleared_[1] : std::max(begin, uncleared_[0]);
+  uncleared_[0] = uncleared_[1] = 0;
+  return {zeroed_.data + begin, end - begin};
 }
 
 bool Context::NextLaunchOverlaps() const {
@@ -121,16 +132,25 @@ void Context::Submit(bool has_successor) {
     return attributes[config.numAttrs++].val;
   };
   static const int tmp_mode = getenv("FB_TMP") ? atoi(getenv("FB_TMP")) : 0;
-  if (tmp_mode & 1) grid.cooperative = false;
-  if (tmp_mode & 2) has_successor = true;
-  if ((tmp_mode & 4) && grid.cooperative) overlaps = false;
+  auto& cluster = add(cudaLaunchAttributeClusterDimension).clusterDim;
+  bool cooperative = grid.waiting_blocks > 1 && !(tmp_mode & 1);
+  if (cooperative && grid.cluster == 1 && grid.waiting_blocks <= 8 && (tmp_mode & 2)) {
+    int clusters = 0;
+    cluster = {unsigned(grid.waiting_blocks), 1, 1};
+    Check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "Counting clusters");
+    if (clusters * grid.waiting_blocks >= grid.blocks)
+      grid.cluster = grid.waiting_blocks, cooperative = false;
+    if (tmp_mode & 8)
+      fprintf(stderr, "clusters of %d: %d for %d blocks\n", grid.waiting_blocks, clusters,
+              int(grid.blocks));
+  }
+  cluster = {unsigned(grid.cluster), 1, 1};
+  if (grid.cluster == 1) --config.numAttrs;
+  if (cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
   if (overlaps) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
   }
-  if (grid.cluster > 1)
-    add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
-  if (grid.cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
   std::vector<void*> pointers;
   if (takes_next_kernel) pointers.push_back(&has_successor);
   for (std::string& bytes : arguments) pointers.push_back(bytes.data());

@@ -48,8 +48,8 @@ struct Grid {
   // The most that any launch of the kernel has. The limit belongs to the kernel, so lowering it
   // would fail another thread's launch.
   int most_shared_bytes = shared_bytes;
-  // Whether blocks wait for each other. CUDA then starts the grid only once all of it fits.
-  bool cooperative = false;
+  // How many consecutive blocks wait for each other, and so must be resident together.
+  int waiting_blocks = 1;
 };
 
 class Context {
@@ -64,7 +64,7 @@ class Context {
   // Stands for every buffer while planning: aligned, and not absent.
   static char* PlaceholderPointer() { return reinterpret_cast<char*>(kAlignment); }
 
-  // `zeroed` is the memory for all ZeroedScratch of the call. It is yet to be cleared.
+  // `zeroed` is for ZeroedScratch. Steps take its halves in turn, so one can clear the next one's.
   Context(Mode mode, Gpu gpu, cudaStream_t stream = nullptr, Region zeroed = {});
 
   // Starts one of the call's ops, whose scratch no other op uses meanwhile.
@@ -99,7 +99,8 @@ class Context {
   // Scratch that is zero once someone has cleared it. A kernel that needs it so calls ClearScratch
   // first; an earlier kernel can save that launch by clearing what TakeUncleared returns.
   void* ZeroedScratch(int64_t bytes);
-  Region TakeUncleared() { return std::exchange(uncleared_, {}); }
+  bool NeedsClearing() const { return uncleared_[half_] > 0; }
+  Region TakeUncleared();
 
   // Whether the next launch may start before the last one ends. The first of a call may not, so a
   // kernel can read the call's inputs before it waits for its predecessor.
@@ -136,7 +137,9 @@ class Context {
   std::vector<std::string> forced_kernels_, planned_kernels_;
   char* scratch_ = nullptr;
   int64_t scratch_bytes_ = 0, scratch_top_ = 0, scratch_used_ = 0, zeroed_used_ = 0;
-  Region zeroed_, uncleared_;
+  Region zeroed_;
+  int half_ = 0;          // The one that this step takes.
+  int64_t uncleared_[2];  // How many units at the start of each half may not be zero.
   int launches_ = 0, launches_at_first_row_ = 0;
   std::optional<PendingLaunch> pending_;
 };

@@ -34,6 +34,7 @@ def linear(
     norm: tuple[ArrayLike, ArrayLike] | None = None,
     epsilon: float = 1e-12,
     token_count: ArrayLike | None = None,
+    zero_spare_rows: bool = False,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_sum: bool = False,
@@ -53,7 +54,7 @@ def linear(
       residual: `[..., out]`, in the dtype of `x`, or any floating-point one if that has 8 bits.
       norm: The layer norm's `(gamma, beta)`, each `[out]`, in any floating-point dtype.
       epsilon: Added to the norm's variance.
-      token_count: As in `layer_norm`. Only a single count saves the time of later rows.
+      token_count: As in `layer_norm`, as is `zero_spare_rows`. Only a single count saves time.
       dropout_rate: As in `layer_norm`, as are `dropout_key` and `return_sum`. They need a `norm`,
         which then takes a kernel of its own.
       out_dtype: As in `layer_norm`, as are `out_scale`, `rotate` and `return_unquantized`.
@@ -84,6 +85,7 @@ def linear(
             residual=residual,
             epsilon=epsilon,
             token_count=token_count,
+            zero_spare_rows=zero_spare_rows,
             dropout_rate=dropout_rate,
             dropout_key=dropout_key,
             return_sum=return_sum,
@@ -134,5 +136,6 @@ def linear(
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),
         **output.options,
+        **output.zeroing(op, zero_spare_rows),
     )
     return output.wrap(results)

@@ -104,7 +104,7 @@ def _sizes(site: Site, a: str, depth_axis: int = -1) -> Product:
     return Product(math.prod(rows), operand.shape[depth_axis], width, operand.dtype)
 
 
-def linear(site: Site, *, activation: str, **_: Any) -> tuple[str, Reference] | None:
+def linear(site: Site, *, activation: str, **options: Any) -> tuple[str, Reference] | None:
     product, training = _sizes(site, "x"), site.saves or site.is_backward
     is_plain = activation == "none" and not {"residual", "gamma"} & site.operands.keys()
     # A gradient's products have the operands' dtype, whatever that of the result.
@@ -112,7 +112,7 @@ def linear(site: Site, *, activation: str, **_: Any) -> tuple[str, Reference] | 
     if not (reason := product.why_xla(site, dtype, is_plain)):
         return None
     rounds = dtype == product.dtype and (is_plain or training)
-    if rounds and not training and "bias" in site.operands:
+    if rounds and not (training or options.get("zero_spare_rows")) and "bias" in site.operands:
         return reason, _biased_product
     return reason, functools.partial(_linear, rounds=rounds, training=training)
 
@@ -125,9 +125,16 @@ def _biased_product(operands: Arrays, *, tf32: bool, **_: Any) -> Arrays:
 
 
 def _linear(
-    operands: Arrays, *, rounds: bool, training: bool, activation: str, epsilon: float, tf32: bool
+    operands: Arrays,
+    *,
+    rounds: bool,
+    training: bool,
+    activation: str,
+    epsilon: float,
+    tf32: bool,
+    zero_spare_rows: bool = False,
 ) -> Arrays:
-    """It saves what the backward handler needs, and masks spare rows only for a gradient."""
+    """It saves what the backward handler needs, and masks spare rows only where it must."""
     operands = reference.without_spare_rows(operands) if training else operands
     y = widen(contract("...k,kn->...n", operands["x"], operands["weight"], tf32, rounds))
     saved = {"activated": y}
@@ -141,7 +148,7 @@ def _linear(
         y -= -widen(operands["residual"])
     if "gamma" in operands:
         y = normalize(y, operands["gamma"], operands["beta"], epsilon)
-    return {"out": inputs.counted(operands, y) if training else y} | saved
+    return {"out": inputs.counted(operands, y) if training or zero_spare_rows else y} | saved
 
 
 def gemm(site: Site, *, transpose_a: bool, **_: Any) -> tuple[str, Reference] | None:
