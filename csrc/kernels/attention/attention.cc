@@ -4,12 +4,6 @@
 
 namespace fb {
 
-void PadArrays(AttentionParams& p, PaddedHeads& padded) {
-  padded.Input(p.query, p.tokens, p.heads);
-  for (Heads* x : {&p.key, &p.value}) padded.Input(*x, p.key_tokens, p.key_heads);
-  padded.Result(p.out, p.tokens, p.copies * p.heads);
-}
-
 const Table<AttentionParams>& AttentionKernels() {
   static const auto table = Concatenate<AttentionParams>({
 #if FB_HOPPER

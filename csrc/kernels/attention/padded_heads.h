@@ -21,19 +21,8 @@ class PaddedHeads {
     const int size = CeilDiv(p.head_size, 16) * 16;
     inputs_ = {p.groups, p.head_size, size, count};
     results_ = {p.groups, size, p.head_size, count};
-    PadArrays(params, *this);
+    Pad(params);
     p.head_size = size;
-  }
-
-  // Input and Result redirect `x` to a padded array in scratch, and record the copy.
-  void Input(Heads& x, int tokens, int heads) {
-    const Heads original = Replace(x, tokens, heads);
-    inputs_.copies[inputs_.count++] = {original, x, tokens, heads};
-  }
-  void Result(Heads& x, int tokens, int heads) {
-    if (!x) return;
-    const Heads original = Replace(x, tokens, heads);
-    results_.copies[results_.count++] = {x, original, tokens, heads};
   }
 
   void CopyInputs() const { CopyHeads(inputs_, context_); }
@@ -49,6 +38,30 @@ class PaddedHeads {
   }
 
  private:
+  void Pad(AttentionParams& p) {
+    Input(p.query, p.tokens, p.heads);
+    for (Heads* x : {&p.key, &p.value}) Input(*x, p.key_tokens, p.key_heads);
+    Result(p.out, p.tokens, p.copies * p.heads);
+  }
+  void Pad(AttentionBackwardParams& b) {
+    AttentionParams& p = b.forward;
+    for (Heads* x : {&p.query, &p.out, &b.d_out}) Input(*x, p.tokens, p.heads);
+    for (Heads* x : {&p.key, &p.value}) Input(*x, p.key_tokens, p.key_heads);
+    Result(b.d_query, p.tokens, p.heads);
+    for (Heads* x : {&b.d_key, &b.d_value}) Result(*x, p.key_tokens, p.key_heads);
+  }
+
+  // Input and Result redirect `x` to a padded array in scratch, and record the copy.
+  void Input(Heads& x, int tokens, int heads) {
+    const Heads original = Replace(x, tokens, heads);
+    inputs_.copies[inputs_.count++] = {original, x, tokens, heads};
+  }
+  void Result(Heads& x, int tokens, int heads) {
+    if (!x) return;
+    const Heads original = Replace(x, tokens, heads);
+    results_.copies[results_.count++] = {x, original, tokens, heads};
+  }
+
   Heads Replace(Heads& x, int tokens, int heads) {
     const int64_t size = inputs_.to_size, width = heads * size;
     Array array =
@@ -60,10 +73,6 @@ class PaddedHeads {
   Context& context_;
   CopyHeadsParams inputs_, results_;
 };
-
-// Calls Input or Result on each of the call's arrays of heads.
-void PadArrays(AttentionParams& params, PaddedHeads& padded);
-void PadArrays(AttentionBackwardParams& params, PaddedHeads& padded);
 
 // Hopper's registry rows, followed by one for the calls that they accept only after padding.
 template <class Params, Table<Params> (*kRows)()>

@@ -4,14 +4,6 @@
 
 namespace fb {
 
-void PadArrays(AttentionBackwardParams& b, PaddedHeads& padded) {
-  AttentionParams& p = b.forward;
-  for (Heads* x : {&p.query, &p.out, &b.d_out}) padded.Input(*x, p.tokens, p.heads);
-  for (Heads* x : {&p.key, &p.value}) padded.Input(*x, p.key_tokens, p.key_heads);
-  padded.Result(b.d_query, p.tokens, p.heads);
-  for (Heads* x : {&b.d_key, &b.d_value}) padded.Result(*x, p.key_tokens, p.key_heads);
-}
-
 AttentionParams Transposed(AttentionParams p) {
   std::swap(p.tokens, p.key_tokens);
   std::swap(p.heads, p.key_heads);
