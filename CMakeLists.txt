@@ -109,12 +109,11 @@ nanobind_add_module(
   csrc/kernels/attention_backward/attention_backward.cc
   csrc/kernels/runtime/context.cc
   csrc/kernels/runtime/tensor_map.cc
-  csrc/kernels/gemm/gemm.cc
-  csrc/kernels/weight_gradient/weight_gradient.cc)
+  csrc/kernels/gemm/gemm.cc)
 list(JOIN archs "," arch_list)
-target_compile_definitions(
-  _native PRIVATE FB_ARCHS=${arch_list} FB_PTX_ARCH=${ptx_arch}
-                  FB_AMPERE=$<BOOL:${sm80_targets}> FB_HOPPER=$<BOOL:${sm90_targets}>)
+set(generations FB_AMPERE=$<BOOL:${sm80_targets}> FB_HOPPER=$<BOOL:${sm90_targets}>)
+target_compile_definitions(_native PRIVATE FB_ARCHS=${arch_list} FB_PTX_ARCH=${ptx_arch}
+                                           ${generations})
 target_compile_options(_native PRIVATE -Wall)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib_folder}/include)

@@ -44,15 +44,15 @@ nb::list Kernels() {
       rows.append(nb::make_tuple(row.name, op, dtypes, row.min_sm, max_sm));
     }
   };
-  add("attention", AttentionKernels());
+  add("attention", AllGenerations<AttentionParams>());
   add("embedding", EmbeddingKernels());
-  add("gemm", GemmKernels());
+  add("gemm", AllGenerations<GemmParams>());
   add("layer_norm", LayerNormKernels());
   add("unpack", UnpackKernels());
-  add("attention_backward", AttentionBackwardKernels());
+  add("attention_backward", AllGenerations<AttentionBackwardParams>());
   add("embedding_backward", EmbeddingBackwardKernels());
   add("layer_norm_backward", LayerNormBackwardKernels());
-  add("weight_gradient", WeightGradientKernels());
+  add("weight_gradient", AllGenerations<WeightGradientParams>());
   return rows;
 }
 

@@ -104,7 +104,11 @@ void LinearBackwardOp(const Call& call, Context& context) {
   }
 
   const DenseLayer layer{p.a, {d_y, p.n}, call.Gradient("weight", {p.k, p.n}), d_bias};
-  WeightGradient({p.groups, p.m, {layer, ReadPairedLayer(call, p)}, p.row_count, p.tf32}, context);
+  const DenseLayer paired = ReadPairedLayer(call, p);
+  if (layer.IsWanted() || paired.IsWanted()) {
+    const WeightGradientParams gradients{p.groups, p.m, {layer, paired}, p.row_count, p.tf32};
+    RunWithScratch(AllGenerations<WeightGradientParams>(), gradients, context);
+  }
   auto like_x = [&](const char* name) {
     return Matrix{call.Optional(name, {p.m, p.k}, {p.dtype()}), p.k};
   };

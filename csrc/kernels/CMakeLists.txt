@@ -14,18 +14,19 @@ function(add_kernels generation)
   endif()
   add_library(${generation} OBJECT ${ARGN})
   set_target_properties(${generation} PROPERTIES CUDA_ARCHITECTURES "${${generation}_targets}")
+  string(REPLACE sm "" sm ${generation})
+  target_compile_definitions(${generation} PRIVATE FB_SM=${sm} ${generations})
   target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
                                                -Xptxas=--warn-on-spills)
   target_include_directories(${generation} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_headers})
   target_link_libraries(_native PRIVATE ${generation})
 endfunction()
-foreach(generation sm90 sm80 sm75)
-  set(${generation}_files attention attention_backward gemm weight_gradient)
-  list(TRANSFORM ${generation}_files APPEND /${generation}.cu)
-endforeach()
+set(ops attention attention_backward gemm weight_gradient)
+list(TRANSFORM ops APPEND /sm90.cu OUTPUT_VARIABLE sm90_files)
+list(TRANSFORM ops APPEND /portable.cu OUTPUT_VARIABLE portable_files)
 add_kernels(sm90 ${sm90_files} attention/copy_heads.cu gemm/sm90_training.cu)
-add_kernels(sm80 ${sm80_files})
-add_kernels(sm75 ${sm75_files} elementwise/clear.cu elementwise/elementwise.cu elementwise/partial_sums.cu
-            embedding/backward.cu embedding/embedding.cu layer_norm/backward.cu
-            layer_norm/layer_norm.cu unpack/unpack.cu)
+add_kernels(sm80 ${portable_files})
+add_kernels(sm75 ${portable_files} elementwise/clear.cu elementwise/elementwise.cu
+            elementwise/partial_sums.cu embedding/backward.cu embedding/embedding.cu
+            layer_norm/backward.cu layer_norm/layer_norm.cu unpack/unpack.cu)

@@ -1,21 +1,6 @@
 #include "kernels/attention/attention.h"
 
-#include "kernels/attention/padded_heads.h"
-
 namespace fb {
-
-const Table<AttentionParams>& AttentionKernels() {
-  static const auto table = Concatenate<AttentionParams>({
-#if FB_HOPPER
-      WithPaddedRow<AttentionParams, AttentionKernelsSm90>("attention_sm90_padded"),
-#endif
-#if FB_AMPERE
-      AttentionKernelsSm80(),
-#endif
-      AttentionKernelsSm75(),
-  });
-  return table;
-}
 
 void ReserveScratch(AttentionParams& p, Context& context) {
   p.work_counter = static_cast<int*>(context.ZeroedScratch(kWorkCounters * sizeof(int)));
@@ -34,7 +19,7 @@ void Attention(AttentionParams p, Context& context) {
   CheckLimits(p);
   context.LaunchWhereLastEnded([&](bool descending) {
     p.descending = descending;
-    RunWithScratch(AttentionKernels(), p, context);
+    RunWithScratch(AllGenerations<AttentionParams>(), p, context);
   });
 }
 

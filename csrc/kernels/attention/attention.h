@@ -127,11 +127,6 @@ struct AttentionParams {
   }
 };
 
-Table<AttentionParams> AttentionKernelsSm90();
-Table<AttentionParams> AttentionKernelsSm80();
-Table<AttentionParams> AttentionKernelsSm75();
-const Table<AttentionParams>& AttentionKernels();
-
 void ReserveScratch(AttentionParams& params, Context& context);
 // Throws NoKernel if a call is past the limits of all kernels.
 void CheckLimits(const AttentionParams& params, int tile_rows = 64);

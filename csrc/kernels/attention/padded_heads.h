@@ -75,9 +75,10 @@ class PaddedHeads {
 };
 
 // Hopper's registry rows, followed by one for the calls that they accept only after padding.
-template <class Params, Table<Params> (*kRows)()>
-Table<Params> WithPaddedRow(const char* name) {
-  static const Table<Params> rows = kRows();
+// It is called once for each Params.
+template <class Params>
+Table<Params> WithPaddedRow(Table<Params> table, const char* name) {
+  static const Table<Params> rows = table;
   auto launch = [](const Params& original, Context& context) {
     Params params = original;
     const PaddedHeads padded(params, context);
@@ -97,7 +98,8 @@ Table<Params> WithPaddedRow(const char* name) {
     const AttentionParams& p = PaddedHeads::Forward(params);
     return int64_t{p.groups} * p.tokens * p.heads >= 8192;
   };
-  return Concatenate<Params>({rows, {{{name, kHalfDTypes, 90, 90}, launch, accepts, prefers}}});
+  table.push_back({{name, kHalfDTypes, 90, 90}, launch, accepts, prefers});
+  return table;
 }
 
 }  // namespace fb

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/attention/hopper.cuh"
+#include "kernels/attention/padded_heads.h"
 #include "kernels/elementwise/clear.h"
 
 namespace fb::hopper_attention {
@@ -154,9 +155,10 @@ fb::Kernel<AttentionParams> Int8Row(const char* name,
 }  // namespace
 }  // namespace fb::hopper_attention
 
-fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
+template <>
+fb::Table<fb::AttentionParams> fb::GenerationRows<fb::AttentionParams, 90>() {
   using namespace hopper_attention;
-  return {
+  const Table<AttentionParams> rows = {
       Row<Narrow>("attention_sm90_narrow"),
       Row<Tall>("attention_sm90_tall", PrefersTall),
       Row<Long>("attention_sm90_long", PrefersLong),
@@ -181,4 +183,5 @@ fb::Table<fb::AttentionParams> fb::AttentionKernelsSm90() {
       Int8Row<MediumInterleaved>("attention_sm90_int8_interleaved_medium", PrefersMedium),
       Int8Row<ShortInt8<64, true>>("attention_sm90_int8_interleaved_short"),
   };
+  return WithPaddedRow(rows, "attention_sm90_padded");
 }

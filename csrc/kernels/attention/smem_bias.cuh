@@ -15,14 +15,14 @@ class alignas(16) SmemBias {
   // Entries outside the arrays are zero.
   FB_DEVICE void Load(const AttentionParams& p, const WorkItem& item, int query, int key) {
     auto copy = [&]<class T>(T* to, const PerScore& from) {
-      CopyTile<Sm80, 32, 16, kKeys>(to, HeadOf<T>(from, item) + query * from.query_stride + key,
-                                    from.query_stride, p.key_tokens - key,
-                                    [&](int row) { return query + row < p.tokens; });
+      CopyTile<Generation<80>, 32, 16, kKeys>(
+          to, HeadOf<T>(from, item) + query * from.query_stride + key, from.query_stride,
+          p.key_tokens - key, [&](int row) { return query + row < p.tokens; });
     };
     __syncwarp();
     if (p.bias) SizeOf(p.bias.dtype) == 2 ? copy(halves_, p.bias) : copy(floats_, p.bias);
     if (p.mask) copy(Mask(), p.mask);
-    CommitCopies<Sm80>();
+    CommitCopies<Generation<80>>();
   }
 
   // Scales the scores, adds the bias, and sets masked scores to minus infinity.

@@ -1,7 +1,5 @@
 #include "kernels/attention_backward/attention_backward.h"
 
-#include "kernels/attention/padded_heads.h"
-
 namespace fb {
 
 AttentionParams Transposed(AttentionParams p) {
@@ -17,25 +15,11 @@ AttentionParams Transposed(AttentionParams p) {
   return p;
 }
 
-const Table<AttentionBackwardParams>& AttentionBackwardKernels() {
-  static const auto table = Concatenate<AttentionBackwardParams>({
-#if FB_HOPPER
-      WithPaddedRow<AttentionBackwardParams, AttentionBackwardKernelsSm90>(
-          "attention_backward_sm90_padded"),
-#endif
-#if FB_AMPERE
-      AttentionBackwardKernelsSm80(),
-#endif
-      AttentionBackwardKernelsSm75(),
-  });
-  return table;
-}
-
 void AttentionBackward(const AttentionBackwardParams& p, Context& context) {
   constexpr int kLeastTileRows = 16;
   CheckLimits(p.forward, kLeastTileRows);
   CheckLimits(Transposed(p.forward), kLeastTileRows);
-  RunWithScratch(AttentionBackwardKernels(), p, context);
+  RunWithScratch(AllGenerations<AttentionBackwardParams>(), p, context);
 }
 
 }  // namespace fb

@@ -31,11 +31,6 @@ struct AttentionBackwardParams {
 // The Params of the key pass. It needs no key mask: a masked key affects only its own output row.
 AttentionParams Transposed(AttentionParams params);
 
-Table<AttentionBackwardParams> AttentionBackwardKernelsSm90();
-Table<AttentionBackwardParams> AttentionBackwardKernelsSm80();
-Table<AttentionBackwardParams> AttentionBackwardKernelsSm75();
-const Table<AttentionBackwardParams>& AttentionBackwardKernels();
-
 // Needs ReserveScratch on the forward Params.
 void AttentionBackward(const AttentionBackwardParams& params, Context& context);
 

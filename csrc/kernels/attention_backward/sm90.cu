@@ -1,4 +1,5 @@
 // The launch and the registry rows of attention's gradients on Hopper.
+#include "kernels/attention/padded_heads.h"
 #include "kernels/attention_backward/hopper.cuh"
 #include "kernels/attention_backward/hopper_short.cuh"
 #include "kernels/attention_backward/hopper_workers.cuh"
@@ -145,9 +146,10 @@ Kernel<Params> ShortRow(const char* name) {
 }  // namespace
 }  // namespace fb::attention_backward
 
-fb::Table<fb::AttentionBackwardParams> fb::AttentionBackwardKernelsSm90() {
+template <>
+fb::Table<fb::AttentionBackwardParams> fb::GenerationRows<fb::AttentionBackwardParams, 90>() {
   using namespace attention_backward;
-  return {
+  const Table<AttentionBackwardParams> rows = {
       ShortRow<Narrow>("attention_backward_sm90_short_narrow"),
       ShortRow<Plain>("attention_backward_sm90_short"),
       ShortRow<Masked>("attention_backward_sm90_short_masked"),
@@ -158,4 +160,5 @@ fb::Table<fb::AttentionBackwardParams> fb::AttentionBackwardKernelsSm90() {
       Row<Wide>("attention_backward_sm90_wide"),
       Row<WideGeneral>("attention_backward_sm90_wide_general"),
   };
+  return WithPaddedRow(rows, "attention_backward_sm90_padded");
 }

@@ -13,14 +13,12 @@
 
 namespace fb {
 
-struct Sm75 {
-  static constexpr bool kAmpere = false;
-  static constexpr int kSharedBytes = kSm75SharedBytes;
-};
-
-struct Sm80 {
-  static constexpr bool kAmpere = true;  // Has cp.async, bf16, TF32 and the deeper MMA.
-  static constexpr int kSharedBytes = kSm80SharedBytes;
+// The generation of GPUs that a portable kernel is compiled for: 75 or 80.
+template <int kSm>
+struct Generation {
+  static constexpr bool kAmpere = kSm >= 80;  // Has cp.async, bf16, TF32 and the deeper MMA.
+  static constexpr int kSharedBytes = kAmpere ? kSm80SharedBytes : kSm75SharedBytes;
+  static constexpr DTypeSet kFloats = kAmpere ? kFloatDTypes : kTuringDTypes;
 };
 
 // An operand with element (i, k), where k is the axis that the product sums over.

@@ -30,7 +30,7 @@ void ReserveExchange(GemmParams& p, Context& context) {
 void RunKernel(GemmParams p, Context& context) {
   context.LaunchWhereLastEnded([&](bool descending) {
     p.descending = descending;
-    Run(Select(GemmKernels(), p, context), p, context);
+    Run(Select(AllGenerations<GemmParams>(), p, context), p, context);
   });
 }
 
@@ -39,7 +39,7 @@ void GemmThenRows(const GemmParams& p, Context& context) {
   GemmParams product = p;
   product.quantized = {};
   // The norm's input stays in float32, as it does in a fused kernel: it may have a large mean.
-  const bool norms_later = p.norm_gamma && !Find(GemmKernels(), product, context);
+  const bool norms_later = p.norm_gamma && !Find(AllGenerations<GemmParams>(), product, context);
   if (norms_later) product.norm_gamma = product.norm_beta = {};
   const DType dtype = norms_later ? DType::kFloat32 : p.out.dtype;
   if (!p.out || p.out.dtype != dtype || (norms_later && p.quantized)) {
@@ -61,19 +61,6 @@ void GemmThenRows(const GemmParams& p, Context& context) {
 
 }  // namespace
 
-const Table<GemmParams>& GemmKernels() {
-  static const auto table = Concatenate<GemmParams>({
-#if FB_HOPPER
-      GemmKernelsSm90(),
-#endif
-#if FB_AMPERE
-      GemmKernelsSm80(),
-#endif
-      GemmKernelsSm75(),
-  });
-  return table;
-}
-
 void Gemm(GemmParams p, Context& context) {
   if (p.dtype() == DType::kInt8 && p.k >= 1 << 17) {
     throw NoKernel("a sum of " + std::to_string(p.k) + " int8 products could overflow");
@@ -81,7 +68,7 @@ void Gemm(GemmParams p, Context& context) {
   if (p.groups > 1) p.row_count = {};
   ReserveExchange(p, context);
   FoldGroupsIntoRows(p);
-  if ((p.norm_gamma || p.quantized) && !Find(GemmKernels(), p, context)) {
+  if ((p.norm_gamma || p.quantized) && !Find(AllGenerations<GemmParams>(), p, context)) {
     GemmThenRows(p, context);
   } else {
     RunKernel(p, context);

@@ -95,11 +95,6 @@ struct GemmParams {
 inline constexpr int kMaxExchangingBlocks = kMostMultiprocessors;
 inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;
 
-Table<GemmParams> GemmKernelsSm90();
-Table<GemmParams> GemmKernelsSm80();
-Table<GemmParams> GemmKernelsSm75();
-const Table<GemmParams>& GemmKernels();
-
 // Launches one kernel, or two if none can fuse the norm or the quantisation. With two, the values
 // are rounded to the dtype of out before they are quantised.
 void Gemm(GemmParams params, Context& context);

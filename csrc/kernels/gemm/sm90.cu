@@ -72,7 +72,8 @@ fb::Kernel<GemmParams> Row(const char* name) {
 }  // namespace
 }  // namespace fb::hopper_gemm
 
-fb::Table<fb::GemmParams> fb::GemmKernelsSm90() {
+template <>
+fb::Table<fb::GemmParams> fb::GenerationRows<fb::GemmParams, 90>() {
   using namespace hopper_gemm;
   return {
       Row<Large>("gemm_sm90_128x192"),

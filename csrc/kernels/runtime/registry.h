@@ -36,6 +36,26 @@ Table<Params> Concatenate(std::initializer_list<Table<Params>> parts) {
   return table;
 }
 
+// An op's rows for one generation of GPUs. Its sm90.cu specialises this, and so does its
+// portable.cu, which is compiled with FB_SM as 80 and as 75.
+template <class Params, int kSm>
+Table<Params> GenerationRows();
+
+// The table of such an op: the generations that this build has, from the newest.
+template <class Params>
+const Table<Params>& AllGenerations() {
+  static const auto table = Concatenate<Params>({
+#if FB_HOPPER
+      GenerationRows<Params, 90>(),
+#endif
+#if FB_AMPERE
+      GenerationRows<Params, 80>(),
+#endif
+      GenerationRows<Params, 75>(),
+  });
+  return table;
+}
+
 template <class Params>
 bool CanRun(const Kernel<Params>& row, const Params& params, const Gpu& gpu) {
   return row.dtypes.contains(params.dtype()) && row.min_sm <= gpu.sm && gpu.sm <= row.max_sm &&

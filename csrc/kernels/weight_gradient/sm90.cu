@@ -222,7 +222,8 @@ fb::Kernel<WeightGradientParams> Row(const char* name) {
 }  // namespace
 }  // namespace fb::weight_gradient
 
-fb::Table<fb::WeightGradientParams> fb::WeightGradientKernelsSm90() {
+template <>
+fb::Table<fb::WeightGradientParams> fb::GenerationRows<fb::WeightGradientParams, 90>() {
   using namespace weight_gradient;
   return {
       Row<Square, Wide, Medium, SmallSquare, Small>("weight_gradient_sm90_192x192"),

@@ -30,11 +30,4 @@ struct WeightGradientParams {
   DType dtype() const { return layers[0].x.dtype; }
 };
 
-Table<WeightGradientParams> WeightGradientKernelsSm90();
-Table<WeightGradientParams> WeightGradientKernelsSm80();
-Table<WeightGradientParams> WeightGradientKernelsSm75();
-const Table<WeightGradientParams>& WeightGradientKernels();
-
-void WeightGradient(const WeightGradientParams& params, Context& context);
-
 }  // namespace fb

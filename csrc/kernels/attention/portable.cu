@@ -4,8 +4,6 @@
 // 128 columns. V loads during the QK product, and the next K during the PV product. Each of an
 // iteration's two barriers signals that one buffer has arrived and that the other is free. In int8,
 // a first pass over the keys finds each row's maximum.
-#pragma once
-
 #include <algorithm>
 
 #include "kernels/attention/dropout.cuh"
@@ -167,3 +165,11 @@ void Launch(const AttentionParams& p, Context& context) {
 }
 
 }  // namespace fb::portable_attention
+
+template <>
+fb::Table<fb::AttentionParams> fb::GenerationRows<fb::AttentionParams, FB_SM>() {
+  using Arch = Generation<FB_SM>;
+  const char* name = Arch::kAmpere ? "attention_sm80" : "attention_sm75";
+  return {
+      {{name, Arch::kFloats | kInt8DType, FB_SM, kAnyLaterSm}, portable_attention::Launch<Arch>}};
+}

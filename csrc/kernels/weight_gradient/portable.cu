@@ -1,6 +1,4 @@
 // The weight gradient for every GPU, dtype, size and alignment, on the portable GEMM's main loop.
-#pragma once
-
 #include "kernels/gemm/portable.cuh"
 #include "kernels/weight_gradient/split_k.cuh"
 
@@ -66,3 +64,10 @@ void LaunchPortable(const WeightGradientParams& p, Context& context) {
 }
 
 }  // namespace fb::weight_gradient
+
+template <>
+fb::Table<fb::WeightGradientParams> fb::GenerationRows<fb::WeightGradientParams, FB_SM>() {
+  using Arch = Generation<FB_SM>;
+  const char* name = Arch::kAmpere ? "weight_gradient_sm80" : "weight_gradient_sm75";
+  return {{{name, Arch::kFloats, FB_SM, kAnyLaterSm}, weight_gradient::LaunchPortable<Arch>}};
+}

@@ -3,8 +3,6 @@
 // One kernel serves both passes. Each warp of a block owns 16 rows, and heads are padded with zeros
 // to 32, 64 or 128 columns. Streamed tiles are double-buffered where shared memory allows. Each
 // iteration's barrier signals that its tiles have arrived and that the previous ones are free.
-#pragma once
-
 #include "kernels/attention_backward/biases.cuh"
 #include "kernels/device/tile_copy.cuh"
 #include "kernels/device/warp_mma.cuh"
@@ -287,3 +285,10 @@ void LaunchPortable(const AttentionBackwardParams& b, Context& context) {
 }
 
 }  // namespace fb::attention_backward
+
+template <>
+fb::Table<fb::AttentionBackwardParams> fb::GenerationRows<fb::AttentionBackwardParams, FB_SM>() {
+  using Arch = Generation<FB_SM>;
+  const char* name = Arch::kAmpere ? "attention_backward_sm80" : "attention_backward_sm75";
+  return {{{name, Arch::kFloats, FB_SM, kAnyLaterSm}, attention_backward::LaunchPortable<Arch>}};
+}
