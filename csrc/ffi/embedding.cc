@@ -28,7 +28,9 @@ EmbeddingParams ReadEmbedding(const Call& call) {
 
 }  // namespace
 
-void EmbeddingOp(const Call& call, Context& context) { Embedding(ReadEmbedding(call), context); }
+void EmbeddingOp(const Call& call, Context& context) {
+  Run(EmbeddingKernels(), ReadEmbedding(call), context);
+}
 
 void EmbeddingBackwardOp(const Call& call, Context& context) {
   const EmbeddingParams p = ReadEmbedding(call);

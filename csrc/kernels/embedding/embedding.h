@@ -37,10 +37,6 @@ struct EmbeddingParams {
 
 const Table<EmbeddingParams>& EmbeddingKernels();
 
-inline void Embedding(const EmbeddingParams& params, Context& context) {
-  Run(Select(EmbeddingKernels(), params, context), params, context);
-}
-
 // Optional, dense [height, width]. They are summed in float32 by atomics, in no fixed order.
 using TableGradients = std::array<Array, EmbeddingParams::kMaxTables>;
 

@@ -30,7 +30,7 @@ void ReserveExchange(GemmParams& p, Context& context) {
 void RunKernel(GemmParams p, Context& context) {
   context.LaunchWhereLastEnded([&](bool descending) {
     p.descending = descending;
-    Run(Select(AllGenerations<GemmParams>(), p, context), p, context);
+    Run(AllGenerations<GemmParams>(), p, context);
   });
 }
 

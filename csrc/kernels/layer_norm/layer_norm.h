@@ -23,7 +23,7 @@ struct LayerNormParams {
 const Table<LayerNormParams>& LayerNormKernels();
 
 inline void LayerNorm(const LayerNormParams& params, Context& context) {
-  Run(Select(LayerNormKernels(), params, context), params, context);
+  Run(LayerNormKernels(), params, context);
 }
 
 // d.z is the residual's gradient, and d.dropped is that of x.

@@ -89,14 +89,15 @@ const Kernel<Params>* Find(const Table<Params>& table, const Params& params,
   return Preferred(table, params, gpu);
 }
 
-// The same, or an error that says why there is none.
+// The same, or an error that says why there is none. A plan records the choice.
 template <class Params>
-const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
-                             const Context& context) {
-  const Gpu& gpu = context.gpu();
-  if (const auto* row = Find(table, params, context)) return *row;
+const Kernel<Params>& Select(const Table<Params>& table, const Params& params, Context& context) {
+  if (const auto* row = Find(table, params, context)) {
+    if (context.planning()) context.planned_kernels().push_back(row->name);
+    return *row;
+  }
   const std::string where = std::string(kDTypeNames[static_cast<int>(params.dtype())]) + " on sm_" +
-                            std::to_string(gpu.sm);
+                            std::to_string(context.gpu().sm);
   if (const auto* row = Forced(table, context)) {
     throw std::invalid_argument(std::string("the forced kernel ") + row->name +
                                 " cannot run this call in " + where);
@@ -105,21 +106,16 @@ const Kernel<Params>& Select(const Table<Params>& table, const Params& params,
 }
 
 template <class Params>
-void Run(const Kernel<Params>& kernel, const Params& params, Context& context) {
-  if (context.planning()) {
-    context.planned_kernels().push_back(kernel.name);
-  } else {
-    kernel.launch(params, context);
-  }
+void Run(const Table<Params>& table, const Params& params, Context& context) {
+  const Kernel<Params>& kernel = Select(table, params, context);
+  if (!context.planning()) kernel.launch(params, context);
 }
 
-// Selects and runs a kernel whose launch takes scratch, and so has to be called while planning too.
+// For kernels whose launch takes scratch, and so has to be called while planning too.
 template <class Params>
 void RunWithScratch(const Table<Params>& table, const Params& params, Context& context) {
-  const Kernel<Params>& kernel = Select(table, params, context);
-  if (context.planning()) context.planned_kernels().push_back(kernel.name);
   const Context::ScratchScope scope(context);
-  kernel.launch(params, context);
+  Select(table, params, context).launch(params, context);
 }
 
 }  // namespace fb

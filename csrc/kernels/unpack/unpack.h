@@ -16,8 +16,4 @@ struct UnpackParams {
 
 const Table<UnpackParams>& UnpackKernels();
 
-inline void Unpack(const UnpackParams& params, Context& context) {
-  Run(Select(UnpackKernels(), params, context), params, context);
-}
-
 }  // namespace fb
