@@ -175,9 +175,8 @@ void RunAttention(const Call& call, const Buffers& b, const AttentionParams& for
   AttentionBackwardParams all{forward};
   if (call.Has("d_out")) ReadGradients(call, b, all, context);
   for (int group = 0; group < (b.IsSequenceMajor() ? forward.groups : 1); ++group) {
-    const Context::ScratchScope scope(context);
     AttentionBackwardParams p = b.IsSequenceMajor() ? Regrouped(all, b, group) : all;
-    ReserveScratch(p.forward, context);
+    p.forward.work_counter = static_cast<int*>(context.ZeroedScratch(kWorkCounters * sizeof(int)));
     p.d_out ? AttentionBackward(p, context) : Attention(p.forward, context);
   }
 }

@@ -2,10 +2,6 @@
 
 namespace fb {
 
-void ReserveScratch(AttentionParams& p, Context& context) {
-  p.work_counter = static_cast<int*>(context.ZeroedScratch(kWorkCounters * sizeof(int)));
-}
-
 void CheckLimits(const AttentionParams& p, int tile_rows) {
   if (p.head_size > kMaxHeadSize) {
     throw NoKernel("the head size is " + std::to_string(p.head_size) +

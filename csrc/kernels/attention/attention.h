@@ -85,7 +85,7 @@ struct AttentionParams {
   int relative_step = 1;  // -1 for query minus key.
 
   bool descending = false;      // Whether to start from the last sequences; set by Attention.
-  int* work_counter = nullptr;  // The first of kWorkCounters, zeroed; set by ReserveScratch.
+  int* work_counter = nullptr;  // The first of kWorkCounters, zeroed.
 
   DType dtype() const { return query.dtype; }
 
@@ -127,7 +127,6 @@ struct AttentionParams {
   }
 };
 
-void ReserveScratch(AttentionParams& params, Context& context);
 // Throws NoKernel if a call is past the limits of all kernels.
 void CheckLimits(const AttentionParams& params, int tile_rows = 64);
 void Attention(AttentionParams params, Context& context);

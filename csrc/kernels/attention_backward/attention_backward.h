@@ -31,7 +31,6 @@ struct AttentionBackwardParams {
 // The Params of the key pass. It needs no key mask: a masked key affects only its own output row.
 AttentionParams Transposed(AttentionParams params);
 
-// Needs ReserveScratch on the forward Params.
 void AttentionBackward(const AttentionBackwardParams& params, Context& context);
 
 }  // namespace fb
