@@ -98,12 +98,10 @@ nanobind_add_module(
   csrc/ffi/attention.cc
   csrc/ffi/call.cc
   csrc/ffi/embedding.cc
-  csrc/ffi/gemm.cc
   csrc/ffi/handler.cc
   csrc/ffi/layer_norm.cc
   csrc/ffi/linear.cc
   csrc/ffi/program.cc
-  csrc/ffi/quantize.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
   csrc/kernels/attention_backward/attention_backward.cc

@@ -10,6 +10,7 @@
 #include "kernels/attention/attention.h"
 #include "kernels/attention_backward/attention_backward.h"
 #include "kernels/embedding/embedding.h"
+#include "kernels/gemm/gemm.h"
 #include "kernels/layer_norm/layer_norm.h"
 #include "kernels/unpack/unpack.h"
 #include "kernels/weight_gradient/weight_gradient.h"

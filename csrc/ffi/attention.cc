@@ -1,8 +1,6 @@
 #include "kernels/attention/attention.h"
 
-#include "ffi/dropout.h"
 #include "ffi/ops.h"
-#include "ffi/quantized.h"
 #include "kernels/attention_backward/attention_backward.h"
 #include "kernels/elementwise/elementwise.h"
 

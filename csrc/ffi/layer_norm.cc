@@ -1,8 +1,6 @@
 #include "kernels/layer_norm/layer_norm.h"
 
-#include "ffi/dropout.h"
 #include "ffi/ops.h"
-#include "ffi/quantized.h"
 #include "kernels/elementwise/clear.h"
 
 namespace fb {
@@ -59,6 +57,19 @@ static LayerNormParams ReadLayerNorm(const Call& call) {
 void LayerNormOp(const Call& call, Context& context) {
   LayerNorm(ReadLayerNorm(call), context);
   ZeroSpareRows(call, {"out", "sum"}, context);
+}
+
+// The layer norm's kernel, without the norm.
+void QuantizeOp(const Call& call, Context& context) {
+  const Dimensions shape = call.Shape("out", 2);
+  const QuantizedOut out = ReadResults(call, shape).quantized;
+  Require(bool(out), "out must have 8 bits");
+  LayerNorm({.x = call.Get("x", shape),
+             .norm = {.groups = call.groups(),
+                      .rows = int(shape[0]),
+                      .width = int(shape[1]),
+                      .quantized = out}},
+            context);
 }
 
 void LayerNormBackwardOp(const Call& call, Context& context) {

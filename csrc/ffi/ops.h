@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "ffi/call.h"
-#include "kernels/gemm/gemm.h"
 #include "kernels/layer_norm/row_norm.h"
 
 namespace fb {
@@ -48,8 +47,6 @@ inline constexpr Op kOps[] = {
 // Parts of calls that several ops have.
 RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
 RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm);
-GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
-                       bool transpose_a, bool transpose_b);
 
 inline Array ReadTokenCount(const Call& call) {
   return call.Optional("token_count", {}, {DType::kInt32});
@@ -58,5 +55,40 @@ inline Array ReadTokenCount(const Call& call) {
 // Zeroes the rows past the token count in those of these results that the call has. A forward call
 // must ask for that, and a backward one may say that nothing reads them.
 void ZeroSpareRows(const Call& call, std::initializer_list<const char*> results, Context& context);
+
+// `numbers` is the shape of the rows that each have a number, and `mask` that of a given mask.
+inline Dropout ReadDropout(const Call& call, const Dimensions& numbers,
+                           const Dimensions& mask = {}) {
+  if (!call.Has("dropout_seed") && !call.Has("dropout_mask")) return {};
+  Dropout dropout = Dropout::WithRate(call.Double("dropout_rate"));
+  dropout.mask = call.Optional("dropout_mask", mask, {DType::kBool});
+  dropout.seed = call.Optional("dropout_seed", {2}, {DType::kUInt32});
+  dropout.numbers = call.Optional("number", numbers, {DType::kUInt32});
+  if (dropout.seed) dropout.period = std::max<uint32_t>(call.Int("numbers"), 1);
+  return dropout;
+}
+
+// The optional scale of the buffer `of`: one, or one for each of its rows.
+inline Scales ReadScales(const Call& call, const std::string& of, int rows = 1) {
+  const std::string name = of + "_scale";
+  if (!call.Has(name)) return {};
+  const bool by_row = call.Rank(name) == 1;
+  return {call.Get(name, by_row ? Dimensions{rows} : Dimensions{}, {DType::kFloat32}), by_row};
+}
+
+struct Results {
+  Array floats;  // It has a dtype even if it is absent.
+  QuantizedOut quantized;
+};
+
+inline Results ReadResults(const Call& call, const Dimensions& shape) {
+  const Array out = call.Get(call.OutName(), shape, kFloatDTypes | kByteDTypes);
+  if (SizeOf(out.dtype) > 1) return {out};
+  Require(out.dtype == call.DTypeOption("out_dtype"), "out has the wrong dtype");
+  const DType dtype = call.DTypeOption("float_dtype");
+  return {call.Has("unquantized") ? call.Get("unquantized", shape, {dtype}) : Array{nullptr, dtype},
+          {out, ReadScales(call, "out"), call.Optional("row_scales", {shape[0]}, {DType::kFloat32}),
+           call.Int("hadamard") != 0}};
+}
 
 }  // namespace fb
