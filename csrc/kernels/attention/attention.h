@@ -9,9 +9,7 @@
 // uint8, and the output is divided by their sum.
 #pragma once
 
-#include "kernels/params/dropout.h"
-#include "kernels/params/heads.h"
-#include "kernels/params/quantized.h"
+#include "kernels/params/parts.h"
 #include "kernels/runtime/registry.h"
 
 namespace fb {

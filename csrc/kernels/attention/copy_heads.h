@@ -1,7 +1,7 @@
 // Copies arrays of heads in one launch, cutting each head short or padding it with zeros.
 #pragma once
 
-#include "kernels/params/heads.h"
+#include "kernels/params/parts.h"
 #include "kernels/runtime/context.h"
 
 namespace fb {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "kernels/device/numeric.cuh"
-#include "kernels/params/activation.h"
+#include "kernels/params/parts.h"
 
 namespace fb {
 

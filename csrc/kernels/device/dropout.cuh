@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/device/numeric.cuh"
-#include "kernels/params/dropout.h"
+#include "kernels/params/parts.h"
 
 namespace fb {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/device/bytes.cuh"
-#include "kernels/params/quantized.h"
+#include "kernels/params/parts.h"
 
 namespace fb {
 

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "kernels/device/hopper.cuh"
-#include "kernels/params/heads.h"
+#include "kernels/params/parts.h"
 
 namespace fb {
 

@@ -2,8 +2,7 @@
 // bits, except that fp8 may use fewer if `tf32` is set.
 #pragma once
 
-#include "kernels/params/activation.h"
-#include "kernels/params/quantized.h"
+#include "kernels/params/parts.h"
 #include "kernels/runtime/registry.h"
 
 namespace fb {

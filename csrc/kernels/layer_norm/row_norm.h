@@ -4,8 +4,7 @@
 #include <span>
 
 #include "kernels/elementwise/partial_sums.h"
-#include "kernels/params/dropout.h"
-#include "kernels/params/quantized.h"
+#include "kernels/params/parts.h"
 
 namespace fb {
 
