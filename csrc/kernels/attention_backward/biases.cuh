@@ -22,15 +22,12 @@ struct Assignment {
   FB_DEVICE int Copy() const { return blockIdx.x % copies; }
 
   FB_DEVICE int Item(int index) const {
-    if (Parts() == 1 && shared_groups * shared_heads == 1) return index;
+    if (groups * heads * tiles == 1 && shared_groups * shared_heads == 1) return index;
     const int part = blockIdx.x / copies;
     const int group = part / (heads * tiles) + index / shared_heads;
     const int head = part / tiles % heads + index % shared_heads;
     return (group * heads * shared_heads + head) * tiles + part % tiles;
   }
-
- private:
-  FB_HOST_DEVICE int Parts() const { return groups * heads * tiles; }
 };
 
 struct BiasGradients {

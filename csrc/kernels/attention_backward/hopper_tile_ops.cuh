@@ -60,10 +60,7 @@ struct TileOps {
 
     // Returns a function that maps a lane's i-th score to the value for its column.
     FB_DEVICE auto ByColumn(int which) const {
-      return [this, which](int i) {
-        const float2 pair = reinterpret_cast<const float2&>(values[which][StripColumn(i & ~3)]);
-        return i % 2 ? pair.y : pair.x;
-      };
+      return [this, which](int i) { return OfColumn(values[which], i); };
     }
   };
 

@@ -138,4 +138,10 @@ FB_DEVICE constexpr int RowHalf(int i) { return i / 2 % 2; }
 FB_DEVICE int StripRow(int half) { return Lane() / 4 + 8 * half; }
 FB_DEVICE int StripColumn(int i) { return i / 4 * 8 + Lane() % 4 * 2 + i % 2; }
 
+// The entry for a lane's i-th value in an array with one for each column, which is read in pairs.
+FB_DEVICE float OfColumn(const float* columns, int i) {
+  const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(i & ~3)]);
+  return i % 2 ? pair.y : pair.x;
+}
+
 }  // namespace fb

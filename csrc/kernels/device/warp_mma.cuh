@@ -146,14 +146,7 @@ inline constexpr float kSumScale = std::is_same_v<typename Mma::T, Float8> ? 256
 
 // The instruction gives lane t the indices k = t and t + 4. Both operands use 2t and 2t + 1
 // instead, which gives the same sum and lets accumulators become A without shuffles.
-struct Tf32Mma {
-  using T = float;
-  static constexpr int kDepth = 8;
-  struct A {
-    uint32_t r[4];
-  };
-  using B = A;
-
+struct Tf32Mma : PackedOperands<float> {
   // The MMA truncates to TF32, so this adds 0.35 to 0.7 ulp, a half on average, to round instead.
   // That takes one multiplication and, unlike an integer addition, preserves NaN.
   FB_DEVICE static uint32_t Round(float x) { return __float_as_uint(x * (1 + 0x1p-11f / 1.44f)); }

@@ -105,12 +105,6 @@ struct Epilogue {
     return kScaled && Has(Stage::kQuantize) && Quantize(acc, params, staging, await_staging);
   }
 
-  // The entry of a per-column parameter for a thread's value.
-  FB_DEVICE static float OfColumn(const float* columns, int value) {
-    const float2 pair = reinterpret_cast<const float2&>(columns[StripColumn(value & ~3)]);
-    return value % 2 ? pair.y : pair.x;
-  }
-
   FB_DEVICE static void ScaleColumnsAndAddBias(Results& acc, const Parameters& params) {
     const float alpha = params.alpha;
     acc.Scale([&](int value) { return kScaled ? OfColumn(params.column_scales, value) : alpha; },
