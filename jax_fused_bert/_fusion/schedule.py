@@ -15,7 +15,7 @@ from jax_fused_bert._primitive.program import Step, assemble, lifetimes
 
 # XLA makes a CUDA graph only of five calls or more, so a model must not be a single call.
 # On an H100 each further call costs 1 us, and one of fewer steps than a layer's gains nothing.
-_CALLS_IN_A_GRAPH = _LEAST_STEPS = 5
+_MOST_CALLS, _LEAST_STEPS = 6, 5
 
 
 def _inlines(equation: Any) -> bool:
@@ -73,7 +73,7 @@ class Schedule:
         # The scales of 8-bit rows are too small to decide it.
         largest = max(x.size for x in spans)
         spans = [x for x in spans if 32 * x.size >= largest]
-        calls = min(_CALLS_IN_A_GRAPH, len(steps) // _LEAST_STEPS) if self._may_cut else 1
+        calls = min(_MOST_CALLS, len(steps) // _LEAST_STEPS) if self._may_cut else 1
         ends = [0]
         for call in range(1, calls):
             first = len(steps) * call // calls

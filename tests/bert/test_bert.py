@@ -307,8 +307,8 @@ def test_the_cuda_program_has_one_call_a_layer_and_reads_weights_in_place(call):
     }[call]()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = re.findall(r"stablehlo\.custom_call @(\S+?)\(", text)
-    # A call is named after its first step, and the first layer shares that of the embedding.
-    ops = ["embedding_layer_norm", *["linear"] * 2, *["unpack"] * (call == "padded")]
+    # A call is named after its first step.
+    ops = ["embedding_layer_norm", *["linear"] * 3, *["unpack"] * (call == "padded")]
     assert targets == [f"jax_fused_bert_{op}" for op in ops]
     assert not re.search(r"stablehlo\.(sort|while|dot_general)", text)
     # Anything but a change of rank would make XLA copy a table or a weight.

@@ -240,10 +240,9 @@ struct Block {
     FenceOperands(acc.values);
     if (Shape::kConsumerGroups == 2 && i > 0) Sync(consumer_group, 2 * kWarpgroup);
     const bool releases = Lane() < MulticastSize();
-    const int target = MulticastSize() == 1 ? cute::block_rank_in_cluster() : Lane();
     auto release = [&](State done) {
       if constexpr (kMaySplit) return shared.pipeline.Release(done);
-      shared.pipeline.empty[done.stage].arrive(target, releases);
+      shared.pipeline.empty[done.stage].arrive(Lane(), releases);
     };
     // The k at which the previous stage is released. On an H100, halfway gains 8-bit models 0.7%.
     constexpr int kReleaseDepth = kScaled ? kDepth / 2 : kDepth;

@@ -45,7 +45,7 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
              .threads = Shape::kThreads,
              .shared_bytes = sizeof(typename B::Storage),
              .cluster = cluster.size(),
-             .waiting_blocks = p.SpansRows() ? CeilDiv(p.n, Shape::kColumns) : 1,
+             .cooperative = p.SpansRows() && p.n > Shape::kColumns,
          },
          args);
 }

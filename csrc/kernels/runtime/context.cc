@@ -131,22 +131,10 @@ void Context::Submit(bool has_successor) {
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
-  static const int tmp_mode = getenv("FB_TMP") ? atoi(getenv("FB_TMP")) : 0;
-  auto& cluster = add(cudaLaunchAttributeClusterDimension).clusterDim;
-  bool cooperative = grid.waiting_blocks > 1 && !(tmp_mode & 1);
-  if (cooperative && grid.cluster == 1 && grid.waiting_blocks <= 8 && (tmp_mode & 2)) {
-    int clusters = 0;
-    cluster = {unsigned(grid.waiting_blocks), 1, 1};
-    Check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "Counting clusters");
-    if (clusters * grid.waiting_blocks >= grid.blocks)
-      grid.cluster = grid.waiting_blocks, cooperative = false;
-    if (tmp_mode & 8)
-      fprintf(stderr, "clusters of %d: %d for %d blocks\n", grid.waiting_blocks, clusters,
-              int(grid.blocks));
-  }
-  cluster = {unsigned(grid.cluster), 1, 1};
-  if (grid.cluster == 1) --config.numAttrs;
-  if (cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (grid.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
+  static const bool tmp_mode = getenv("FB_TMP");
+  if (grid.cooperative && !tmp_mode) add(cudaLaunchAttributeCooperative).cooperative = 1;
   if (overlaps) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;

@@ -48,8 +48,8 @@ struct Grid {
   // The most that any launch of the kernel has. The limit belongs to the kernel, so lowering it
   // would fail another thread's launch.
   int most_shared_bytes = shared_bytes;
-  // How many consecutive blocks wait for each other, and so must be resident together.
-  int waiting_blocks = 1;
+  // Whether blocks wait for each other. CUDA then starts the grid only once all of it fits.
+  bool cooperative = false;
 };
 
 class Context {
