@@ -72,8 +72,8 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @each_page()
-def test_every_block_has_a_language_that_is_tested(page):
-    assert {language for language, _ in BLOCK.findall(read(page))} <= {"python", "sh"}
+def test_every_block_is_a_diagram_or_has_a_language_that_is_tested(page):
+    assert {language for language, _ in BLOCK.findall(read(page))} <= {"python", "sh", "mermaid"}
 
 
 @pytest.mark.any_device

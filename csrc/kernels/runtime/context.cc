@@ -133,8 +133,7 @@ void Context::Submit(bool has_successor) {
   };
   if (grid.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
-  static const bool tmp_mode = getenv("FB_TMP");
-  if (grid.cooperative && !tmp_mode) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (grid.cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
   if (overlaps) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
         1;
