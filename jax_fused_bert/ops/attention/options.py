@@ -4,15 +4,13 @@ import math
 import numbers
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert._primitive import Arrays
 from jax_fused_bert.ops import checks, inputs
-from jax_fused_bert.ops.interleaving import SLAB, deinterleave, interleave
+from jax_fused_bert.ops.interleaving import SLAB
 from jax_fused_bert.ops.numerics import allows_tf32
-from jax_fused_bert.ops.output import Output, finish
+from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.quantization import FP8, Quantized
 
 # A window extent that is longer than any sequence, and still safe to add to a position in int32.
@@ -64,23 +62,6 @@ def output(
     return form._replace(scale=value.scale)  # A mean of the values cannot exceed them.
 
 
-def split_qkv(operands: Arrays, layout: str) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Queries, keys and values as `[tokens, heads, head_size]`, behind any batch axis."""
-
-    def ordered(name: str) -> jax.Array:
-        if layout == INTERLEAVED:
-            return deinterleave(operands[name], token_axis=1)
-        return jnp.transpose(operands[name], [layout.index(x) for x in "3BTNH" if x in layout])
-
-    query, key, value = ordered("qkv") if "3" in layout else map(ordered, ("query", "key", "value"))
-    return query, key, value
-
-
-def finish_in_layout(out: jax.Array, operands: Arrays, layout: str, **form: Any) -> Arrays:
-    """In a reference, the results for the unrounded output `[tokens, heads, head_size]`."""
-    return finish(interleave(out, token_axis=0) if layout == INTERLEAVED else out, operands, **form)
-
-
 def saves(output: Output, layout: str) -> dict[str, Any]:
     """For the backward handler: the result, and each row's largest score and sum of weights."""
     statistics = axes("BTN" if "B" in layout else "TN") + " 2"
@@ -129,8 +110,3 @@ def static_options(
         "window_right": 0 if is_causal else right,
         "tf32": allows_tf32(),
     }
-
-
-def in_window(distance: jax.Array, window_left: int, window_right: int) -> jax.Array:
-    """Whether a query sees the key that lies `distance` tokens after it."""
-    return (distance >= -window_left) & (distance <= window_right)

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused_bert._primitive import NUMBER, Arrays
-from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
-from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
+from jax_fused_bert.ops.attention.reference import Attention, split_qkv
 from jax_fused_bert.ops.dropout import SQUARE, draw_scores, drop
 from jax_fused_bert.ops.numerics import contract, wide_dtype, widen
 
@@ -34,33 +33,13 @@ class _Tile(NamedTuple):
         return jnp.where(jnp.expand_dims(self.real, range(1, rows.ndim)), rows, 0)
 
 
-class _Problem:
+class _Problem(Attention):
     """One call's tiling and scores."""
 
-    def __init__(
-        self,
-        operands: Arrays,
-        *,
-        layout: str,
-        scale: float,
-        window_left: int,
-        window_right: int,
-        tf32: bool,
-        max_seqlen: int,
-        length_limit: int,
-        dropout_rate: float = 0,
-        **output: Any,
-    ):
+    def __init__(self, operands: Arrays, *, max_seqlen: int, length_limit: int, **options: Any):
         del max_seqlen  # Only a hint to the kernels.
-        self.length_limit = length_limit
-        self.output, self.scales = output, Scales.of(operands)
-        qkv = split_qkv(operands, layout)
-        self.query, self.key, self.value = qkv if self.scales is None else map(widen, qkv)
-        self.relative_bias = operands.get("relative_bias")
-        self.dropout_rate, self.seed = dropout_rate, operands.get("dropout_seed")
-        self.number = operands.get(NUMBER)
-        self.scale = scale if self.scales is None else scale * self.scales.scores
-        self.left, self.right, self.tf32 = window_left, window_right, tf32
+        super().__init__(operands, **options)
+        self.length_limit, self.relative_bias = length_limit, operands.get("relative_bias")
         self.tokens = self.query.shape[0]
         # Offsets are clamped and made monotonic. The spare rows belong to an extra, empty sequence.
         offsets = jax.lax.cummax(operands["cu_seqlens"].clip(0, self.tokens))
@@ -90,14 +69,14 @@ class _Problem:
             bias = relative_bias.astype(scores.dtype)[:, distance.clip(-reach, reach) + reach]
             scores += bias.swapaxes(0, 1)
         visible = queries.real[:, None] & keys.real[None, :]
-        return scores, (visible & in_window(distance, self.left, self.right))[:, None, :]
+        return scores, (visible & self.in_window(distance))[:, None, :]
 
     def drop(self, queries: _Tile, keys: _Tile, weights: jax.Array) -> jax.Array:
         """Dropout on `[queries, heads, keys]`."""
         if self.seed is None:
             return weights
         positions, heads = queries.tokens - queries.begin, jnp.arange(weights.shape[1])
-        rows = queries.begin, positions[:, None], heads[None, :], self.number
+        rows = queries.begin, positions[:, None], heads[None, :], self.operands[NUMBER]
         first_key = keys.tokens[0] - keys.begin
         kept = draw_scores(self.seed, self.dropout_rate, rows, self.size, first_key)
         return drop(weights, kept, self.dropout_rate)
@@ -158,19 +137,19 @@ class _Problem:
             return jnp.maximum(row_max, visible_scores(queries, keys).max(-1, keepdims=True))
 
         lowest = self.zeros(heads, 1) - jnp.inf
-        if self.scales is not None:
+        if self.value_scale is not None:
             # Rounded weights cannot be rescaled later, so a first pass finds the row maxima.
             maxima = self.by_token(self.sweep(update_max, lowest, self.left, self.right))
 
         def visit(queries: _Tile, keys: _Tile, carry: Carry) -> Carry:
             old_max, total, out = carry
             value, scores = keys.of(self.value), visible_scores(queries, keys)
-            row_max = scores.max(-1, keepdims=True) if self.scales is None else queries.of(maxima)
+            is_int8 = self.value_scale is not None
+            row_max = queries.of(maxima) if is_int8 else scores.max(-1, keepdims=True)
             row_max = jax.lax.stop_gradient(jnp.maximum(old_max, row_max))
             shift = jnp.where(row_max == -jnp.inf, 0, row_max)
             weights, decay = jnp.exp(scores - shift), jnp.exp(old_max - shift)
-            if self.scales is not None:
-                weights = round_weights(weights, queries.length)
+            weights = self.round(weights, queries.length)
             grouped = self.drop(queries, keys, weights).astype(value.dtype)
             grouped = grouped.reshape(self.size, value.shape[1], -1, self.size)
             update = contract("tkgs,skh->tkgh", grouped, value, self.tf32).reshape(out.shape)
@@ -180,18 +159,18 @@ class _Problem:
         row_max, total, out = map(self.by_token, self.sweep(visit, initial, self.left, self.right))
         no_keys = total == 0
         total = jnp.where(no_keys, 1, total)
-        if self.scales is not None:
-            out *= self.scales.out
+        if self.value_scale is not None:
+            out *= self.value_scale
         return out / total, jnp.where(no_keys, 0, row_max) + jnp.log(total)
 
 
-def reference(operands: Arrays, *, layout: str, **options: Any) -> Arrays:
-    problem = _Problem(operands, layout=layout, **options)
-    return finish_in_layout(problem.attend()[0], operands, layout, **problem.output)
+def reference(operands: Arrays, **options: Any) -> Arrays:
+    problem = _Problem(operands, **options)
+    return problem.results(problem.attend()[0])
 
 
-def backward(operands: Arrays, cotangents: Arrays, *, layout: str, **options: Any) -> Arrays:
-    problem = _Problem(operands, layout=layout, **options)
+def backward(operands: Arrays, cotangents: Arrays, **options: Any) -> Arrays:
+    problem = _Problem(operands, **options)
     out, lse = problem.attend()
     d_out = widen(cotangents["out"])
     delta = (d_out * out).sum(-1, keepdims=True)
@@ -231,7 +210,7 @@ def backward(operands: Arrays, cotangents: Arrays, *, layout: str, **options: An
         problem.by_token(x).astype(problem.query.dtype) for x in (d_query, d_key, d_value)
     )
     inputs = {name: operands[name] for name in operands.keys() & {"qkv", "query", "key", "value"}}
-    (result,) = jax.vjp(lambda inputs: split_qkv(inputs, layout), inputs)[1](d_qkv)
+    (result,) = jax.vjp(lambda inputs: split_qkv(inputs, problem.layout), inputs)[1](d_qkv)
     if d_bias is not None:
         result["relative_bias"] = d_bias.sum(0).astype(operands["relative_bias"].dtype)
     return result

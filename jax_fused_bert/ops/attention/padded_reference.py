@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused_bert._primitive import NUMBER, Arrays
-from jax_fused_bert.ops.attention.integer_reference import Scales, round_weights
 from jax_fused_bert.ops.attention.key_mask import unpack_key_mask
-from jax_fused_bert.ops.attention.options import finish_in_layout, in_window, split_qkv
+from jax_fused_bert.ops.attention.reference import Attention
 from jax_fused_bert.ops.dropout import draw_scores, drop
-from jax_fused_bert.ops.numerics import contract, widen
+from jax_fused_bert.ops.numerics import contract
 
 # Scores are computed for this many queries at a time, which keeps memory linear in the length.
 _QUERY_BLOCK = 512
@@ -21,51 +20,21 @@ _QUERY_BLOCK = 512
 _EXTRAS = "bias", "mask", "key_mask", "query_seq_lengths", "key_value_seq_lengths", NUMBER
 
 
-def reference(
-    operands: Arrays,
-    *,
-    layout: str,
-    scale: float,
-    window_left: int,
-    window_right: int,
-    tf32: bool,
-    dropout_rate: float = 0,
-    **output: Any,
-) -> Arrays:
+def reference(operands: Arrays, **options: Any) -> Arrays:
     """Attention for one sequence, or for the batch of a sequence-major layout."""
-    attend: Callable[..., Arrays] = functools.partial(
-        _attend,
-        scale=operands.get("traced_scale", scale),
-        scales=Scales.of(operands),
-        window=(window_left, window_right),
-        tf32=tf32,
-        seed=operands.get("dropout_seed"),
-        dropout_rate=dropout_rate,
-    )
-    extras = {name: x for name, x in operands.items() if name in _EXTRAS}
-    query, key, value = split_qkv(operands, layout)
-    if "B" in layout:
+    call = Attention(operands, **options)
+    attend: Callable[..., Arrays] = functools.partial(_attend, call)
+    if "B" in call.layout:
         attend = jax.vmap(attend, out_axes=1)
-    results = attend(query, key, value, extras)
-    return results | finish_in_layout(results["out"], operands, layout, **output)
+    extras = {name: x for name, x in operands.items() if name in _EXTRAS}
+    results = attend(call.query, call.key, call.value, extras)
+    return results | call.results(results["out"])
 
 
 def _attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    extras: Arrays,
-    *,
-    scale: float | jax.Array,
-    scales: Scales | None,
-    window: tuple[int, int],
-    tf32: bool,
-    seed: jax.Array | None,
-    dropout_rate: float,
+    call: Attention, query: jax.Array, key: jax.Array, value: jax.Array, extras: Arrays
 ) -> Arrays:
     (tokens, heads, head_size), (key_tokens, key_heads, _) = query.shape, key.shape
-    if scales is not None:
-        query, key, value, scale = widen(query), widen(key), widen(value), scale * scales.scores
     keys = jnp.arange(key_tokens)
     real_keys = keys < extras.get("key_value_seq_lengths", key_tokens)
     key_length = real_keys.sum()
@@ -83,8 +52,9 @@ def _attend(
         position, row = item
         real = position < extras.get("query_seq_lengths", tokens)
         row = jnp.where(real, row, 0).reshape(key_heads, -1, head_size)
-        scores = scale * contract("kgh,skh->kgs", row, key, tf32).reshape(heads, key_tokens)
-        visible = (real & real_keys & in_window(keys - position, *window))[None]
+        products = contract("kgh,skh->kgs", row, key, call.tf32)
+        scores = call.scale * products.reshape(heads, key_tokens)
+        visible = (real & real_keys & call.in_window(keys - position))[None]
         if "bias" in extras:
             scores += row_of("bias", position).astype(scores.dtype)
         if "mask" in extras:
@@ -92,18 +62,16 @@ def _attend(
         scores = jnp.where(visible, scores, -jnp.inf)
         row_max = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
         no_keys = row_max == -jnp.inf
-        weights = jnp.exp(scores - jnp.where(no_keys, 0, row_max))
-        if scales is not None:
-            weights = round_weights(weights, key_length)
+        weights = call.round(jnp.exp(scores - jnp.where(no_keys, 0, row_max)), key_length)
         total = jnp.where(no_keys, 1, weights.sum(-1, keepdims=True))
         weights /= total
-        if seed is not None:
-            rows = 0, position, jnp.arange(heads), extras[NUMBER]
-            weights = drop(weights, draw_scores(seed, dropout_rate, rows, key_tokens), dropout_rate)
+        if call.seed is not None:
+            rows, rate = (0, position, jnp.arange(heads), extras[NUMBER]), call.dropout_rate
+            weights = drop(weights, draw_scores(call.seed, rate, rows, key_tokens), rate)
         weights = weights.astype(value.dtype).reshape(*row.shape[:2], key_tokens)
-        out = contract("kgs,skh->kgh", weights, value, tf32).reshape(heads, head_size)
-        if scales is not None:
-            out *= scales.out
+        out = contract("kgs,skh->kgh", weights, value, call.tf32).reshape(heads, head_size)
+        if call.value_scale is not None:
+            out *= call.value_scale
         return {"out": jnp.where(no_keys, 0, out), "lse": (row_max + jnp.log(total))[:, 0]}
 
     items = jnp.arange(tokens), query
