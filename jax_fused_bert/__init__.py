@@ -5,13 +5,9 @@ from jax_fused_bert._extension import FallbackWarning
 from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.flax_adapter import flax_attention
-from jax_fused_bert.ops.attention import (
-    dot_product_attention,
-    key_mask_from_cu_seqlens,
-    pack_key_mask,
-    packed_attention,
-    padded_attention,
-)
+from jax_fused_bert.ops.attention.key_mask import key_mask_from_cu_seqlens, pack_key_mask
+from jax_fused_bert.ops.attention.packed import packed_attention
+from jax_fused_bert.ops.attention.padded import dot_product_attention, padded_attention
 from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.interleaving import deinterleave, interleave
 from jax_fused_bert.ops.layer_norm import layer_norm

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_fused_bert.ops.attention import dot_product_attention
+from jax_fused_bert.ops.attention.padded import dot_product_attention
 from jax_fused_bert.ops.numerics import allows_tf32, widen
 
 

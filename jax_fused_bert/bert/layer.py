@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_fused_bert.bert.parameters import Layers
 from jax_fused_bert.bert.recipe import Format, Recipe
 from jax_fused_bert.bert.spec import LayerSpec
-from jax_fused_bert.ops.attention import packed_attention
+from jax_fused_bert.ops.attention.packed import packed_attention
 from jax_fused_bert.ops.products.linear import linear
 from jax_fused_bert.ops.products.mlp import mlp
 from jax_fused_bert.ops.quantization import Quantized
