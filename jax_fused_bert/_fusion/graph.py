@@ -21,9 +21,9 @@ def as_step(equation: Any) -> Step | None:
     if (op := OPS.get(equation.primitive)) is None:
         return None
     call = op.custom_call([x.aval for x in equation.invars], **equation.params)
-    if (pieces := route.choose(call, op.xla, "cuda", is_fused=True).pieces) is None:
+    if route.choose(call, op.xla, "cuda", is_fused=True).kind != "kernel":
         return None
-    step = call.step(pieces)
+    step = call.step()
     arrays = dict(
         zip([*call.arguments, *step.outputs], [*equation.invars, *equation.outvars], strict=True)
     )

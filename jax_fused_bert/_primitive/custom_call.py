@@ -1,76 +1,57 @@
 """What an op's handler, or that of its gradient, is given and gives back."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.pieces import Pieces
 from jax_fused_bert._primitive.program import Buffer, Step
-from jax_fused_bert._primitive.signature import NUMBER, Shape, Signature
-
-# The types of one piece of each buffer, by their names in the handler.
-Buffers = dict[str, ShapedArray]
+from jax_fused_bert._primitive.reference import Arrays
+from jax_fused_bert._primitive.signature import NUMBER, Derivative, Shape, Signature
 
 
 class CustomCall:
-    """The forward handler's call: operands in, results out."""
+    """The forward handler's call: operands in, results out. `operands` has their types."""
 
     is_higher_order = False
 
-    def __init__(self, op: str, signature: Signature, operands: Mapping[str, ShapedArray]):
+    def __init__(self, op: str, signature: Signature, operands: Arrays, cuts: Shape):
         self.op, self.signature, self.operands = op, signature, operands
-        self.handler = op
+        self.handler, self.pieces = op, Pieces(signature, operands, cuts)
         # What the handler calls each of the primitive's arguments.
         self.arguments = list(operands)
+        # A call in one piece leaves out `NUMBER`, which would cost a kernel of its own.
+        self._passed = [name for name in operands if name != NUMBER or self.pieces.count > 1]
 
-    def pieces(self, cuts: Shape = ()) -> Pieces:
-        return Pieces(self.signature, self.operands, cuts)
+    def step(self) -> Step:
+        """The step for one piece. Each buffer is an array of its own, whose base is its name."""
 
-    def _passed(self, pieces: Pieces) -> list[str]:
-        """A call in one piece leaves out `NUMBER`, which would cost a kernel of its own."""
-        return [name for name in self.operands if name != NUMBER or pieces.count > 1]
+        def buffer(name: str, dtype: np.dtype) -> Buffer:
+            return Buffer(name, 0, dtype, self.pieces.piece_shape(name))
 
-    def options(self) -> dict[str, _extension.Option]:
-        """With `numbers`, a handler that lacks `NUMBER` counts up to that, again and again."""
-        numbers = {"numbers": self.operands[NUMBER].size} if NUMBER in self.operands else {}
-        return self.signature.options | numbers
+        options = self.signature.options
+        if NUMBER in self.operands:
+            # A handler that lacks that operand counts up to this, again and again.
+            options["numbers"] = self.operands[NUMBER].size
+        inputs = {name: buffer(name, self.operands[name].dtype) for name in self._passed}
+        outputs = {name: buffer(name, x) for name, x in self.signature.result_dtypes.items()}
+        return Step(self.handler, options, inputs, outputs, self.signature.forced_kernels)
 
-    def inputs(self, pieces: Pieces) -> Buffers:
-        return {
-            name: ShapedArray(pieces.piece_shape(name), self.operands[name].dtype)
-            for name in self._passed(pieces)
-        }
-
-    def outputs(self, pieces: Pieces) -> Buffers:
-        return {
-            name: ShapedArray(pieces.piece_shape(name), dtype)
-            for name, dtype in self.signature.result_dtypes.items()
-        }
-
-    def cut(self, pieces: Pieces, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    def cut(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         """The inputs, from the primitive's arguments."""
         arrays = dict(zip(self.operands, arguments, strict=False))
-        return [pieces.cut(name, arrays[name]) for name in self._passed(pieces)]
+        return [self.pieces.cut(name, arrays[name]) for name in self._passed]
 
-    def join(self, pieces: Pieces, outputs: Sequence[jax.Array]) -> list[jax.Array]:
+    def join(self, outputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The primitive's results."""
-        return list(map(pieces.join, self.signature.results, outputs))
+        return list(map(self.pieces.join, self.signature.results, outputs))
 
-    def step(self, pieces: Pieces) -> Step:
-        """The step for one piece. Each buffer is an array of its own, whose base is its name."""
-        inputs, outputs = (
-            {name: Buffer(name, 0, x.dtype, x.shape) for name, x in types.items()}
-            for types in (self.inputs(pieces), self.outputs(pieces))
-        )
-        return Step(self.handler, self.options(), inputs, outputs, self.signature.forced_kernels)
-
-    def plan(self, pieces: Pieces) -> _extension.Plan:
-        return self.step(pieces).plan()
+    def plan(self) -> _extension.Plan:
+        return self.step().plan()
 
 
 class BackwardCall(CustomCall):
@@ -85,53 +66,50 @@ class BackwardCall(CustomCall):
         self,
         op: str,
         signature: Signature,
-        operands: Mapping[str, ShapedArray],
-        cotangents: Sequence[str],
-        wrt: Sequence[str],
+        operands: Arrays,
+        cuts: Shape,
+        of: Derivative,
         summed: Collection[str],
-        is_higher_order: bool,
     ):
-        super().__init__(op, signature, operands)
-        self.handler, self.is_higher_order = f"{op}_backward", is_higher_order
-        self.arguments += [f"d_{name}" for name in cotangents]
-        self.given, self.wrt = cotangents, wrt
-        self.cotangents = list(dict.fromkeys([next(iter(signature.results)), *cotangents]))
-        self.unshared = {x: bool(signature.operands[x].leading) and x not in summed for x in wrt}
+        super().__init__(op, signature, operands, cuts)
+        self.handler, self.is_higher_order = f"{op}_backward", bool(of.directions)
+        self.given = of.cotangents
+        self.arguments += [f"d_{name}" for name in self.given]
+        self.cotangents = list(dict.fromkeys([next(iter(signature.results)), *self.given]))
+        self.unshared = {x: bool(signature.operands[x].leading) and x not in summed for x in of.wrt}
 
-    def inputs(self, pieces: Pieces) -> Buffers:
-        results = super().outputs(pieces)
-        return super().inputs(pieces) | {f"d_{name}": results[name] for name in self.cotangents}
-
-    def outputs(self, pieces: Pieces) -> Buffers:
-        def gradient(name: str, unshared: bool) -> ShapedArray:
-            dtype = self.operands[name].dtype
-            shape = pieces.piece_shape(name, unshared)
-            if not unshared and pieces.count * math.prod(shape) > self.operands[name].size:
+    def step(self) -> Step:
+        step, gradients = super().step(), {}
+        for name in self.cotangents:
+            step.inputs[f"d_{name}"] = step.outputs[name]._replace(base=f"d_{name}")
+        for name, unshared in self.unshared.items():
+            dtype, shape = self.operands[name].dtype, self.pieces.piece_shape(name, unshared)
+            if not unshared and self.pieces.count * math.prod(shape) > self.operands[name].size:
                 dtype = jnp.promote_types(dtype, np.float32)
-            return ShapedArray(shape, dtype)
+            gradients[f"d_{name}"] = Buffer(f"d_{name}", 0, dtype, shape)
+        step.outputs = gradients
+        return step
 
-        return {f"d_{name}": gradient(name, each) for name, each in self.unshared.items()}
-
-    def cut(self, pieces: Pieces, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    def cut(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+        pieces = self.pieces
         given = dict(zip(self.given, arguments[len(self.operands) :], strict=True))
         for name in self.cotangents:
             if name not in given:
                 given[name] = jnp.zeros(pieces.shapes[name], self.signature.result_dtypes[name])
-        return super().cut(pieces, arguments) + [pieces.cut(x, given[x]) for x in self.cotangents]
+        return super().cut(arguments) + [pieces.cut(x, given[x]) for x in self.cotangents]
 
-    def join(self, pieces: Pieces, outputs: Sequence[jax.Array]) -> list[jax.Array]:
+    def join(self, outputs: Sequence[jax.Array]) -> list[jax.Array]:
         return [
-            pieces.sum_copies(name, output, self.unshared[name])
+            self.pieces.sum_copies(name, output, unshared)
             .reshape(self.operands[name].shape)
             .astype(self.operands[name].dtype)
-            for name, output in zip(self.wrt, outputs, strict=True)
+            for (name, unshared), output in zip(self.unshared.items(), outputs, strict=True)
         ]
 
-    def plan(self, pieces: Pieces) -> _extension.Plan:
+    def plan(self) -> _extension.Plan:
         if self.signature.saved_items:
             # Where the forward call ran its reference, nothing was saved.
             signature = self.signature.without_saved().saving()
             operands = {name: self.operands[name] for name in signature.operands}
-            forward = CustomCall(self.op, signature, operands)
-            forward.plan(forward.pieces(pieces.cuts))
-        return super().plan(pieces)
+            CustomCall(self.op, signature, operands, self.pieces.cuts).plan()
+        return super().plan()

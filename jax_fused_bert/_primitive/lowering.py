@@ -13,9 +13,8 @@ from jax.interpreters import mlir
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.custom_call import CustomCall
-from jax_fused_bert._primitive.pieces import Pieces
 from jax_fused_bert._primitive.program import assemble
-from jax_fused_bert._primitive.signature import Shape
+from jax_fused_bert._primitive.signature import Shape, Signature
 from jax_fused_bert._primitive.typing_rules import result_types
 
 
@@ -45,12 +44,12 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     return getattr(context, "num_devices", 1)
 
 
-def choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
+def choose_cuts(ctx: mlir.LoweringRuleContext, op: str, signature: Signature, types: Any) -> Shape:
     """Follows the shardings that the types state, then spreads other devices over the batch."""
-    leading = call.signature.leading_shape(call.operands)
+    leading = signature.leading_shape(types)
     if not all(isinstance(size, int) for size in leading):
         return ()
-    result = next(iter(result_types(call.op, call.signature, call.operands).values()))
+    result = next(iter(result_types(op, signature, types).values()))
     shards = [
         math.prod(result.sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
         for entry in tuple(result.sharding.spec)[: len(leading)]
@@ -65,22 +64,20 @@ def choose_cuts(ctx: mlir.LoweringRuleContext, call: CustomCall) -> Shape:
     return tuple(cuts)
 
 
-def lower_custom_call(
-    call: CustomCall, pieces: Pieces, ctx: mlir.LoweringRuleContext, *args: Any
-) -> list[Any]:
+def lower_custom_call(call: CustomCall, ctx: mlir.LoweringRuleContext, *args: Any) -> list[Any]:
     """Lowers to a custom call of one step."""
-    step = call.step(pieces)
+    step, pieces = call.step(), call.pieces.count
     program, scratch = assemble([step], list(step.inputs), list(step.outputs), is_export(ctx))
-    results = [x.update(shape=(pieces.count, *x.shape)) for x in call.outputs(pieces).values()]
+    results = [ShapedArray((pieces, *x.shape), x.dtype) for x in step.outputs.values()]
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         *found, _ = custom_call_p.bind(
-            *call.cut(pieces, arrays),
+            *call.cut(arrays),
             handler=call.handler,
             program=program,
-            results=(*results, scratch_type(scratch, pieces.count)),
+            results=(*results, scratch_type(scratch, pieces)),
         )
-        return call.join(pieces, found)
+        return call.join(found)
 
     return lower_function(run, ctx, *args)
 

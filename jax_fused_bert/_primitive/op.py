@@ -28,7 +28,7 @@ from jax_fused_bert._extension import FallbackWarning
 from jax_fused_bert._primitive import lowering, padding, reference, route, typing_rules
 from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
 from jax_fused_bert._primitive.reference import Arrays
-from jax_fused_bert._primitive.signature import NUMBER, SAVED, Axes, Signature
+from jax_fused_bert._primitive.signature import NUMBER, SAVED, Axes, Derivative, Shape, Signature
 
 # Part of jit's cache key, so that forcing a kernel traces again.
 forced_kernels = jax.make_user_context(())
@@ -49,14 +49,6 @@ def refuse_derivative(op: str) -> NoReturn:
         f"{op} has no gradient in 8 bits, which are for inference. Train in 16 or 32 bits and "
         "quantize afterwards, or put its inputs behind jax.lax.stop_gradient."
     )
-
-
-class Derivative(NamedTuple):
-    """Which derivative a primitive computes, as the names of its arguments after the operands."""
-
-    directions: tuple[tuple[str, ...], ...] = ()
-    cotangents: tuple[str, ...] = ()
-    wrt: tuple[str, ...] = ()  # The operands whose cotangents are the outputs; none in a jvp.
 
 
 class Arguments(NamedTuple):
@@ -324,23 +316,24 @@ class Op:
 
         return lowering.lower_function(evaluate, ctx, *values)
 
-    def custom_call(self, avals: Sequence[Any], signature: Signature, of: Derivative) -> CustomCall:
-        """The handler's call for one of the primitives in `OPS`."""
+    def custom_call(
+        self, avals: Sequence[Any], signature: Signature, of: Derivative, cuts: Shape = ()
+    ) -> CustomCall:
+        """The handler's call for one of the primitives in `OPS`, cut for several devices."""
         operands = Arguments.unflatten(avals, signature, of).operands
         if not of.wrt:
-            return CustomCall(self.name, signature, operands)
-        return BackwardCall(
-            self.name, signature, operands, of.cotangents, of.wrt, self.summed, bool(of.directions)
-        )
+            return CustomCall(self.name, signature, operands, cuts)
+        return BackwardCall(self.name, signature, operands, cuts, of, self.summed)
 
     def lower_kernel(
         self, ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, of: Derivative
     ) -> list[Any]:
         """The lowering rule on CUDA of the primitives in `OPS`."""
-        call = self.custom_call(ctx.avals_in, signature, of)
-        chosen = route.choose(call, self.xla, "cuda", lowering.choose_cuts(ctx, call))
-        if chosen.pieces is not None:
-            return lowering.lower_custom_call(call, chosen.pieces, ctx, *values)
+        operands = Arguments.unflatten(ctx.avals_in, signature, of).operands
+        cuts = lowering.choose_cuts(ctx, self.name, signature, operands)
+        call = self.custom_call(ctx.avals_in, signature, of, cuts)
+        if (chosen := route.choose(call, self.xla, "cuda")).kind == "kernel":
+            return lowering.lower_custom_call(call, ctx, *values)
         if chosen.is_fallback:
             message = f"{call.handler} runs its jax.numpy reference on the GPU: {chosen.reason}."
             warnings.warn(message, FallbackWarning, stacklevel=1)

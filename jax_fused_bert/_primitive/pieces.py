@@ -22,7 +22,7 @@ class Pieces:
     With `unshared`, an operand has an entry for each group even if they all share it.
     """
 
-    def __init__(self, signature: Signature, operands: Mapping[str, Shaped], cuts: Shape = ()):
+    def __init__(self, signature: Signature, operands: Mapping[str, Shaped], cuts: Shape):
         self.leading = signature.leading_shape(operands)
         self.group_rank = signature.group_rank(operands)
         self.cuts = cuts or (1,) * len(self.leading)

@@ -1,15 +1,13 @@
 """Decides how a call runs on a GPU: in our kernels, in XLA's, or as its reference."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
 from jax_fused_bert import _extension
 from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
-from jax_fused_bert._primitive.pieces import Pieces
 from jax_fused_bert._primitive.reference import Arrays, Reference
-from jax_fused_bert._primitive.signature import Shape
 
 # What lowering and `jax.default_backend` call it.
 CUDA = "cuda", "gpu"
@@ -35,14 +33,10 @@ class Route(NamedTuple):
     reason: str = ""  # Why it is not "kernel".
     is_fallback: bool = False  # Whether a kernel was wanted, and none covers the call.
     kernels: tuple[str, ...] = ()
-    pieces: Pieces | None = None  # How the kernels see the call.
     function: Reference | None = None  # What XLA runs.
 
 
-def choose(
-    call: CustomCall, xla: XlaRule | None, platform: str, cuts: Shape = (), is_fused: bool = False
-) -> Route:
-    """The route of a call, whose leading axes are cut into so many parts for several devices."""
+def choose(call: CustomCall, xla: XlaRule | None, platform: str, is_fused: bool = False) -> Route:
     signature, is_backward = call.signature, isinstance(call, BackwardCall)
     if platform not in CUDA:
         return Route("reference", f"JAX runs on {platform}, not CUDA")
@@ -52,16 +46,15 @@ def choose(
         return Route("reference", "it is a higher derivative")
     (_, axes, dtype), *_ = signature.result_items
     out = jax.ShapeDtypeStruct(signature.full_shape(axes, call.operands), dtype)
-    read: list[Any] = [call.operands[x] for x in signature.without_saved().operands]
+    read = [call.operands[x] for x in signature.without_saved().operands]
     if any(0 in x.shape for x in [out, *read * is_backward]):
         return Route("reference", "the call is empty")
     if xla is not None and not signature.forced_kernels:
         saves = any(name in signature.results for name, *_ in signature.saved_items)
-        site = Site(dict(call.operands), out, saves, is_backward, is_fused, _extension.gpu().sm)
+        site = Site(call.operands, out, saves, is_backward, is_fused, _extension.gpu().sm)
         if faster := xla(site, **signature.options):
             return Route("xla", faster[0], function=faster[1])
     try:
-        pieces = call.pieces(cuts)
-        return Route("kernel", kernels=call.plan(pieces).kernels, pieces=pieces)
+        return Route("kernel", kernels=call.plan().kernels)
     except _extension.NoKernelError as error:
         return Route("reference", str(error), is_fallback=True)

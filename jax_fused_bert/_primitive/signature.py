@@ -175,6 +175,14 @@ class Signature(NamedTuple):
                 ) from None
 
 
+class Derivative(NamedTuple):
+    """Which derivative a primitive computes, as the names of its arguments after the operands."""
+
+    directions: tuple[tuple[str, ...], ...] = ()
+    cotangents: tuple[str, ...] = ()
+    wrt: tuple[str, ...] = ()  # The operands whose cotangents are the outputs; none in a jvp.
+
+
 def _repeats_before(axis: int, shape: Shape, leading: Shape) -> bool:
     """Whether the same rows serve every entry of the axes in front, as groups that share them."""
     if set(shape[:axis]) != {1} or set(leading[:axis]) == {1} or shape[axis:] != leading[axis:]:
