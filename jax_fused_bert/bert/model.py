@@ -13,7 +13,6 @@ from jax_fused_bert.bert import checkpoint, forward, inputs, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.parameters import Embeddings, Head, Layers
 from jax_fused_bert.bert.recipe import RECIPES
 from jax_fused_bert.ops import checks, quantization
 from jax_fused_bert.ops.dropout import checked_key
@@ -37,7 +36,7 @@ class BertOutput(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Bert:
+class Bert(parameters.Model):
     """A BERT-style encoder. It is a pytree of its parameters: pass it through `jit` and `grad`.
 
     Attributes:
@@ -51,12 +50,6 @@ class Bert:
       >>> model = fb.Bert.from_pretrained("google-bert/bert-base-uncased", dtype=jnp.bfloat16)
       >>> states = model(input_ids, attention_mask).last_hidden_state
     """
-
-    embeddings: Embeddings = dataclasses.field(repr=False)
-    layers: Layers = dataclasses.field(repr=False)
-    head: Head | None = dataclasses.field(repr=False)
-    config: BertConfig = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def init(
@@ -120,8 +113,7 @@ class Bert:
         architecture, its tensors that the model has no place for, such as a pooler, are kept. Its
         shards are removed, and other files stay. Only `from_pretrained` loads a quantised model.
         """
-        arrays = parameters.by_name(self.embeddings, self.layers, self.head)
-        checkpoint.write(folder, self.config, arrays)
+        checkpoint.write(folder, self.config, parameters.by_name(self))
 
     def quantize(self, mode: DTypeLike) -> "Bert":
         """A model whose layers multiply in 8 bits, for inference. It needs no calibration data.

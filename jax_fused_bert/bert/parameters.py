@@ -1,8 +1,9 @@
 """The arrays of a model: their shapes, and their values before training."""
 
+import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,19 +72,15 @@ class Head(NamedTuple):
     logits_bias: jax.Array
 
 
-class Model(Protocol):
-    """What the forward pass needs of a `Bert`."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """The fields of a `Bert`, for the code that its methods call."""
 
-    @property
-    def embeddings(self) -> Embeddings: ...
-    @property
-    def layers(self) -> Layers | list[Layers]: ...
-    @property
-    def head(self) -> Head | None: ...
-    @property
-    def config(self) -> BertConfig: ...
-    @property
-    def dtype(self) -> np.dtype: ...
+    embeddings: Embeddings = dataclasses.field(repr=False)
+    layers: Layers = dataclasses.field(repr=False)
+    head: Head | None = dataclasses.field(repr=False)
+    config: BertConfig = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
 
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
@@ -128,9 +125,10 @@ def group(arrays: dict[str, Any]) -> tuple[Embeddings, Layers, Head | None]:
     )
 
 
-def by_name(embeddings: Embeddings, layers: Layers, head: Head | None) -> dict[str, Any]:
+def by_name(model: Model) -> dict[str, Any]:
     """The inverse of `group`."""
-    arrays = embeddings._asdict() | layers._asdict() | (head._asdict() if head else {})
+    head = model.head._asdict() if model.head else {}
+    arrays = model.embeddings._asdict() | model.layers._asdict() | head
     return {name: array for name, array in arrays.items() if array is not None}
 
 

@@ -49,7 +49,7 @@ def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
 
     They come from the first origin that can be read, for each value that is still its rounding.
     """
-    arrays = parameters.by_name(model.embeddings, model.layers, model.head)
+    arrays = parameters.by_name(model)
     held = {name: np.asarray(x) for name, x in arrays.items() if not isinstance(x, Quantized)}
     if all(x.itemsize >= 4 for x in held.values()):
         return arrays
@@ -68,6 +68,5 @@ def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
 def _stored_arrays(origins: tuple[Origin, ...]) -> dict[str, Any]:
     for origin in origins:
         with contextlib.suppress(FileNotFoundError, ValueError):
-            model = origin.load(np.float32)
-            return parameters.by_name(model.embeddings, model.layers, model.head)
+            return parameters.by_name(origin.load(np.float32))
     return {}

@@ -121,7 +121,7 @@ def test_a_model_that_contradicts_its_config_is_not_saved(tmp_path, change, mess
 
 
 def test_further_files_are_saved_with_the_model_or_not_at_all(tmp_path):
-    arrays = parameters.by_name(MODEL.embeddings, MODEL.layers, MODEL.head)
+    arrays = parameters.by_name(MODEL)
     checkpoint.write(tmp_path, CONFIG, arrays, files={"a/x": b"1", "b/x": b"2"})
     before = contents(tmp_path)
     for files, stale in [
