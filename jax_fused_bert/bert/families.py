@@ -10,6 +10,7 @@ HEADS = {
     "question_answering": "ForQuestionAnswering",
     "masked_lm": "ForMaskedLM",
 }
+_ENCODER_MODULES = "embeddings.", "encoder.", "transformer.", "pooler."
 
 
 class HeadLayout(NamedTuple):
@@ -67,6 +68,20 @@ class Family(NamedTuple):
     renamed: Mapping[str, str] = {}
     defaults: Mapping[str, Any] = {}
     fixed: Mapping[str, Any] = {}
+
+    @property
+    def decoder(self) -> str:
+        """The name of the masked LM's last weight, which may be tied to the word table."""
+        return f"{self.heads['masked_lm'].out}.weight"
+
+    def plain_name(self, name: str) -> str:
+        """A tensor's name as a bare encoder of today spells it."""
+        name = name.removeprefix(f"{self.prefix}.")
+        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+    def prefixed_name(self, name: str) -> str:
+        """A tensor's name in a checkpoint that has a head."""
+        return f"{self.prefix}.{name}" if name.startswith(_ENCODER_MODULES) else name
 
 
 _BERT_HEADS = {

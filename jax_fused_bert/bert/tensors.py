@@ -108,22 +108,22 @@ class Tensors:
 
 @contextlib.contextmanager
 def open_tensors(
-    files: ModelFiles, weights: str = WEIGHTS, plain: Callable[[str], str] = str
+    files: ModelFiles,
+    filenames: list[str],
+    plain: Callable[[str], str] = str,
+    skips_damaged: bool = False,
 ) -> Iterator[Tensors]:
-    """Opens the file `weights`, or else the shards that its index lists. It may be that index."""
+    safetensors, opened = import_extra("safetensors"), {}
     with contextlib.ExitStack() as stack:
-        names = _weight_files(files, weights)
-        opened = {files.path(x): stack.enter_context(open_file(files, x)) for x in names}
+        for name in filenames:
+            path = files.path(name)
+            try:
+                opened[path] = stack.enter_context(safetensors.safe_open(path, "numpy"))
+            except safetensors.SafetensorError as error:
+                if skips_damaged:
+                    continue
+                raise ValueError(f"{files.name}: {name} is cut off or damaged: {error}.") from error
         yield Tensors(files.name, opened, plain)
-
-
-def open_file(files: ModelFiles, filename: str) -> Any:
-    """One file as safetensors opens it, which is a context manager."""
-    safetensors = import_extra("safetensors")
-    try:
-        return safetensors.safe_open(files.path(filename), "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{files.name}: {filename} is cut off or damaged: {error}.") from error
 
 
 def shard_names(files: ModelFiles, index: str) -> list[str]:
@@ -132,7 +132,8 @@ def shard_names(files: ModelFiles, index: str) -> list[str]:
     return sorted(set(map(str, shards.values())))
 
 
-def _weight_files(files: ModelFiles, weights: str) -> list[str]:
+def weight_files(files: ModelFiles, weights: str) -> list[str]:
+    """The file `weights`, or else the shards that its index lists. It may be that index."""
     for name in filter(files.find, (weights, weights + INDEX)):
         return shard_names(files, name) if name.endswith(INDEX) else [name]
     pickle = weights.removesuffix(WEIGHTS) + PICKLE

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_fused_bert import atomic
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.bert.tensors import WEIGHTS, open_tensors
+from jax_fused_bert.bert.tensors import WEIGHTS, open_tensors, weight_files
 from jax_fused_bert.ops import checks
 from jax_fused_bert.text import pooling
 from jax_fused_bert.text.pooling import Dense, Normalize, Pooler
@@ -94,7 +94,7 @@ def _read_dense(files: ModelFiles, folder: str, config: dict[str, Any], width: i
     activation = config.get("activation_function", "torch.nn.modules.activation.Tanh")
     checks.choice(files.name, f"the activation of {folder}", activation, _DENSE_ACTIVATIONS)
     out = checks.count(files.name, f"out_features of {folder}", config.get("out_features"))
-    with open_tensors(files, f"{folder}/{WEIGHTS}") as tensors:
+    with open_tensors(files, weight_files(files, f"{folder}/{WEIGHTS}")) as tensors:
         weight = tensors.read("linear.weight", (out, width)).T
         bias = tensors.read("linear.bias", (out,)) if config.get("bias", True) else [0] * out
     arrays = (jnp.asarray(x, jnp.float32) for x in (weight, bias))

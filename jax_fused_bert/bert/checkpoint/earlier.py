@@ -1,19 +1,17 @@
 """The checkpoint that a save replaces: its files, and the tensors that must outlive them."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint import layout
-from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, decoder, places, plain_name
+from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, places
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.bert.tensors import INDEX, PICKLE, WEIGHTS, Tensors, open_file, shard_names
+from jax_fused_bert.bert.tensors import INDEX, PICKLE, WEIGHTS, Tensors, open_tensors, shard_names
 
 
 class Earlier:
@@ -48,14 +46,14 @@ class Earlier:
 
         Those of another architecture are left out, since they would not fit the saved encoder.
         """
-        taken = {plain_name(config.family, name) for name in _own_names(config)}
-        kept = {}
+        family, kept = config.family, {}
+        taken = set(map(family.plain_name, _own_names(config)))
         for names in self._sets:
-            with self._open(names, config) as tensors:
+            with open_tensors(self._model, names, family.plain_name, skips_damaged=True) as tensors:
                 if not _same_architecture(tensors, config):
                     continue
                 if _has_tied_copy(tensors, config):
-                    taken.add(decoder(config.family))
+                    taken.add(family.decoder)
                 for plain, name in tensors.names().items():
                     if plain not in taken:
                         kept[name] = tensors.stored(name)
@@ -68,17 +66,6 @@ class Earlier:
             return [x for x in names if self._model.has(x) and x.endswith(".safetensors")]
         except ValueError:
             return []
-
-    @contextlib.contextmanager
-    def _open(self, names: list[str], config: BertConfig) -> Iterator[Tensors]:
-        with contextlib.ExitStack() as stack:
-            opened: dict[Path, Any] = {}
-            for name in names:
-                with contextlib.suppress(ValueError):
-                    opened[self._model.path(name)] = stack.enter_context(
-                        open_file(self._model, name)
-                    )
-            yield Tensors(self._model.name, opened, functools.partial(plain_name, config.family))
 
 
 def _own_names(config: BertConfig) -> Iterator[str]:
@@ -99,7 +86,7 @@ def _same_architecture(tensors: Tensors, config: BertConfig) -> bool:
 
 def _has_tied_copy(tensors: Tensors, config: BertConfig) -> bool:
     """Whether the decoder is the word table. Kept beside a trained table, it would untie them."""
-    name = decoder(config.family)
+    name = config.family.decoder
     if not config.tie_word_embeddings or name not in tensors:
         return False
     return WORD_TABLE not in tensors or tensors.equal(WORD_TABLE, name)

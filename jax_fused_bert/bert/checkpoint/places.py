@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.bert.families import Family
 
 WORD_TABLE = "embeddings.word_embeddings.weight"
 _EMBEDDING_TENSORS = {
@@ -16,7 +15,6 @@ _EMBEDDING_TENSORS = {
     "gamma": "embeddings.LayerNorm.weight",
     "beta": "embeddings.LayerNorm.bias",
 }
-_ENCODER_MODULES = "embeddings.", "encoder.", "transformer.", "pooler."
 
 
 class Place(NamedTuple):
@@ -47,22 +45,6 @@ class Place(NamedTuple):
 def places(config: BertConfig, fields: Container[str]) -> list[Place]:
     """The places of all tensors in these arrays."""
     return [x for x in (*_encoder_places(config), *_head_places(config)) if x.field in fields]
-
-
-def decoder(family: Family) -> str:
-    """The name of the masked LM's last weight, which may be tied to the word table."""
-    return f"{family.heads['masked_lm'].out}.weight"
-
-
-def plain_name(family: Family, name: str) -> str:
-    """A tensor's name as a bare encoder of today spells it."""
-    name = name.removeprefix(f"{family.prefix}.")
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-
-def prefixed_name(family: Family, name: str) -> str:
-    """A tensor's name in a checkpoint that has a head."""
-    return f"{family.prefix}.{name}" if name.startswith(_ENCODER_MODULES) else name
 
 
 def _module(ours: str, theirs: str, index: tuple[Any, ...] = (), norm: bool = False) -> list[Place]:

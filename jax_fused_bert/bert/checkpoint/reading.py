@@ -1,7 +1,6 @@
 """Makes a model's config and arrays of a checkpoint's files."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,11 +9,11 @@ import numpy as np
 
 from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint import layout
-from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, decoder, places, plain_name
+from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, places
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.parameters import Head
-from jax_fused_bert.bert.tensors import Tensors, open_tensors
+from jax_fused_bert.bert.tensors import Tensors, open_tensors, weight_files
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,8 +28,8 @@ def read(
     fields = files.json(config_file.NAME)
     config = config_file.parse(files.name, fields, overrides)
     eight_bits = eight_bit_file.stated_dtype(files.name, fields)
-    plain = functools.partial(plain_name, config.family)
-    with open_tensors(files, layout.weights_name(files.name, fields), plain) as tensors:
+    filenames = weight_files(files, layout.weights_name(files.name, fields))
+    with open_tensors(files, filenames, config.family.plain_name) as tensors:
         # Many sentence encoders still name the class that they were pretrained as.
         if config.head == "masked_lm" and "head" not in overrides and _lacks_head(tensors, config):
             config = dataclasses.replace(config, head=None)
@@ -66,7 +65,7 @@ def _follow_ties(
     model: str, tensors: Tensors, config: BertConfig, overrides: dict[str, Any]
 ) -> BertConfig:
     """As in transformers, either name serves for a tied tensor, and two that differ are untied."""
-    name = decoder(config.family)
+    name = config.family.decoder
     if not config.tie_word_embeddings or name not in tensors:
         return config
     if WORD_TABLE not in tensors:

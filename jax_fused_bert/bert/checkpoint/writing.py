@@ -11,7 +11,7 @@ import numpy as np
 from jax_fused_bert import atomic
 from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint.earlier import Earlier
-from jax_fused_bert.bert.checkpoint.places import places, prefixed_name
+from jax_fused_bert.bert.checkpoint.places import places
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.bert.tensors import WEIGHTS
@@ -74,9 +74,9 @@ def _tensors(
             tensors[name] = np.ascontiguousarray(place.of(floats[place.field]))
     # The encoder's tensors all have the prefix if there is a head, be it ours or a kept one.
     family = config.family
-    if config.head is None and all(prefixed_name(family, name) != name for name in kept):
+    if config.head is None and all(family.prefixed_name(name) != name for name in kept):
         return tensors
-    return {prefixed_name(family, name): tensor for name, tensor in tensors.items()}
+    return {family.prefixed_name(name): tensor for name, tensor in tensors.items()}
 
 
 def _check_shapes(config: BertConfig, floats: dict[str, Any], quantized: dict[str, Any]) -> None:
