@@ -11,7 +11,6 @@ from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.numerics import allows_tf32, wide_dtype
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.products import reference, routes
-from jax_fused_bert.ops.products.operands import addend, summed_axis_last
 from jax_fused_bert.ops.quantization import Quantized
 
 _gemm = Op(
@@ -59,7 +58,7 @@ def gemm(
     """
     op = _gemm.name
     a = inputs.checked(op, "a", a)
-    b, c = inputs.matching(op, "b", b, "a", a), addend(op, "c", c, "a", a)
+    b, c = inputs.matching(op, "b", b, "a", a), inputs.addend(op, "c", c, "a", a)
     for name, matrix in (("a", a), ("b", b), ("c", c)):
         if matrix is not None and matrix.ndim < 2:
             raise ValueError(f"{op}: {name} must have at least two axes, got {matrix.shape}.")
@@ -71,7 +70,7 @@ def gemm(
     output = Output.parse(op, a, out_dtype, out_scale)
     if isinstance(a, Quantized) and isinstance(b, Quantized):
         summed = -2 if transpose_a else -1, -1 if transpose_b else -2
-        a, b = summed_axis_last(op, ("a", "b"), a, b, summed)
+        a, b = inputs.summed_axis_last(op, ("a", "b"), a, b, summed)
         transpose_a, transpose_b = False, True
 
     def scalar(name: str, value: ArrayLike) -> jax.Array:

@@ -12,7 +12,6 @@ from jax_fused_bert.ops.layer_norm import layer_norm
 from jax_fused_bert.ops.numerics import ACTIVATIONS, allows_tf32
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.products import reference, routes
-from jax_fused_bert.ops.products.operands import addend, summed_axis_last
 from jax_fused_bert.ops.quantization import Quantized
 
 _linear = Op(
@@ -101,7 +100,7 @@ def linear(
             raise ValueError(
                 f"{op}: weight must have shape [in={x.shape[-1]}, out], got {weight.shape}."
             )
-        x, weight = summed_axis_last(op, ("x", "weight"), x, weight, (-1, -2))
+        x, weight = inputs.summed_axis_last(op, ("x", "weight"), x, weight, (-1, -2))
         weight_axes = "out in"
     checks.choice(op, "activation", activation, [None, *ACTIVATIONS])
     output = Output.parse(op, x, out_dtype, out_scale, rotate, return_unquantized)
@@ -113,14 +112,14 @@ def linear(
     is_fused = activation or residual is not None or isinstance(x, Quantized) or output.eight_bits
     if is_fused and norm is None and x.ndim and weight.ndim:
         product = routes.Product(math.prod(x.shape[:-1]), x.shape[-1], weight.shape[-1], x.dtype)
-        units = product.units(output, "in", "out")
+        units = product.units(output)
     rows, count = inputs.rows(op, token_count, x.shape[:-1])
     results = _linear(
         {
             **inputs.by_row("x", x, f"{rows} in"),
             **inputs.by_row("weight", weight, weight_axes),
             "bias": (checks.optional_floating(op, "bias", bias), "out"),
-            "residual": (addend(op, "residual", residual, "x", x), f"{rows} out"),
+            "residual": (inputs.addend(op, "residual", residual, "x", x), f"{rows} out"),
             "gamma": (gamma, "out"),
             "beta": (beta, "out"),
             **count,

@@ -81,15 +81,15 @@ class Product(NamedTuple):
             return True
         return self._has(_LARGE) and (self.depth >= _DEEP or self.rows * self.width <= _FEW_RESULTS)
 
-    def units(self, out: Output, depth_axis: str, width_axis: str) -> dict[str, int]:
-        """What to pad its axes to, so that our kernels can fuse its epilogue.
+    def units(self, out: Output) -> dict[str, int]:
+        """What to pad the axes of `linear` to, so that our kernels can fuse its epilogue.
 
         The columns of an 8-bit result stay as they are.
         """
         if self.dtype.itemsize > 2 or forced_kernels.value or not self._has(_SIZEABLE):
             return {}
-        axes = {depth_axis: (self.depth, self.dtype.itemsize)}
-        axes |= {} if out.eight_bits else {width_axis: (self.width, 2)}
+        axes = {"in": (self.depth, self.dtype.itemsize)}
+        axes |= {} if out.eight_bits else {"out": (self.width, 2)}
         return {
             # Short rows would grow too much in whole lines.
             axis: (_LINE_BYTES if size * item >= 4 * _LINE_BYTES else _UNIT_BYTES) // item
