@@ -91,19 +91,12 @@ def run(options: argparse.Namespace) -> None:
 
 def _write_rows(path: Path, batches: Iterable[np.ndarray], width: int) -> None:
     """NumPy leaves room in a header for the first axis to grow, so it can be written again."""
+    header = np.lib.format.header_data_from_array_1_0(np.empty((0, width), np.float32))
     with path.open("wb") as file:
-
-        def write_header(rows: int) -> None:
-            header = {
-                "descr": np.dtype(np.float32).str,
-                "fortran_order": False,
-                "shape": (rows, width),
-            }
-            file.seek(0)
-            np.lib.format.write_array_header_1_0(file, header)
-
-        write_header(count := 0)
+        np.lib.format.write_array_header_1_0(file, header)
+        count = 0
         for rows in batches:
             file.write(rows.tobytes())
             count += len(rows)
-        write_header(count)
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (count, width)})

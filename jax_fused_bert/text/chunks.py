@@ -15,16 +15,12 @@ def chunks(texts: Any, prompt: str = "", pairs: bool = False) -> Iterator[list[T
     """The texts in order, each after the prompt. With `pairs`, any may be a pair of strings."""
     if isinstance(texts, str):
         texts = [texts]
-    if _has_columns(texts):
-        advice = ', or zip(table["query"], table["passage"]) for pairs' if pairs else ""
+    if (is_table := _has_columns(texts)) or not isinstance(texts, Iterable):
+        for_pairs = ', or zip(table["query"], table["passage"]) for pairs' * pairs
+        advice = f' Pass one of its columns, such as table["text"]{for_pairs}.' * is_table
         raise TypeError(
             f"TextEncoder: texts must be a string or an iterable of strings, got "
-            f'{type(texts).__name__}. Pass one of its columns, such as table["text"]{advice}.'
-        )
-    if not isinstance(texts, Iterable):
-        raise TypeError(
-            f"TextEncoder: texts must be a string or an iterable of strings, got "
-            f"{type(texts).__name__}."
+            f"{type(texts).__name__}.{advice}"
         )
     if pairs and isinstance(texts, tuple) and _is_pair(_from_arrow(texts)):
         raise ValueError(

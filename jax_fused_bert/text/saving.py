@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_fused_bert.bert import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.bert.tensors import WEIGHTS
+from jax_fused_bert.bert.tensors import PICKLE, WEIGHTS
 from jax_fused_bert.text import tokenizer
 from jax_fused_bert.text.modules import CONFIG, POOLING_WIDTHS, Module
 from jax_fused_bert.text.origin import CLASSIFIER
@@ -24,7 +24,7 @@ from jax_fused_bert.text.settings import (
 )
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_MODULE_FILES = CONFIG, WEIGHTS, "pytorch_model.bin"
+_MODULE_FILES = CONFIG, WEIGHTS, PICKLE
 # Every release of sentence-transformers knows the module by this name.
 _TRANSFORMER = {"type": "sentence_transformers.models.Transformer"}
 

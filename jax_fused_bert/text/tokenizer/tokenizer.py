@@ -85,7 +85,9 @@ class Tokenizer:
     def _encode(self, texts: Sequence[Text]) -> list[Any]:
         limit = self._max_length
         most = max(_LONG_CHARACTERS_PER_TOKEN * limit, _LONG_CHARACTERS)
-        if tuple not in map(type, texts) and max(map(len, texts), default=0) <= most:
+        if tuple in map(type, texts):
+            self._check_limit(limit, texts=2)
+        elif max(map(len, texts), default=0) <= most:
             return self._truncate(texts)
 
         long: dict[int, Sequence[str]] = {}
@@ -96,10 +98,6 @@ class Tokenizer:
             # A pair is costly much sooner if both of its texts lose tokens.
             elif (a := len(text[0])) + (b := len(text[1])) > most or (a > limit and b > limit):
                 long[index] = text
-        if tuple in map(type, texts):
-            self._check_limit(limit, texts=2)
-        if not long:
-            return self._truncate(texts)
         short = iter(self._truncate([x for index, x in enumerate(texts) if index not in long]))
         read = iter(self._long_texts.encode(list(long.values()), limit))
         return [next(read if index in long else short) for index in range(len(texts))]
