@@ -24,17 +24,14 @@ def as_step(equation: Any) -> Step | None:
     if route.choose(call, op.xla, "cuda", is_fused=True).kind != "kernel":
         return None
     step = call.step()
-    arrays = dict(
-        zip([*call.arguments, *step.outputs], [*equation.invars, *equation.outvars], strict=True)
-    )
+    names = [*call.arguments, *step.outputs]
+    arrays = dict(zip(names, [*equation.invars, *equation.outvars], strict=True))
     for buffers in (step.inputs, step.outputs):
         for name, x in buffers.items():
-            if name not in arrays or (x.end, x.dtype) != (
-                jaxprs.nbytes(arrays[name]),
-                arrays[name].aval.dtype,
-            ):
+            own = arrays.get(name)
+            if own is None or (x.end, x.dtype) != (jaxprs.nbytes(own), own.aval.dtype):
                 return None
-            buffers[name] = x._replace(base=arrays[name])
+            buffers[name] = x._replace(base=own)
     return step
 
 
@@ -54,7 +51,7 @@ class Graph:
         self.writers: dict[Any, list[tuple[Step, str]]] = {}
         self.parameters: set[Any] = set()
         self._views: dict[Any, tuple[Any, int]] = {}
-        self._ready: dict[Any, int] = {}
+        self._ready: dict[Any, int] = collections.defaultdict(int)  # The first stage to see each.
         users = [jaxpr.outvars, *(equation.invars for equation in jaxpr.eqns)]
         self._uses = collections.Counter(x for user in users for x in set(jaxprs.variables(user)))
         # The variables that are all of a written array, which nothing reads but their one user.
@@ -72,7 +69,7 @@ class Graph:
     def is_known_at(self, base: Any, step: Step) -> bool:
         """Whether an array exists by the end of a step."""
         if base not in self.writers:
-            return self._ready.get(base, 0) <= self.steps[step]
+            return self._ready[base] <= self.steps[step]
         order = list(self.steps)
         return all(order.index(writer) <= order.index(step) for writer, _ in self.writers[base])
 
@@ -87,7 +84,7 @@ class Graph:
 
     def add_equation(self, equation: Any) -> None:
         operands = jaxprs.variables(equation.invars)
-        stage = max(map(self._stage_after, operands), default=0)
+        stage = max((self._ready[x] for x in operands), default=0)
         self.equations.append((stage, equation))
         self._ready |= dict.fromkeys(equation.outvars, stage)
         if (offsets := jaxprs.view_offsets(equation)) is not None:
@@ -105,7 +102,7 @@ class Graph:
             step.inputs[name] = x._replace(base=base, offset=offset)
             # A scalar, such as the one scale of an activation, is read early all the same.
             waits = (name in activations and len(x.shape) > 1) or name.startswith(("d_", SAVED))
-            stage = max(stage, self._stage_after(base) - (waits and base in self.writers))
+            stage = max(stage, self._ready[base] - (waits and base in self.writers))
             if not waits:
                 self.parameters.add(base)
         self.steps[step] = stage
@@ -118,6 +115,3 @@ class Graph:
         self._ready[base] = self.steps[step] + 1
         if self._uses[base] == 1:
             self._unshared.add(base)
-
-    def _stage_after(self, variable: Any) -> int:
-        return self._ready.get(variable, 0)

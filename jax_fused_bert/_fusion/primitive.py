@@ -101,9 +101,8 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: core.Jaxpr, results: int) -> Any
     known = zip([*forward.outvars, *whole.invars], [*outputs, *arrays, *directions], strict=True)
     moved = _bind(linear, list(map(dict(known).__getitem__, linear.invars)))
     zeros = [ad.Zero(x.aval.to_tangent_aval()) for x in jaxpr.outvars]
-    return outputs[:count], list(
-        (dict(enumerate(zeros)) | dict(zip(moving, moved, strict=True))).values()
-    )
+    found = dict(zip(moving, moved, strict=True))
+    return outputs[:count], [found.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _split(whole: core.Jaxpr, inputs: int, outputs: int) -> tuple[core.Jaxpr, core.Jaxpr]:

@@ -170,11 +170,10 @@ def pair_weight_gradients(graph: Graph) -> None:
             has_norm = "gamma" in earlier.inputs
             step.inputs["paired_x"] = earlier.inputs["x"]
             step.inputs["paired_d_y"] = earlier.buffers["d_residual" if has_norm else "d_out"]
+            step.outputs["paired_d_weight"] = earlier.outputs.pop("d_weight")
             # A norm's kernel sums the gradient of the bias.
-            for name in ["d_weight", "d_bias"][
-                : 1 + (not has_norm and "d_bias" in earlier.outputs)
-            ]:
-                step.outputs[f"paired_{name}"] = earlier.outputs.pop(name)
+            if not has_norm and "d_bias" in earlier.outputs:
+                step.outputs["paired_d_bias"] = earlier.outputs.pop("d_bias")
             continue
         d_y = step.buffers.get("d_residual" if has_norm else "d_out")
         is_read = any(y.base in read for name, y in step.outputs.items() if name in _SUMS)
