@@ -91,13 +91,13 @@ def embed(
     operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
     operands["beta"] = checks.floating(op, "beta", beta), "width"
     dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
-    results = _embedding(
-        operands | count | output.operands | dropout.operands(),
-        output.results(f"{tokens} width"),
+    results = output.call(
+        _embedding,
+        operands | count | dropout.operands(),
+        f"{tokens} width",
         tables=len(tables),
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         combine=combine,
-        **output.options,
         **dropout.options(tokens),
     )
     return output.wrap(results)

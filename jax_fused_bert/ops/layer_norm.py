@@ -139,20 +139,17 @@ def layer_norm(
         else:
             operands |= inputs.by_row(name, inputs.unrotated(op, name, term), axes)
     sum_dtype = inputs.float_dtype(terms["x"]) if return_sum else None
-    options = output.options | output.zeroing(op, zero_spare_rows) | dropout.options(rows)
+    options = output.zeroing(op, zero_spare_rows) | dropout.options(rows)
     if dropout.is_on:
         options["dropout_at"] = dropout_at
-    results = _layer_norm(
-        operands
-        | {
-            "gamma": (gamma, "width"),
-            "beta": (checks.floating(op, "beta", beta), "width"),
-            "bias": (checks.optional_floating(op, "bias", bias), "width"),
-            **count,
-            **output.operands,
-            **dropout.operands(rows),
-        },
-        output.results(axes) | {"sum": (sum_dtype, axes)},
+    operands["gamma"] = gamma, "width"
+    operands["beta"] = checks.floating(op, "beta", beta), "width"
+    operands["bias"] = checks.optional_floating(op, "bias", bias), "width"
+    results = output.call(
+        _layer_norm,
+        operands | count | dropout.operands(rows),
+        axes,
+        {"sum": (sum_dtype, axes)},
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         interleaved=interleaved,
         **options,

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert._primitive import Arrays
+from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import checks, inputs, quantization
 from jax_fused_bert.ops.quantization import Quantized
 
@@ -58,17 +58,15 @@ class Output(NamedTuple):
                 raise ValueError(f"{op}: out_scale must be a scalar, got {out_scale.shape}.")
         return cls(float_dtype, eight_bits, out_scale, bool(rotate), bool(return_unquantized))
 
-    @property
-    def operands(self) -> inputs.Operands:
-        return {"out_scale": (self.scale, "")}
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """What `finish` and the handler take."""
-        if self.eight_bits is None:
-            return {}
-        names = {"out_dtype": self.eight_bits.name, "float_dtype": self.float_dtype.name}
-        return names | {"hadamard": self.hadamard}
+    def call(
+        self, op: Op, operands: inputs.Operands, axes: str, extras: Any = (), **options: Any
+    ) -> Arrays:
+        """Calls an op for a result of this form with these axes, and for the results `extras`."""
+        if self.eight_bits is not None:  # These are what `finish` and the handler take.
+            names = {"out_dtype": self.eight_bits.name, "float_dtype": self.float_dtype.name}
+            options |= names | {"hadamard": self.hadamard}
+        operands = operands | {"out_scale": (self.scale, "")}
+        return op(operands, self.results(axes) | dict(extras), **options)
 
     def zeroing(self, op: str, zero_spare_rows: bool) -> dict[str, Any]:
         """The option that asks for zeros past the token count."""

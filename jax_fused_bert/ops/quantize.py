@@ -63,8 +63,7 @@ def quantize(
     last = -1 if axis is None else int(axis) % x.ndim - x.ndim
     if scale is None and axis is not None and last == -1:
         output = Output(x.dtype, dtype, hadamard=bool(rotate))
-        rows = "... width"
-        return output.wrap(_quantize_rows({"x": (x, rows)}, output.results(rows), **output.options))
+        return output.wrap(output.call(_quantize_rows, {"x": (x, "... width")}, "... width"))
     static = None
     if scale is not None:
         static = checked_scale(op, "scale", scale)

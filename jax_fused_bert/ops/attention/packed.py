@@ -100,14 +100,14 @@ def packed_attention(
         operands["relative_bias"] = relative_bias, "heads distances"
     output = options.output(op, value, out_dtype, out_scale)
     dropout = Dropout.parse(op, value, output, dropout_rate, dropout_key)
-    results = _attention(
-        operands | output.operands | dropout.operands(),
-        output.results(options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH")),
+    results = output.call(
+        _attention,
+        operands | dropout.operands(),
+        options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH"),
         saves=options.saves(output, "TNH"),
         max_seqlen=_length(op, "max_seqlen", max_seqlen),
         length_limit=_length(op, "length_limit", length_limit),
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
-        **output.options,
         **dropout.options("*"),
     )
     return output.wrap(results)

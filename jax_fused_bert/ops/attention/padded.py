@@ -102,17 +102,15 @@ def dot_product_attention(
     ]:
         if lengths is not None:
             operands[name] = checks.integers(op, name, lengths), "*"
-    results = _attention(
-        operands | output.operands | dropout.operands(),
-        {
-            **output.results(options.axes("TNH")),
-            "lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN")),
-        },
+    results = output.call(
+        _attention,
+        operands | dropout.operands(),
+        options.axes("TNH"),
+        {"lse": (wide_dtype(query.dtype) if return_residual else None, options.axes("TN"))},
         saves=options.saves(output, "TNH"),
         caller=op,
         use_kernels=implementation != "xla",
         **options.static_options(op, query, "TNH", scale, is_causal, local_window_size),
-        **output.options,
         **dropout.options("*"),
     )
     if query.ndim == 3 and results["out"].shape == (1, *query.shape):
@@ -174,17 +172,14 @@ def padded_attention(
     output = options.output(op, qkv, out_dtype, out_scale)
     dropout = Dropout.parse(op, qkv, output, dropout_rate, dropout_key)
     sequences = "* batch" if "B" in layout else "*"
-    results = _attention(
-        {
-            **inputs.by_group(op, "qkv", qkv, options.axes(layout)),
-            "key_mask": (key_mask, f"{sequences} {words}"),
-            **output.operands,
-            **dropout.operands(),
-        },
-        output.results(options.axes(layout.replace("3", ""))),
+    operands = inputs.by_group(op, "qkv", qkv, options.axes(layout))
+    operands["key_mask"] = key_mask, f"{sequences} {words}"
+    results = output.call(
+        _attention,
+        operands | dropout.operands(),
+        options.axes(layout.replace("3", "")),
         saves=options.saves(output, layout.replace("3", "")),
         **options.static_options(op, qkv, layout, scale, is_causal, local_window_size),
-        **output.options,
         **dropout.options(sequences),
     )
     return output.wrap(results)

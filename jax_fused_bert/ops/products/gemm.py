@@ -81,19 +81,18 @@ def gemm(
     # With one b for all, the rows of a make a single tall matrix and can be sharded.
     tall = not transpose_a and b.ndim == 2 and (c is None or c.shape[:-2] == a.shape[:-2])
     rows = "..." if tall else "* m"
-    results = _gemm(
+    results = output.call(
+        _gemm,
         {
             **inputs.by_row("a", a, "* k m" if transpose_a else f"{rows} k"),
             **inputs.by_row("b", b, "* n k" if transpose_b else "* k n"),
             "c": (c, f"{rows} n"),
             "alpha": (None if type(alpha) is float and alpha == 1 else scalar("alpha", alpha), ""),
             "beta": (None if c is None else scalar("beta", beta), ""),
-            **output.operands,
         },
-        output.results(f"{rows} n"),
+        f"{rows} n",
         transpose_a=bool(transpose_a),
         transpose_b=bool(transpose_b),
         tf32=allows_tf32(),
-        **output.options,
     )
     return output.wrap(results)

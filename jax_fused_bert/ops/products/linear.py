@@ -114,7 +114,8 @@ def linear(
         product = routes.Product(math.prod(x.shape[:-1]), x.shape[-1], weight.shape[-1], x.dtype)
         units = product.units(output)
     rows, count = inputs.rows(op, token_count, x.shape[:-1])
-    results = _linear(
+    results = output.call(
+        _linear,
         {
             **inputs.by_row("x", x, f"{rows} in"),
             **inputs.by_row("weight", weight, weight_axes),
@@ -123,9 +124,8 @@ def linear(
             "gamma": (gamma, "out"),
             "beta": (beta, "out"),
             **count,
-            **output.operands,
         },
-        output.results(f"{rows} out"),
+        f"{rows} out",
         saves={
             "derivatives": (x.dtype if activation else None, f"{rows} out"),
             "activated": (x.dtype if norm else None, f"{rows} out"),
@@ -134,7 +134,6 @@ def linear(
         activation=activation or "none",
         epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
         tf32=allows_tf32(),
-        **output.options,
         **output.zeroing(op, zero_spare_rows),
     )
     return output.wrap(results)
