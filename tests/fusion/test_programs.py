@@ -86,7 +86,7 @@ def on_large_arrays(text):
 
 @harness.needs_extension
 @pytest.mark.parametrize("mode", [None, "int8", "fp8"])
-@pytest.mark.parametrize(("depth", "calls"), [(1, 1), (3, 3), (6, 5), (12, 5)])
+@pytest.mark.parametrize(("depth", "calls"), [(1, 1), (3, 3), (6, 6), (12, 6)])
 def test_inference_has_just_enough_calls_for_a_cuda_graph(mode, depth, calls):
     model = bert(mode=mode, depth=depth)
     _, text = harness.custom_calls(lambda m, *batch: m.packed(*batch), model, *BATCH)

@@ -106,7 +106,7 @@ def test_more_tiles_than_the_gpu_has_blocks(rows, depth, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", ["128x128", "128x96_together"])
-def test_slopes_of_several_tiles_for_each_team(tile):
+def test_derivatives_of_several_tiles_for_each_warpgroup(tile):
     if (kernel := f"gemm_sm90_{tile}") not in harness.kernel_names("gemm", BF16):
         pytest.skip("needs Hopper")
     with fb.force_kernel(kernel):
