@@ -19,10 +19,12 @@ using Callback = bool (*)(const char* call);
 // Its address, its bytes and its first size.
 void Describe(std::ostream& json, const ffi::AnyBuffer& buffer) {
   json << "[" << reinterpret_cast<std::uintptr_t>(buffer.untyped_data()) << ","
-       << buffer.size_bytes() << "," << (buffer.dimensions().size() ? buffer.dimensions()[0] : 1) << "]";
+       << buffer.size_bytes() << "," << (buffer.dimensions().size() ? buffer.dimensions()[0] : 1)
+       << "]";
 }
 
-std::string Describe(std::string_view program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+std::string Describe(std::string_view program, ffi::RemainingArgs operands,
+                     ffi::RemainingRets results) {
   std::ostringstream json;
   json << "{\"program\":" << std::quoted(program) << ",\"memory\":[";
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -40,10 +42,16 @@ std::string Describe(std::string_view program, ffi::RemainingArgs operands, ffi:
 }  // namespace
 
 extern "C" XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame, Callback callback) {
-  auto run = [callback](std::string_view program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  auto run = [callback](std::string_view program, ffi::RemainingArgs operands,
+                        ffi::RemainingRets results) {
     return callback(Describe(program, operands, results).c_str())
                ? ffi::Error::Success()
                : ffi::Error::Internal("the stand-in failed; its traceback is on stderr");
   };
-  return ffi::Ffi::Bind().Attr<std::string_view>("program").RemainingArgs().RemainingRets().To(run)->Call(frame);
+  return ffi::Ffi::Bind()
+      .Attr<std::string_view>("program")
+      .RemainingArgs()
+      .RemainingRets()
+      .To(run)
+      ->Call(frame);
 }
