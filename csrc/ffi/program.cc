@@ -29,11 +29,13 @@ Context RunProgram(std::string_view program, std::span<char* const> memory, Cont
     const Op* op = std::ranges::find(kOps, word(), &Op::name);
     Require(keyword == "step" && op != std::end(kOps), "the op is unknown");
     Call call;
-    std::vector<std::string> forced_kernels;
+    Forcing forcing;
     while ((keyword = word()) != "run") {
       std::string name = word();
       if (keyword == "force") {
-        forced_kernels.push_back(std::move(name));
+        forcing.kernels.push_back(std::move(name));
+      } else if (keyword == "gpu") {
+        forcing.sm = std::stoi(name);
       } else if (keyword == "option") {
         call.AddOption(std::move(name), word());
       } else {
@@ -45,7 +47,7 @@ Context RunProgram(std::string_view program, std::span<char* const> memory, Cont
       }
     }
     char* const scratch = read_address(memory.size() - 1);
-    context.BeginStep(std::move(forced_kernels), scratch, number());
+    context.BeginStep(std::move(forcing), scratch, number());
     op->run(call, context);
     if (context.planning()) call.RequireAllRead();
   }

@@ -5,6 +5,7 @@
 //   option NAME VALUE
 //   buffer NAME DTYPE MEMORY OFFSET SIZE...      MEMORY counts the call's operands, then results
 //   force KERNEL
+//   gpu SM                                       chooses kernels as for this compute capability
 //   run OFFSET BYTES                             runs the step, with that part of the scratch
 //
 // Offsets are in bytes. The scratch is the last result, and also holds what passes between steps.

@@ -45,6 +45,16 @@ class Masking {
     return present & p_.key_mask.Group<const uint32_t>(item_.group)[key / 32];
   }
   FB_DEVICE bool HasKey(int key) const { return KeyBits(key & ~31) >> key % 32 & 1; }
+  // A function of i that is HasKey(key + i), for a tile from `key`.
+  FB_DEVICE auto KeysFrom(int key) const {
+    if constexpr (kKeyMask) {
+      return [low = KeyBits(key), high = KeyBits(key + 32)](int i) -> bool {
+        return (i < 32 ? low : high) >> i % 32 & 1;
+      };
+    } else {
+      return [count = End() - key](int i) { return i < count; };
+    }
+  }
 
   FB_DEVICE bool HasAllKeys(int key) const {
     uint32_t all = ~0u;

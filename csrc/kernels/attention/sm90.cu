@@ -3,7 +3,6 @@
 
 #include "kernels/attention/hopper.cuh"
 #include "kernels/attention/padded_heads.h"
-#include "kernels/elementwise/clear.h"
 
 namespace fb::hopper_attention {
 namespace {
@@ -127,11 +126,7 @@ void LaunchBlocks(const AttentionParams& p, Context& context) {
   });
   const int blocks =
       std::min(args.max_items, B::Shape::kBlocksPerSm * context.gpu().multiprocessors);
-  if (blocks < args.max_items && p.NeedsBalancing()) {
-    ClearScratch(context);
-  } else {
-    args.p.work_counter = nullptr;
-  }
+  ChooseScheduling(args.p, blocks < args.max_items, context);
   Launch(context, Kernel<B>, {blocks, B::kThreads, sizeof(typename B::Storage)}, args);
 }
 

@@ -15,7 +15,7 @@ class alignas(16) SmemBias {
   // Entries outside the arrays are zero.
   FB_DEVICE void Load(const AttentionParams& p, const WorkItem& item, int query, int key) {
     auto copy = [&]<class T>(T* to, const PerScore& from) {
-      CopyTile<Generation<80>, 32, 16, kKeys>(
+      CopyTile<Generation<80>, false, 32, 16, kKeys>(
           to, HeadOf<T>(from, item) + query * from.query_stride + key, from.query_stride,
           p.key_tokens - key, [&](int row) { return query + row < p.tokens; });
     };

@@ -7,6 +7,7 @@
 
 #include "kernels/attention/attention.h"
 #include "kernels/device/numeric.cuh"
+#include "kernels/elementwise/clear.h"
 #include "kernels/runtime/launch.cuh"
 
 namespace fb {
@@ -139,13 +140,17 @@ class WorkFinder {
 
 // Calls `f(item)` for each item of one persistent worker, and last for an empty item. Scheduling is
 // dynamic, from a zeroed atomic counter, or round-robin if `counter` is null.
-template <int kTileRows, class F>
+//
+// One warp calls it, or else a whole block with a `mailbox` of two ints in shared memory. Then a
+// barrier comes between items.
+template <int kTileRows, class F, class Mailbox = std::nullptr_t>
 FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int workers, int* counter,
-                           int tile_keys, F f) {
+                           int tile_keys, F f, Mailbox mailbox = {}) {
+  constexpr bool kWholeBlock = std::is_pointer_v<Mailbox>;
   int index = worker, place = worker;
   WorkItem item = finder.Find(index);
   WaitForPreviousKernel();
-  while (true) {
+  for (int slot = 0;; slot ^= 1) {
     auto claim = [&] {
       if (!counter) {
         // Workers shift by one position in each round. Otherwise the first tiles of padded
@@ -153,7 +158,7 @@ FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int worker
         const bool wraps = ++place == workers;
         index += wraps ? 1 : workers + 1;
         if (wraps) place = 0;
-      } else if (Lane() == 0) {
+      } else if ((kWholeBlock ? threadIdx.x : Lane()) == 0) {
         index = atomicAdd(counter, 1);
       }
     };
@@ -163,7 +168,22 @@ FB_DEVICE void ForEachItem(WorkFinder<kTileRows>& finder, int worker, int worker
     f(item);
     if (item.rows == 0) return;
     if (!is_short) claim();
+    if constexpr (kWholeBlock) {
+      if (threadIdx.x == 0) mailbox[slot] = index;
+      __syncthreads();
+      index = mailbox[slot];
+    }
     item = finder.Find(__shfl_sync(kAllLanes, index, 0) + (counter ? workers : 0));
+  }
+}
+
+// Clears the counter if the call gains from dynamic scheduling, and else drops it.
+inline void ChooseScheduling(AttentionParams& p, bool has_more_items_than_workers, Context& context,
+                             bool is_ragged = false) {
+  if (has_more_items_than_workers && (is_ragged || p.NeedsBalancing())) {
+    ClearScratch(context);
+  } else {
+    p.work_counter = nullptr;
   }
 }
 

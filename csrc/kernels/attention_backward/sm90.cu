@@ -91,12 +91,8 @@ void LaunchWorkers(typename Worker::Arguments& args, AttentionParams& p, bool is
   args.max_items = p.MaxWorkItems(Worker::kRows);
   const int blocks =
       assigned_blocks ? assigned_blocks : std::min(args.max_items, context.gpu().multiprocessors);
-  if (!assigned_blocks && Worker::kWorkers * blocks < args.max_items &&
-      (is_ragged || p.NeedsBalancing())) {
-    ClearScratch(context);
-  } else {
-    p.work_counter = nullptr;
-  }
+  ChooseScheduling(p, !assigned_blocks && Worker::kWorkers * blocks < args.max_items, context,
+                   is_ragged);
   Launch(context, HopperKernel<Worker>,
          {blocks, kHopperThreads<Worker>, Worker::kWorkers * sizeof(typename Worker::Storage)},
          args);

@@ -1,4 +1,4 @@
-// Moves tiles into shared memory and results out, for the kernels that run on every GPU.
+// Moves tiles into shared memory, for the kernels that run on every GPU.
 #pragma once
 
 #include <algorithm>
@@ -23,10 +23,12 @@ FB_DEVICE int UnitBytes(const T* source, int64_t stride, int columns) {
 
 // Starts to copy a tile to shared memory, as one of kThreads threads. Rows for which `has_row` is
 // false, and columns from `columns` on, become zeros and are not read. Each 32 columns
-// start `slab_stride` after the last.
-template <class Arch, int kThreads, int kRows, int kColumns, class T, class HasRow>
+// start `slab_stride` after the last. With kAligned, every row is made of aligned 16-byte units,
+// and offsets within the tile fit an int.
+template <class Arch, bool kAligned, int kThreads, int kRows, int kColumns, class T, class HasRow>
 FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, HasRow has_row,
                         int64_t slab_stride = 32) {
+  const std::conditional_t<kAligned, int, int64_t> step = stride;
   auto copy = [&]<class Unit>(Unit) {
     constexpr int kSize = sizeof(Unit) / sizeof(T), kUnits = kColumns / kSize;
     // If there are fewer threads than units in a row, each thread copies several.
@@ -36,7 +38,7 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
     for (int first_unit = 0; first_unit < kUnits; first_unit += kAcross) {
       const int first_row = threadIdx.x % kThreads / kAcross;
       const int column = (first_unit + threadIdx.x % kAcross) * kSize;
-      const T* from = source + first_row * stride + column + column / 32 * (slab_stride - 32);
+      const T* from = source + (first_row * step + column + column / 32 * (slab_stride - 32));
 #pragma unroll(sizeof(Unit) == 16 ? 16 : 4)
       for (int row = first_row, i = 0; i < kRows / kDown; ++i) {
         const bool present = column < columns && has_row(row);
@@ -49,18 +51,26 @@ FB_DEVICE void CopyTile(T* tile, const T* source, int64_t stride, int columns, H
         } else {
           to = present ? unit : Unit{};
         }
-        row += kDown, from += kDown * stride;
+        row += kDown, from += kDown * step;
       }
     }
   };
-  const int unit_bytes = UnitBytes(source, stride, min(columns, kColumns));
-  if (unit_bytes == 16) {
-    copy(uint4{});
-  } else if (sizeof(T) == 4 || unit_bytes == 4) {
-    copy(uint32_t{});
-  } else if constexpr (sizeof(T) < 4) {
-    copy(std::conditional_t<Byte<T>, uint8_t, uint16_t>{});
+  const int unit_bytes = kAligned ? 16 : UnitBytes(source, stride, min(columns, kColumns));
+  if (unit_bytes == 16) return copy(uint4{});
+  if constexpr (!kAligned) {
+    if (sizeof(T) == 4 || unit_bytes == 4) return copy(uint32_t{});
+    if constexpr (sizeof(T) < 4) copy(std::conditional_t<Byte<T>, uint8_t, uint16_t>{});
   }
+}
+
+// If `wanted`, starts to copy 16 bytes to shared memory, or zeros unless `present`. It has no
+// branch.
+FB_DEVICE void CopyUnitIf(bool wanted, uint4& to, const uint4* from, bool present) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], 16, "
+      "%3;}" ::"r"(int{wanted}),
+      "r"(cute::cast_smem_ptr_to_uint(&to)), "l"(from), "r"(present ? 16 : 0)
+      : "memory");
 }
 
 // Starts to copy a float to shared memory, or a zero unless `present`.
@@ -70,19 +80,6 @@ FB_DEVICE void CopyFloat(float& to, const float& from, bool present) {
     cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(from, to, present);
   } else {
     to = present ? from : 0;
-  }
-}
-
-// Stores two neighbouring results at any alignment, but no more than `room` of them.
-template <class T>
-FB_DEVICE void StorePair(T* to, const float* values, int room) {
-  using Pair = Vector<T, 2>;
-  if (room >= 2 && reinterpret_cast<uintptr_t>(to) % sizeof(Pair) == 0) {
-    *reinterpret_cast<Pair*>(to) = Pair::From(values);
-  } else {
-    using One = Vector<T, 1>;
-    if (room >= 1) *reinterpret_cast<One*>(to) = One::From(values);
-    if (room >= 2) *reinterpret_cast<One*>(to + 1) = One::From(values + 1);
   }
 }
 

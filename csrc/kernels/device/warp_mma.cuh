@@ -13,13 +13,22 @@
 
 namespace fb {
 
-// The generation of GPUs that a portable kernel is compiled for: 75 or 80.
+// The generation of GPUs that a portable kernel is compiled for: 75, 80 or 89.
 template <int kSm>
 struct Generation {
   static constexpr bool kAmpere = kSm >= 80;  // Has cp.async, bf16, TF32 and the deeper MMA.
   static constexpr int kSharedBytes = kAmpere ? kSm80SharedBytes : kSm75SharedBytes;
   static constexpr DTypeSet kFloats = kAmpere ? kFloatDTypes : kTuringDTypes;
+  static constexpr DTypeSet kHalves = kAmpere ? kHalfDTypes : DTypeSet{DType::kFloat16};
 };
+
+// A registry row's name in the generation that this file is compiled for.
+#define FB_ROW_NAME(op, rest) (FB_SM >= 80 ? op "_sm80" rest : op "_sm75" rest)
+
+FB_DEVICE uint8_t* DynamicShared() {
+  extern __shared__ __align__(1024) uint8_t portable_shared[];
+  return portable_shared;
+}
 
 // An operand with element (i, k), where k is the axis that the product sums over.
 template <class T>
@@ -43,24 +52,41 @@ struct PackedOperands {
   };
   using B = A;
 
-  // In 8 bits, only B may be strided along K. It must then be paired with an A from
-  // FromAccumulator, and its even columns come before its odd ones.
-  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
-    const int block_i = i + Lane() / 8 % 2 * 8, block_k = k + Lane() / 16 * (kDepth / 2);
+  // The (i, k) of the 16 bytes that a lane points ldmatrix at. The lanes of B are in another order,
+  // since an MMA needs its two blocks of B in neighbouring registers.
+  template <bool kIsB>
+  FB_DEVICE static int2 LanePlace(bool k_is_contiguous) {
+    const int low = Lane() / 8 % 2, high = Lane() / 16, line = Lane() % 8;
+    const int i = 8 * (kIsB ? high : low), k = kDepth / 2 * (kIsB ? low : high);
+    return k_is_contiguous ? int2{i + line, k} : int2{i, k + line};
+  }
+
+  template <bool kIsB>
+  FB_DEVICE static A LoadUnits(const void* lane_unit, bool k_is_contiguous) {
+    auto& unit = *static_cast<const cute::uint128_t*>(lane_unit);
     A a;
-    if (m.k_is_contiguous) {
-      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i + Lane() % 8, block_k));
-      cute::SM75_U32x4_LDSM_N::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
-    } else if constexpr (Byte<T>) {
-      LoadTransposedBytes(&m(i, k + Lane()), a.r);
-    } else if constexpr (sizeof(T) == 2) {
-      auto& row = reinterpret_cast<const cute::uint128_t&>(m(block_i, block_k + Lane() % 8));
-      cute::SM75_U16x8_LDSM_T::copy(row, a.r[0], a.r[1], a.r[2], a.r[3]);
+    if (k_is_contiguous) {
+      cute::SM75_U32x4_LDSM_N::copy(unit, a.r[0], a.r[1 + kIsB], a.r[2 - kIsB], a.r[3]);
+    } else {
+      cute::SM75_U16x8_LDSM_T::copy(unit, a.r[0], a.r[1 + kIsB], a.r[2 - kIsB], a.r[3]);
     }
     return a;
   }
 
-  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }
+  template <bool kIsB = false>
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    const int2 place = LanePlace<kIsB>(m.k_is_contiguous);
+    return LoadUnits<kIsB>(&m(i + place.x, k + place.y), m.k_is_contiguous);
+  }
+
+  // In 8 bits, only B may be strided along K. It must then be paired with an A from
+  // FromAccumulator, and its even columns come before its odd ones.
+  FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) {
+    if (!Byte<T> || m.k_is_contiguous) return LoadA<true>(m, i, k);
+    B b;
+    LoadTransposedBytes(&m(i, k + Lane()), b.r);
+    return b;
+  }
 
   FB_DEVICE static A FromAccumulator(const float* c) {
     A a;
@@ -142,7 +168,9 @@ struct Float8Mma : PackedOperands<Float8> {
 
 // What an Mma's sums must be multiplied by.
 template <class Mma>
-inline constexpr float kSumScale = std::is_same_v<typename Mma::T, Float8> ? 256 * 256 : 1;
+inline constexpr float kSumScale = 1;
+template <class Arch>
+inline constexpr float kSumScale<Float8Mma<Arch>> = 256 * 256;
 
 // The instruction gives lane t the indices k = t and t + 4. Both operands use 2t and 2t + 1
 // instead, which gives the same sum and lets accumulators become A without shuffles.
@@ -233,31 +261,44 @@ struct Float32Mma {
   }
 };
 
-// products += a[row : row + 16] @ b^T. Both are K-major, with K = kDepth.
-template <class AnyMma, int kDepth, class T, int N>
-FB_DEVICE void MultiplyRows(const T* a, int row, const T* b, int pitch, Sum<T> (&products)[N]) {
+// products += a @ b^T, for the strips of a from `row` on. Both are K-major, with K = kDepth.
+template <class AnyMma, int kDepth, class T, int kStrips, int N>
+FB_DEVICE void MultiplyRows(const T* a, int row, const T* b, int pitch,
+                            Sum<T> (&products)[kStrips][N]) {
   using Mma = std::conditional_t<std::is_same_v<AnyMma, Tf32Mma>, Tf32RowMma, AnyMma>;
 #pragma unroll(std::is_same_v<Mma, Float32Mma> ? 1 : 8)
   for (int k = 0; k < kDepth; k += Mma::kDepth) {
-    const auto own = Mma::LoadA({a, pitch, true}, row, k);
+    typename Mma::A own[kStrips];
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) own[s] = Mma::LoadA({a, pitch, true}, row + 16 * s, k);
 #pragma unroll
     for (int n = 0; n < 2 * N; n += 16) {
-      Mma::Multiply(own, Mma::LoadB({b, pitch, true}, n, k), products + n / 2);
+      const auto other = Mma::LoadB({b, pitch, true}, n, k);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) Mma::Multiply(own[s], other, products[s] + n / 2);
     }
   }
 }
 
-// Calls `f(Mma{})` with the product that suits a dtype.
+// Calls `f(Mma{})` with the product of a 16-bit dtype.
+template <class Arch, class F>
+void VisitHalfMma(DType dtype, F f) {
+  if constexpr (Arch::kAmpere) {
+    if (dtype == DType::kBFloat16) return f(HalfMma<BFloat16, Arch>{});
+  }
+  f(HalfMma<Half, Arch>{});
+}
+
+// The same for any dtype.
 template <class Arch, class F>
 void VisitMma(DType dtype, bool tf32, F f) {
   if (dtype == DType::kInt8) return f(Int8Mma<Arch>{});
   if (dtype == DType::kFloat8) return f(Float8Mma<Arch>{});
   if constexpr (Arch::kAmpere) {
-    if (dtype == DType::kBFloat16) return f(HalfMma<BFloat16, Arch>{});
     if (dtype == DType::kFloat32 && tf32) return f(Tf32Mma{});
   }
   if (dtype == DType::kFloat32) return f(Float32Mma{});
-  f(HalfMma<Half, Arch>{});
+  VisitHalfMma<Arch>(dtype, f);
 }
 
 }  // namespace fb

@@ -90,6 +90,9 @@ struct GemmParams {
   bool SpansRows() const { return norm_gamma || quantized.row_scales; }
 };
 
+template <>
+inline constexpr bool kHasAdaRows<GemmParams> = true;
+
 // The most blocks, of 128 rows each, that exchange row statistics, and the bytes they need a row.
 inline constexpr int kMaxExchangingBlocks = kMostMultiprocessors;
 inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;

@@ -127,7 +127,7 @@ class RowNormTable {
     if (Byte<T> && kValues <= 24) return {5, true};
     if (Byte<T>) return {Shape::kThreads == 32 ? 4 : 3, true};
     if (std::is_same_v<Shape, ScalarWarp>) return {3, true};
-    if (Shape::kWarps > 1 && kResident && kMode == kPlain) {
+    if (Shape::kWarps > 1 && kResident && kMode != kGeneral) {
       if (kValues == 16) return {4, true};
       if (kValues > 16) return {sizeof(T) == 2 ? 3 : 2, true};
     }

@@ -53,8 +53,33 @@ void Gpu::RequireCode() const {
   }
 }
 
+Gpu Gpu::As(int other_sm) const {
+  const Gpu other{other_sm, multiprocessors};
+  // Kernels need Turing's, Ampere's or Ada's instructions, which later GPUs keep, or else Hopper's.
+  auto generation = [](int x) { return (x >= 80) + (x >= 89); };
+  if (generation(other_sm) > generation(sm) || (other_sm == 90 && sm != 90) ||
+      other.SharedBytesPerBlock(1) > SharedBytesPerBlock(1)) {
+    throw std::invalid_argument("sm_" + std::to_string(sm) + " cannot run the kernels of sm_" +
+                                std::to_string(other_sm));
+  }
+  return other;
+}
+
+// From the CUDA programming guide's table of compute capabilities. An unknown GPU has the least
+// since Ampere, from which on the system keeps 1 KB of each block's share.
+int Gpu::SharedBytesPerBlock(int blocks) const {
+  if (sm < 80) return (64 << 10) / blocks;
+  const int kilobytes = sm == 80 || sm == 87 ? 164 : sm == 90 || sm / 10 == 10 ? 228 : 100;
+  return (kilobytes << 10) / blocks - 1024;
+}
+
+int Gpu::ResidentBlocks(int shared_bytes, int most) const {
+  while (most > 1 && shared_bytes > SharedBytesPerBlock(most)) --most;
+  return most * multiprocessors;
+}
+
 Context::Context(Mode mode, Gpu gpu, cudaStream_t stream, Region zeroed)
-    : mode_(mode), gpu_(gpu), stream_(stream), zeroed_(zeroed) {
+    : mode_(mode), device_(gpu), gpu_(gpu), stream_(stream), zeroed_(zeroed) {
   uncleared_[0] = uncleared_[1] = zeroed.size / 2;
   gpu.RequireCode();
   if (planning()) {
@@ -63,9 +88,9 @@ Context::Context(Mode mode, Gpu gpu, cudaStream_t stream, Region zeroed)
   }
 }
 
-void Context::BeginStep(std::vector<std::string> forced_kernels, char* scratch,
-                        int64_t scratch_bytes) {
-  forced_kernels_ = std::move(forced_kernels);
+void Context::BeginStep(Forcing forcing, char* scratch, int64_t scratch_bytes) {
+  forced_kernels_ = std::move(forcing.kernels);
+  gpu_ = device_.As(forcing.sm.value_or(device_.sm));
   scratch_ = scratch, scratch_bytes_ = scratch_bytes, scratch_top_ = 0;
   if (zeroed_used_ == 0) return;
   uncleared_[half_] = std::max<int64_t>(uncleared_[half_], zeroed_used_ / sizeof(uint4));

@@ -31,6 +31,14 @@ struct Gpu {
   static Gpu Current();
   // Throws NoKernel unless this build holds code that the GPU and its driver can run.
   void RequireCode() const;
+  // This GPU, treated as one of another compute capability. Throws if it cannot run that one's
+  // kernels.
+  Gpu As(int other_sm) const;
+
+  // The shared memory that each of so many blocks on a multiprocessor may have.
+  int SharedBytesPerBlock(int blocks) const;
+  // How many blocks with so much shared memory the GPU holds, at up to `most` a multiprocessor.
+  int ResidentBlocks(int shared_bytes, int most) const;
 };
 
 // A range of scratch memory, in 16-byte units.
@@ -52,6 +60,12 @@ struct Grid {
   bool cooperative = false;
 };
 
+// What a step overrides: the rows that it runs, and the compute capability that it chooses for.
+struct Forcing {
+  std::vector<std::string> kernels;
+  std::optional<int> sm;
+};
+
 class Context {
  public:
   enum class Mode {
@@ -68,9 +82,11 @@ class Context {
   Context(Mode mode, Gpu gpu, cudaStream_t stream = nullptr, Region zeroed = {});
 
   // Starts one of the call's ops, whose scratch no other op uses meanwhile.
-  void BeginStep(std::vector<std::string> forced_kernels, char* scratch, int64_t scratch_bytes);
+  void BeginStep(Forcing forcing, char* scratch, int64_t scratch_bytes);
 
+  // The GPU that choices are made for, and the real one.
   const Gpu& gpu() const { return gpu_; }
+  const Gpu& device() const { return device_; }
   bool planning() const { return mode_ == Mode::kPlan; }
   const std::vector<std::string>& forced_kernels() const { return forced_kernels_; }
   std::vector<std::string>& planned_kernels() { return planned_kernels_; }
@@ -132,7 +148,7 @@ class Context {
   void Submit(bool has_successor);
 
   Mode mode_;
-  Gpu gpu_;
+  Gpu device_, gpu_;
   cudaStream_t stream_;
   std::vector<std::string> forced_kernels_, planned_kernels_;
   char* scratch_ = nullptr;

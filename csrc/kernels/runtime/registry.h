@@ -41,6 +41,10 @@ Table<Params> Concatenate(std::initializer_list<Table<Params>> parts) {
 template <class Params, int kSm>
 Table<Params> GenerationRows();
 
+// Only the GEMM has rows for Ada, in its sm89.cu.
+template <class Params>
+inline constexpr bool kHasAdaRows = false;
+
 // The table of such an op: the generations that this build has, from the newest.
 template <class Params>
 const Table<Params>& AllGenerations() {
@@ -49,6 +53,10 @@ const Table<Params>& AllGenerations() {
       GenerationRows<Params, 90>(),
 #endif
 #if FB_AMPERE
+      [] {
+        if constexpr (kHasAdaRows<Params>) return GenerationRows<Params, 89>();
+        return Table<Params>{};
+      }(),
       GenerationRows<Params, 80>(),
 #endif
       GenerationRows<Params, 75>(),

@@ -1,73 +1,96 @@
-// The weight gradient for every GPU, dtype, size and alignment, on the portable GEMM's main loop.
+// The weight gradient for every GPU, on the portable GEMM's main loops.
 #include "kernels/gemm/portable.cuh"
 #include "kernels/weight_gradient/split_k.cuh"
 
 namespace fb::weight_gradient {
+namespace {
 
-constexpr int kTile = 128, kBiasParts = portable_gemm::kThreads / kTile;
+using Arch = Generation<FB_SM>;
 
-template <class B>
-__global__ void __launch_bounds__(portable_gemm::kThreads, B::kBlocksPerSm)
+// For the bias, each thread sums a pair of columns over its part of a k-block.
+template <class Loop>
+constexpr int kBiasParts = 2 * Loop::kThreads / Loop::kColumns;
+
+template <class Loop>
+__global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     PortableKernel(NextKernel next, const __grid_constant__ WeightGradientParams p,
                    const __grid_constant__ SplitK split_k) {
-  using T = typename B::T;
+  using Panel = portable_gemm::Panel<typename Loop::T, false>;
+  constexpr int kParts = kBiasParts<Loop>;
   const Part part{p, split_k};
   const DenseLayer& layer = part.layer;
-  const int m = layer.m(), n = layer.n();
-  GemmParams product{.n = n};
-  const B block{product, 0, part.row_tile * kTile, part.column_tile * kTile, m};
+  const int first_row = part.row_tile * Loop::kRows,
+            first_column = part.column_tile * Loop::kColumns;
+  const int bias_part = 2 * threadIdx.x / Loop::kColumns, pair = 2 * threadIdx.x % Loop::kColumns;
   WaitForPreviousKernel();
 
-  if (const int column = block.first_column + threadIdx.x % kTile; part.results.bias) {
-    const int own = threadIdx.x / kTile, step = part.results.row_tiles * kBiasParts;
-    float sum = 0;
-    part.ForEachRange([&](int group, int first, int end) {
-      const T* const d_y = layer.d_y.Group<const T>(group) + min(column, n - 1);
-#pragma unroll 8
-      for (int row = first + part.row_tile * kBiasParts + own; row < end; row += step) {
-        sum += float(d_y[int64_t{row} * n]);
-      }
-    });
-    if (column < n) part.Bias(own, kBiasParts)[column] = sum;
-  }
-  if (!part.results.weight) return;
-
-  typename B::Sums sums = {};
+  typename Loop::Sums sums = {};
+  float bias[2] = {};
   part.ForEachRange([&](int group, int first, int end) {
-    product.a = {{layer.x.Group<T>(group) + int64_t{first} * m}, m};
-    product.b = {{layer.d_y.Group<T>(group) + int64_t{first} * n}, n};
-    product.k = max(end - first, 0);
-    block.template Multiply<true, false>(sums);
+    int own_k_block = part.results.bias ? part.row_tile : -1;
+    auto add_to_bias = [&](int k_block, auto d_y) {
+      if (k_block != own_k_block) return;
+      own_k_block += part.results.row_tiles;
+#pragma unroll 4
+      for (int k = bias_part; k < Loop::kDepth; k += kParts) {
+        const auto values = d_y(k, pair);
+        bias[0] += values[0], bias[1] += values[1];
+      }
+    };
+    const Panel x(layer.x, group, first_row, layer.m(), first);
+    const Panel d_y(layer.d_y, group, first_column, layer.n(), first);
+    Loop::Prime(x, d_y, max(end - first, 0));
+    Loop::Multiply(x, d_y, max(end - first, 0), sums, add_to_bias);
   });
   next.Release();
-  part.VisitWeight([&](auto* to) {
-    sums.ForEach([&](float& x, int strip, int i) {
-      const int row = block.first_row + B::WarpRow() + 16 * strip + StripRow(RowHalf(i));
-      const int column = block.ColumnOf(i);
-      if (i % 2 == 0 && row < m) StorePair(to + int64_t{row} * n + column, &x, n - column);
-    });
-  });
-}
 
-template <class Arch>
-void LaunchPortable(const WeightGradientParams& p, Context& context) {
-  VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
-    if constexpr (!Byte<typename Mma::T>) {
-      using B = portable_gemm::Block<Mma, Arch, kTile>;
-      constexpr Tiling kTiling{kTile, kTile, B::kBlocksPerSm, 2500, kBiasParts};
-      LaunchAndAddUp(p, kTiling, context, [&](const SplitK& split_k, int64_t blocks) {
-        Launch(context, PortableKernel<B>,
-               {blocks, portable_gemm::kThreads, sizeof(typename B::Storage)}, p, split_k);
-      });
+  const int n = layer.n(), column = first_column + Loop::WarpColumn();
+  if (part.results.bias) {
+    StorePair(part.Bias(bias_part, kParts) + first_column + pair, bias, n - first_column - pair);
+  }
+  part.VisitWeight([&](auto* weight) {
+#pragma unroll
+    for (int strip = 0; strip < Loop::kWarpRows / 16; ++strip) {
+      const int row = first_row + Loop::WarpRow() + 16 * strip;
+      StoreStrip<Loop::kAligned>(sums.values[strip], Loop::Staging(),
+                                 weight + int64_t{row} * n + column, n, layer.m() - row,
+                                 n - column);
     }
   });
 }
 
+template <class Loop>
+void LaunchLoop(const WeightGradientParams& p, Context& context) {
+  constexpr Tiling kTiling{Loop::kRows, Loop::kColumns, Loop::kBlocksPerSm,
+                           Loop::kAligned ? 1100 : 2500, kBiasParts<Loop>};
+  LaunchAndAddUp(p, kTiling, context, [&](const SplitK& split_k, int64_t blocks) {
+    Launch(context, PortableKernel<Loop>, {blocks, Loop::kThreads, Loop::kSharedBytes}, p, split_k);
+  });
+}
+
+void LaunchAligned(const WeightGradientParams& p, Context& context) {
+  VisitHalfMma<Arch>(p.dtype(), [&]<class Mma>(Mma) {
+    LaunchLoop<portable_gemm::AlignedLoop<Mma, Arch, portable_gemm::kSquare>>(p, context);
+  });
+}
+
+void LaunchGeneral(const WeightGradientParams& p, Context& context) {
+  VisitMma<Arch>(p.dtype(), p.tf32, [&]<class Mma>(Mma) {
+    if constexpr (!Byte<typename Mma::T>) {
+      LaunchLoop<portable_gemm::GeneralLoop<Mma, Arch, 128>>(p, context);
+    }
+  });
+}
+
+}  // namespace
 }  // namespace fb::weight_gradient
 
 template <>
 fb::Table<fb::WeightGradientParams> fb::GenerationRows<fb::WeightGradientParams, FB_SM>() {
-  using Arch = Generation<FB_SM>;
-  const char* name = Arch::kAmpere ? "weight_gradient_sm80" : "weight_gradient_sm75";
-  return {{{name, Arch::kFloats, FB_SM, kAnyLaterSm}, weight_gradient::LaunchPortable<Arch>}};
+  using namespace weight_gradient;
+  auto aligned = [](const WeightGradientParams& p, const Gpu&) { return p.IsAligned(); };
+  return {{{FB_ROW_NAME("weight_gradient", "_aligned"), Arch::kHalves, FB_SM, kAnyLaterSm},
+           LaunchAligned,
+           aligned},
+          {{FB_ROW_NAME("weight_gradient", ""), Arch::kFloats, FB_SM, kAnyLaterSm}, LaunchGeneral}};
 }

@@ -8,6 +8,7 @@
 //
 //   pipeline   full: a k-block has arrived / empty: every consumer warp has read it
 #include "kernels/device/ragged_map.cuh"
+#include "kernels/device/strip_store.cuh"
 #include "kernels/weight_gradient/split_k.cuh"
 
 namespace fb::weight_gradient {
@@ -82,30 +83,6 @@ struct ColumnSums {
   }
 };
 
-// Stores a warp's accumulators at `to`, clipped to `rows` and `columns`.
-template <class Out, class Strip>
-FB_DEVICE void StoreStrip(const float* sums, Strip& strip, Out* to, int stride, int rows,
-                          int columns) {
-  using Pair = Vector<Out, 2>;
-#pragma unroll
-  for (int i = 0; i < Strip::kColumns / 2; i += 2) {
-    strip.template At<Pair>(StripRow(RowHalf(i)), StripColumn(i)) = Pair::From(sums + i);
-  }
-  __syncwarp();
-  // Eight lanes write each 128-byte line.
-#pragma unroll 1
-  for (int row = Lane() / 8; row < min(rows, 16); row += 4) {
-#pragma unroll
-    for (int chunk = 0; chunk < Strip::kColumns; chunk += Strip::kChunkColumns) {
-      const int column = chunk + Lane() % 8 * Strip::kChunkColumns / 8;
-      if (column < columns) {
-        reinterpret_cast<uint4&>(to[int64_t{row} * stride + column]) =
-            strip.template At<uint4>(row, column);
-      }
-    }
-  }
-}
-
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     Kernel(NextKernel next, const __grid_constant__ Arguments args) {
@@ -170,11 +147,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   if (part.results.bias) bias.Store(part.Bias() + first_column, columns);
   Sync(0, 32 * S::kWarps);
   part.VisitWeight([&]<class Out>(Out* weight) {
-    using Strip = SwizzledTile<sizeof(Out), 16, S::kColumns>;
-    static_assert(S::kWarps * sizeof(Strip) <= offsetof(typename S::Storage, pipeline));
+    static_assert(S::kWarps * kStagingBytes <= offsetof(typename S::Storage, pipeline));
     const int row = first_row + 16 * warp;
-    StoreStrip(sums, reinterpret_cast<Strip*>(&shared)[warp],
-               weight + int64_t{row} * n + first_column, n, part.layer.m() - row, columns);
+    StoreStrip<true>(sums, reinterpret_cast<uint8_t*>(&shared) + warp * kStagingBytes,
+                     weight + int64_t{row} * n + first_column, n, part.layer.m() - row, columns);
   });
 }
 

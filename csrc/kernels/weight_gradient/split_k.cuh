@@ -52,7 +52,8 @@ inline SplitK ChooseSplitK(const WeightGradientParams& p, const Tiling& tiling, 
   }
   const int64_t k_blocks = int64_t{p.groups / d.sums} * CeilDiv(p.rows, kBlockK),
                 tiles = d.sums * d.Tiles();
-  d.most_splits = std::max<int64_t>(std::min(k_blocks / 4, 3 * kMostMultiprocessors / tiles), 1);
+  d.most_splits = std::max<int64_t>(
+      std::min(k_blocks / 4, 3 * kMostMultiprocessors * tiling.blocks_per_sm / tiles), 1);
   // Estimates for an H100 of the reduction's launch cost and bandwidth.
   constexpr int kAddingCycles = 4000, kFloatsPerCycle = 500;
   for (int splits = 1; splits <= d.most_splits; ++splits) {

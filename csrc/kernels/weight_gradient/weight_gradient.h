@@ -28,6 +28,13 @@ struct WeightGradientParams {
   bool tf32 = false;
 
   DType dtype() const { return layers[0].x.dtype; }
+
+  bool IsAligned() const {
+    return std::ranges::all_of(layers, [](const DenseLayer& own) {
+      return !own.IsWanted() ||
+             (own.x.IsAligned() && own.d_y.IsAligned() && own.d_weight.IsAligned());
+    });
+  }
 };
 
 }  // namespace fb

@@ -1,0 +1,238 @@
+// Attention for every GPU, and any head size up to 128.
+//
+// Each warp of a block takes one or two strips of 16 queries, and heads are padded with zeros to
+// 32, 64 or 128 columns. With two stages, the next K and V load during both products. With one, V
+// loads during the QK product, and the next K during the PV product. Each barrier signals that some
+// buffers have arrived and that the others are free. In int8, a first pass over the keys finds each
+// row's maximum.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/attention/coverage.h"
+#include "kernels/attention/dropout.cuh"
+#include "kernels/attention/masking.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/device/strip_store.cuh"
+#include "kernels/device/tile_copy.cuh"
+#include "kernels/device/warp_mma.cuh"
+
+namespace fb::portable_attention {
+
+struct Shape {
+  int columns;
+  Coverage coverage = Coverage::kGeneral;
+  int blocks_per_sm = 0;  // 0 leaves the number of registers to the compiler.
+  int warps = 4, strips = 1, keys = 64, stages = 1;
+};
+
+template <class Mma, class Arch, Shape kShape>
+struct Block {
+  using T = typename Mma::T;
+  static constexpr bool kAligned = kShape.coverage != Coverage::kGeneral;
+  static constexpr bool kDrops = kShape.coverage != Coverage::kPlain && !Byte<T>;
+  static constexpr int kColumns = kShape.columns, kStrips = kShape.strips;
+  static constexpr int kThreads = 32 * kShape.warps, kRows = 16 * kStrips * kShape.warps;
+  static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
+  static constexpr int kKeys = sizeof(T) <= 2 ? kShape.keys : 32, kPitch = Pitch<T>(kColumns);
+  // On Turing, float32 tiles of 128 columns fit only if K and V share one buffer.
+  static constexpr bool kSharesBuffer = sizeof(T) * kColumns > 256;
+  static constexpr int kStages = Arch::kAmpere ? kShape.stages : 1;
+  using Mask = Masking<kKeys, FeaturesOf(kShape.coverage)>;
+  using Scores = float[kStrips][kKeys / 2];
+  using Sums = Sum<T>[kStrips][kColumns / 2];
+
+  struct Storage {
+    alignas(16) T query[kRows * kPitch];
+    T key_value[kStages][kSharesBuffer ? 1 : 2][kKeys * kPitch];
+    int mailbox[2];
+  };
+  static_assert(sizeof(Storage) <= Arch::kSharedBytes);
+
+  const AttentionParams& p;
+  const WorkItem& item;
+  const GroupScales<T>& scales;
+  Storage& shared;
+  const int row;  // The warp's first.
+  const Mask masking{p, item, scales.scores};
+
+  FB_DEVICE T* KeyTile(int stage) const { return shared.key_value[stage][0]; }
+  FB_DEVICE T* ValueTile(int stage) const { return shared.key_value[stage][kSharesBuffer ? 0 : 1]; }
+
+  template <class F>
+  FB_DEVICE static void ForEachStrip(F f) {
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) f(s);
+  }
+
+  // Copies a head's rows from `position` on. `start` is its row at the start of the sequence.
+  template <int kTileRows, class HasRow>
+  FB_DEVICE void Copy(T* tile, const Heads& from, const T* start, int position,
+                      HasRow has_row) const {
+    const int64_t stride = kAligned ? int(from.token_stride) : from.token_stride;
+    CopyTile<Arch, kAligned, kThreads, kTileRows, kColumns>(tile, start + position * stride, stride,
+                                                            p.head_size, has_row,
+                                                            Byte<T> ? from.slab_stride : 32);
+    CommitCopies<Arch>();
+  }
+
+  FB_DEVICE void Score(Scores& scores, int key, int stage) const {
+    Sum<T> products[kStrips][kKeys / 2] = {};
+    MultiplyRows<Mma, kColumns>(shared.query, row, KeyTile(stage), kPitch, products);
+    ForEachStrip([&](int s) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[s][i] = ToFloat(products[s][i]);
+      masking.Apply(scores[s], item.first + row + 16 * s, key);
+    });
+  }
+
+  // sums += weights @ V
+  FB_DEVICE void AddValues(const Scores& weights, int stage, Softmax<T>* softmax,
+                           Sums& sums) const {
+#pragma unroll
+    for (int k = 0; k < kKeys; k += Mma::kDepth) {
+      typename Mma::A a[kStrips];
+      ForEachStrip([&](int s) {
+        a[s] = Mma::FromAccumulator(weights[s] + k / 2);
+        if constexpr (Byte<T>) softmax[s].AddToRowSum(a[s].r);
+      });
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 16) {
+        const auto b = Mma::LoadB({ValueTile(stage), kPitch, false}, n, k);
+        ForEachStrip([&](int s) {
+          if constexpr (Byte<T>) {
+            Mma::template Multiply<true>(a[s], b, sums[s] + n / 2);
+          } else {
+            Mma::Multiply(a[s], b, sums[s] + n / 2);
+          }
+        });
+      }
+    }
+  }
+
+  // Stores the strip at `strip_row`. In int8, each 16 columns have the even ones first.
+  FB_DEVICE void Store(const float (&out)[kColumns / 2], int strip_row, int head) const {
+    auto store = [&]<class Out>(Out) {
+      Out* const to = p.out.At<Out>(item.group, item.origin + item.first + strip_row, head);
+      if constexpr (kAligned) {
+        // No other warp reads these queries.
+        StoreStrip<true>(out, shared.query + row * kPitch, to, p.out.token_stride,
+                         item.rows - strip_row, p.head_size);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 2) {
+          const int own = StripRow(RowHalf(i)), even = (i & ~4) + i / 4 % 2;
+          const int column = Byte<T> ? i / 8 * 16 + Lane() % 4 * 4 + i / 4 % 2 * 2 : StripColumn(i);
+          const float pair[2] = {out[Byte<T> ? even : i], out[Byte<T> ? even + 4 : i + 1]};
+          if (strip_row + own < item.rows) {
+            StorePair(to + own * p.out.token_stride + i / 16 * p.out.slab_stride + column % 32,
+                      pair, p.head_size - column);
+          }
+        }
+      }
+    };
+    if constexpr (kAligned) {
+      p.out.dtype == p.query.dtype ? store(T{}) : VisitByte<PortableFloat8>(p.out.dtype, store);
+    } else {
+      VisitNumber<PortableFloat8>(p.out.dtype, store);
+    }
+  }
+
+  FB_DEVICE void Run() const {
+    const int key_head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
+    const T* const keys = p.key.At<const T>(item.group, item.origin, key_head);
+    const T* const values = p.value.At<const T>(item.group, item.origin, key_head);
+    auto copy_keys = [&](int key, int stage = 0) {
+      Copy<kKeys>(KeyTile(stage), p.key, keys, key, masking.KeysFrom(key));
+    };
+    auto copy_values = [&](int key, int stage = 0) {
+      Copy<kKeys>(ValueTile(stage), p.value, values, key, masking.KeysFrom(key));
+    };
+    const Softmax<T> empty(masking.Log2Scale(), item.keys);
+    Softmax<T> softmax[2] = {empty, empty};
+    Sums sums = {};
+    Scores scores;
+    const int first = masking.First();
+    if (first < masking.End()) {
+      Copy<kRows>(shared.query, p.query, p.query.At<const T>(item.group, item.origin, item.head),
+                  item.first, [&](int i) { return i < item.queries; });
+      for (int key = first; Byte<T> && key < masking.End(); key = masking.Next(key)) {
+        copy_keys(key);
+        AwaitCopies<Arch, 0>();
+        if (row < item.queries) Score(scores, key, 0), softmax[0].UpdateMax(scores[0]);
+        __syncthreads();
+      }
+      if (Byte<T>) softmax[0].template ReduceMax<float>();
+      copy_keys(first);
+      // Short sequences then wait for memory only once.
+      if (kAligned) copy_values(first);
+    }
+    for (int key = first, next, stage = 0; key < masking.End(); key = next, stage ^= kStages - 1) {
+      next = masking.Next(key);
+      const bool has_next = next < masking.End();
+      AwaitCopies<Arch, 0>();
+      if constexpr (kStages == 2) {
+        if (has_next) copy_keys(next, stage ^ 1), copy_values(next, stage ^ 1);
+      } else if (!kSharesBuffer && !(kAligned && key == first)) {
+        copy_values(key);
+      }
+      if (row < item.queries) {
+        Score(scores, key, stage);
+        ForEachStrip([&](int s) {
+          softmax[s].Exponentiate(scores[s]);
+          if (kDrops && p.dropout) {
+            ScoreDropout(p, item).Apply(scores[s], item.first + row + 16 * s, key);
+          }
+          softmax[s].Rescale(sums[s]);
+        });
+      }
+
+      if constexpr (kStages == 1) {
+        if (kSharesBuffer) __syncthreads(), copy_values(key);
+        AwaitCopies<Arch, 0>();
+        if (!kSharesBuffer && has_next) copy_keys(next);
+      }
+      if (row < item.queries) AddValues(scores, stage, softmax, sums);
+      if (kSharesBuffer && has_next) __syncthreads(), copy_keys(next);
+    }
+
+    ForEachStrip([&](int s) {
+      if (row + 16 * s >= item.rows) return;
+      float out[kColumns / 2];
+      softmax[s].Finish(sums[s], out, scales.out, p, item, row + 16 * s);
+#pragma unroll 1
+      for (int copy = 0; copy < p.copies; ++copy)
+        Store(out, row + 16 * s, copy * p.heads + item.head);
+    });
+  }
+};
+
+template <class B>
+__global__ void __launch_bounds__(B::kThreads, B::kBlocksPerSm)
+    Kernel(NextKernel next, const __grid_constant__ AttentionParams p, int max_items) {
+  auto& shared = *reinterpret_cast<typename B::Storage*>(DynamicShared());
+  const int row = 16 * B::kStrips * Warp();
+  WorkFinder<B::kRows> finder(p, max_items);
+  GroupScales<typename B::T> scales;
+  next.Release();
+  auto run = [&](const WorkItem& item) {
+    if (item.rows == 0) return;
+    scales.Update(p, item.group);
+    B{p, item, scales, shared, row}.Run();
+  };
+  ForEachItem(finder, blockIdx.x, gridDim.x, p.work_counter, B::kKeys, run, shared.mailbox);
+}
+
+template <class B>
+void LaunchBlocks(AttentionParams p, Context& context) {
+  constexpr int kBytes = sizeof(typename B::Storage);
+  const Gpu& gpu = context.gpu();
+  const int max_items = p.MaxWorkItems(B::kRows);
+  // The others come in several waves, so that the hardware's scheduler balances ragged lengths.
+  const int blocks = std::min(max_items, B::kAligned ? gpu.ResidentBlocks(kBytes, B::kBlocksPerSm)
+                                                     : 32 * gpu.multiprocessors);
+  ChooseScheduling(p, B::kAligned && blocks < max_items, context);
+  Launch(context, Kernel<B>, {blocks, B::kThreads, kBytes}, p, max_items);
+}
+
+}  // namespace fb::portable_attention
