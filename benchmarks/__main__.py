@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--json", type=Path, metavar="FILE", help="write the figures there too")
     add("--wall", action="store_true", help="time ops by the wall clock: fair to overlap")
+    add("--gpu", type=int, metavar="SM", help="choose our kernels as on that GPU, as in 80")
     add("--each-kernel", action="store_true", help="also time every kernel that can run a case")
     add(
         "--profile",

@@ -1,6 +1,7 @@
 """One run: everything compiles side by side, and only then is anything timed."""
 
 import argparse
+import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import jax
 
 import benchmarks.training.jax_peers
 import benchmarks.training.ours  # noqa: F401 (both register their programs)
+import jax_fused_bert as fb
 from benchmarks import jax_peers, ours
 from benchmarks.cases import Case, Encoder
 from benchmarks.jax_runner import Job
@@ -28,11 +30,14 @@ def run(cases: Sequence[Case], torch: Sequence[TorchProcess], options: argparse.
         "dtype": "bfloat16",
         "ops timed by": "wall clock" if options.wall else "CUPTI",
     }
+    if options.gpu:
+        setting["kernels chosen for"] = f"sm_{options.gpu}"
     report = Report(setting, options.json)
     # Models are timed first, and before any profile, because CUPTI slows every later launch.
     models = [case for case in cases if isinstance(case, Encoder)]
     cases = [*models, *(case for case in cases if not isinstance(case, Encoder))]
-    with futures.ThreadPoolExecutor(options.jobs) as pool:
+    forcing = fb.force_gpu(options.gpu) if options.gpu else contextlib.nullcontext()
+    with forcing, futures.ThreadPoolExecutor(options.jobs) as pool:
         jobs = [list(_jobs(case, pool, options)) for case in cases]
     futures.wait([future for child in torch for future in child.prepared.values()])
     print(f"Set up in {time.perf_counter() - start:.0f} s.", flush=True)

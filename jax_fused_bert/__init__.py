@@ -17,7 +17,7 @@ from jax_fused_bert.ops.products.linear import linear
 from jax_fused_bert.ops.products.mlp import mlp
 from jax_fused_bert.ops.quantization import Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
-from jax_fused_bert.registry import Kernel, force_kernel, kernels_used, list_kernels
+from jax_fused_bert.registry import Kernel, force_gpu, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 
 _export.register()
@@ -35,6 +35,7 @@ __all__ = [
     "dot_product_attention",
     "embedding_layer_norm",
     "flax_attention",
+    "force_gpu",
     "force_kernel",
     "fuse",
     "gemm",

@@ -18,6 +18,9 @@ _MODULE = "jax_fused_bert._native"
 # The compute capabilities that have kernels of their own.
 _GENERATIONS = 75, 80, 90
 
+# Part of jit's cache key, so that forcing a GPU traces again.
+forced_sm = jax.make_user_context(None)
+
 
 class FallbackWarning(UserWarning):
     """An op runs its jax.numpy reference on a CUDA GPU, because no kernel covers the input."""
@@ -85,6 +88,11 @@ def gpu() -> Gpu:
         return Gpu(90, 132)  # Lowering for CUDA without a GPU, as an export does: assume an H100.
     major, minor = device.compute_capability.split(".")
     return Gpu(10 * int(major) + int(minor), device.core_count)
+
+
+def multiplies_fp8() -> bool:
+    """Whether the GPU that a trace chooses for has fp8 instructions. Others emulate them."""
+    return bool((forced_sm.value or gpu().sm) >= 89)
 
 
 def plan(program: str, portable: bool) -> Plan:

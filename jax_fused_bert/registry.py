@@ -1,4 +1,4 @@
-"""Lists the CUDA kernels, tells which ones a program uses, and forces a choice."""
+"""Lists the CUDA kernels, tells which ones a program uses, and forces a choice or a GPU."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -53,6 +53,29 @@ def force_kernel(*names: str) -> Iterator[None]:
     if len({ops[name] for name in names}) < len(names):
         raise ValueError(f"force_kernel: names must be kernels of different ops, got {names}.")
     with _primitive.forced_kernels(names):
+        yield
+
+
+@contextlib.contextmanager
+def force_gpu(sm: int) -> Iterator[None]:
+    """Makes ops traced inside the block choose kernels and routes as on another GPU.
+
+    They still run on this one, with all its multiprocessors. If it lacks the other's instructions
+    or shared memory, compiling raises a ValueError. An H100 can stand in for any.
+
+    Args:
+      sm: The other's compute capability, as in 86 for 8.6.
+
+    Example:
+      >>> with fb.force_gpu(80):
+      ...     fb.kernels_used(fb.packed_attention, qkv, cu_seqlens)
+      {'packed_attention': ['attention_sm80_aligned_short']}
+    """
+    if not isinstance(sm, int) or not 75 <= sm < 1000:
+        raise ValueError(
+            f"force_gpu: sm must be a compute capability from 75 up, as in 86 for 8.6, got {sm!r}."
+        )
+    with _extension.forced_sm(sm):
         yield
 
 

@@ -39,7 +39,8 @@ class CustomCall:
             options["numbers"] = self.operands[NUMBER].size
         inputs = {name: buffer(name, self.operands[name].dtype) for name in self._passed}
         outputs = {name: buffer(name, x) for name, x in self.signature.result_dtypes.items()}
-        return Step(self.handler, options, inputs, outputs, self.signature.forced_kernels)
+        forcing = self.signature.forced_kernels, self.signature.forced_sm
+        return Step(self.handler, options, inputs, outputs, *forcing)
 
     def cut(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         """The inputs, from the primitive's arguments."""

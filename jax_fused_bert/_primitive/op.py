@@ -24,7 +24,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.xla import apply_primitive
 from jax.typing import DTypeLike
 
-from jax_fused_bert._extension import FallbackWarning
+from jax_fused_bert._extension import FallbackWarning, forced_sm
 from jax_fused_bert._primitive import lowering, padding, reference, route, typing_rules
 from jax_fused_bert._primitive.custom_call import BackwardCall, CustomCall
 from jax_fused_bert._primitive.reference import Arrays
@@ -148,6 +148,7 @@ class Op:
             items(results),
             tuple(options.items()),
             forced_kernels.value,
+            forced_sm.value,
             use_kernels,
             items(saves) if saves and use_kernels else (),
         )

@@ -36,6 +36,7 @@ class Step:
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
     forced_kernels: tuple[str, ...]
+    forced_sm: int | None = None
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -44,6 +45,8 @@ class Step:
     def describe(self, locate: Callable[[Any], tuple[int, int]], offset: int, size: int) -> str:
         """`locate` gives the index of a base's memory, and its offset there."""
         lines = [f"step {self.handler}", *(f"force {name}" for name in self.forced_kernels)]
+        if self.forced_sm:
+            lines.append(f"gpu {self.forced_sm}")
         for name, value in self.options.items():
             lines.append(f"option {name} {int(value) if isinstance(value, bool) else value}")
         for name, x in self.buffers.items():
@@ -57,7 +60,8 @@ class Step:
         if not all(isinstance(size, int) for x in self.buffers.values() for size in x.shape):
             raise _extension.NoKernelError("kernels need shapes that are not symbolic")
         text = self.describe(lambda _: (0, 0), 0, 2**62)
-        return _extension.plan(f"zeroed 0 0\n{text}", portable and not self.forced_kernels)
+        is_forced = self.forced_kernels or self.forced_sm
+        return _extension.plan(f"zeroed 0 0\n{text}", portable and not is_forced)
 
 
 class Lifetime(NamedTuple):

@@ -51,7 +51,8 @@ def choose(call: CustomCall, xla: XlaRule | None, platform: str, is_fused: bool 
         return Route("reference", "the call is empty")
     if xla is not None and not signature.forced_kernels:
         saves = any(name in signature.results for name, *_ in signature.saved_items)
-        site = Site(call.operands, out, saves, is_backward, is_fused, _extension.gpu().sm)
+        sm = signature.forced_sm or _extension.gpu().sm
+        site = Site(call.operands, out, saves, is_backward, is_fused, sm)
         if faster := xla(site, **signature.options):
             return Route("xla", faster[0], function=faster[1])
     try:

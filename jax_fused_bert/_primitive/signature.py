@@ -72,6 +72,7 @@ class Signature(NamedTuple):
     result_items: tuple[tuple[str, Axes, np.dtype], ...]
     option_items: tuple[tuple[str, Option], ...]
     forced_kernels: tuple[str, ...]
+    forced_sm: int | None
     use_kernels: bool
     saved_items: tuple[tuple[str, Axes, np.dtype], ...]
 

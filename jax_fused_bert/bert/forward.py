@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from jax_fused_bert import _extension
 from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import heads
 from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.layer import Stream, layer
 from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS, WEIGHTS, Layers, Model
-from jax_fused_bert.bert.recipe import FLOATS, Format, Recipe
+from jax_fused_bert.bert.recipe import FLOATS, Format, Recipe, without_fp8
 from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.dropout import split_keys
 from jax_fused_bert.ops.embedding import embed
 from jax_fused_bert.ops.numerics import widen
 from jax_fused_bert.ops.output import Output
+from jax_fused_bert.ops.quantization import INT8
 
 Outputs = tuple[jax.Array, jax.Array | None]
 
@@ -145,7 +147,7 @@ def _encode(
     """The encoder on packed ids that have positions."""
     embedding_key, key = _split(key)
     keys = None if key is None else split_keys(key, (model.config.num_hidden_layers, 3))
-    stream = _embed(model, ids, embedding_key, cu_seqlens[..., -1])
+    stream = Stream.of(_embed(model, ids, embedding_key, cu_seqlens))
     return _layers(model, stream, cu_seqlens, keys, **options)
 
 
@@ -178,12 +180,18 @@ def _layers(
 
 
 def _rounded(layers: Layers, dtype: np.dtype) -> Layers:
-    if Recipe.of(layers) is not FLOATS:
+    """The layers as their products take them."""
+    if layers.qkv_weight.dtype == INT8 and not _extension.multiplies_fp8():
+        return without_fp8(layers, dtype)
+    if Recipe.of(layers) != FLOATS:
         return layers
     return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
 
 
-def _embed(model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array) -> Stream:
+# Fused, so that the kernel reads the token count in place. In one call with the layers, its
+# gradient would keep more memory alive.
+@fuse
+def _embed(model: Model, ids: Ids, key: jax.Array | None, cu_seqlens: jax.Array) -> Any:
     p, (words, positions, types) = model.embeddings, ids
     assert positions is not None
     tables, indices = [p.word_table, p.position_table], [words, positions]
@@ -193,7 +201,7 @@ def _embed(model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array
         indices.append(jnp.minimum(positions, 0) if types is None else types)
     to = Recipe.of(model.layers[0] if isinstance(model.layers, list) else model.layers).qkv
     scale = None if to.scale is None else jnp.float32(to.scale)
-    result = embed(
+    return embed(
         tables,
         indices,
         p.gamma,
@@ -202,9 +210,8 @@ def _embed(model: Model, ids: Ids, key: jax.Array | None, token_count: jax.Array
         Output(model.dtype, to.dtype, scale, to.hadamard, keep_floats=to.dtype is not None),
         dropout_rate=0 if key is None else model.config.hidden_dropout_prob,
         dropout_key=key,
-        token_count=token_count,
+        token_count=cu_seqlens[..., -1],
     )
-    return Stream.of(result)
 
 
 def _relative_buckets() -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fused_bert import _extension
 from jax_fused_bert.bert import checkpoint, forward, inputs, parameters
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
@@ -134,6 +136,11 @@ class Bert(parameters.Model):
                 return self
             raise ValueError(
                 f"{op}: the model is already in {weight.dtype}. Quantize the original instead."
+            )
+        if dtype == quantization.FP8 and not _extension.multiplies_fp8():
+            warnings.warn(
+                f"{op}: this GPU has no fp8 instructions, so fp8 is slower than 16 bits. Use int8.",
+                stacklevel=2,
             )
         return dataclasses.replace(self, layers=RECIPES[dtype].quantize(self.layers))
 

@@ -46,7 +46,8 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, layers: Layers) -> "Recipe":
-        return RECIPES.get(layers.qkv_weight.dtype, FLOATS)
+        recipe = RECIPES.get(layers.qkv_weight.dtype, FLOATS)
+        return recipe if isinstance(layers.out_weight, Quantized) else recipe._replace(out=Format())
 
     def out_terms(self, width: int) -> int:
         """How many terms the output projection's weight is the sum of."""
@@ -64,6 +65,14 @@ class Recipe(NamedTuple):
                 values = jnp.concatenate([first.values, second.values], -1)
                 weights[name] = dataclasses.replace(first, values=values)
         return layers._replace(**weights)  # type: ignore[arg-type]
+
+
+def without_fp8(layers: Layers, dtype: np.dtype) -> Layers:
+    """int8 layers with their output projection in floats, for a GPU that would emulate fp8."""
+    weight = dequantize(layers.out_weight, jnp.float32)
+    *stack, _, width = weight.shape
+    terms = weight.reshape(*stack, RECIPES[INT8].out_terms(width), -1, width)
+    return layers._replace(out_weight=terms.sum(-3).astype(dtype))
 
 
 _INT8, _FP8 = Format(INT8, hadamard=True), Format(FP8, scale=1.0)

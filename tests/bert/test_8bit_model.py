@@ -90,10 +90,13 @@ def token_complaints(name, actual, expected, tokens, bound):
 def on_each_generation(run):
     """Yields `(name, run())` for the registry's choice, then for the kernels of older GPUs."""
     yield "default", run()
-    for gemm in harness.kernel_names("gemm", INT8):
-        if (sm := gemm.split("_")[1]) != "sm90":
+    for gemm in harness.kernel_names("gemm", FP8):
+        if (sm := gemm.split("_")[1]) in ("sm75", "sm80"):
             with fb.force_kernel(gemm, f"attention_{sm}"):
                 yield gemm, run()
+    for sm in harness.other_gpus():
+        with fb.force_gpu(sm):
+            yield f"sm_{sm}", run()
 
 
 def check_model(backend, model, ids, cu_seqlens, older=False):

@@ -204,6 +204,12 @@ def kernel_names(table, dtype=None):
     ]
 
 
+def other_gpus(dtype=F16):
+    """The compute capabilities with this dtype that this GPU can stand in for."""
+    can_imitate = {90: [75, 80, 86, 89, 100, 120], 75: []}.get(_extension.gpu().sm, [75])
+    return [sm for sm in can_imitate if sm >= 80 or dtype != BF16]
+
+
 def routes(function, *args):
     """Each call of an op, and how it runs on this GPU, or else on an H100."""
     return list(_fusion.routes(jax.make_jaxpr(function)(*args).jaxpr, "cuda"))
