@@ -148,6 +148,13 @@ def _run(*args: Any, jaxpr: core.Jaxpr, results: int) -> list[Any]:
     return jaxprs.run(jaxpr, *args)
 
 
+def _run_eagerly(*args: Any, **params: Any) -> list[Any]:
+    """An equation that shards a constant learns its devices only from jit."""
+    run: Any = functools.partial(_run, **params)
+    is_sharded = any(jax.typeof(x).sharding.mesh.explicit_axes for x in args)
+    return list((jax.jit(run) if is_sharded else run)(*args))
+
+
 lower_op_by_op = mlir.lower_fun(_run)
 
 
@@ -163,7 +170,7 @@ def lower_steps(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> A
     return mlir.lower_fun(run)(ctx, *values)
 
 
-fused_p.def_impl(_run)
+fused_p.def_impl(_run_eagerly)
 fused_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, results: ([x.aval for x in jaxpr.outvars], jaxpr.effects)
 )

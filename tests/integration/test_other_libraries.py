@@ -246,11 +246,14 @@ jax.jit(lambda model, ids: model(ids, ids)).lower(model, ids).compile()
 """
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    # With these seeds, sets of strings come in different orders.
     first, second = (
         subprocess.check_output(
-            [sys.executable, "-c", script], env=os.environ | settings, text=True
+            [sys.executable, "-c", script],
+            env=os.environ | settings | {"PYTHONHASHSEED": seed},
+            text=True,
         )
-        for _ in range(2)
+        for seed in "01"
     )
     assert "cache_misses" in first
     assert "cache_hits" in second

@@ -209,7 +209,7 @@ def backward(operands: Arrays, cotangents: Arrays, **options: Any) -> Arrays:
     d_qkv = tuple(
         problem.by_token(x).astype(problem.query.dtype) for x in (d_query, d_key, d_value)
     )
-    inputs = {name: operands[name] for name in operands.keys() & {"qkv", "query", "key", "value"}}
+    inputs = {name: x for name, x in operands.items() if name in ("qkv", "query", "key", "value")}
     (result,) = jax.vjp(lambda inputs: split_qkv(inputs, problem.layout), inputs)[1](d_qkv)
     if d_bias is not None:
         result["relative_bias"] = d_bias.sum(0).astype(operands["relative_bias"].dtype)

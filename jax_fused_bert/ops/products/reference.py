@@ -25,7 +25,7 @@ def _product(operands: Arrays, a: str, b: str, subscripts: str, tf32: bool) -> j
 
 def without_spare_rows(operands: Arrays) -> Arrays:
     """Those of `linear`, such that NaN past the token count reaches no gradient."""
-    rows = {"x", "residual"} & operands.keys()
+    rows = [name for name in ("x", "residual") if name in operands]
     return operands | {name: inputs.counted(operands, operands[name]) for name in rows}
 
 
