@@ -18,6 +18,10 @@ function(add_kernels generation)
   target_compile_definitions(${generation} PRIVATE FB_SM=${sm} ${generations})
   target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
                                                -Xptxas=--warn-on-spills)
+  # A quarter smaller. Not every driver for CUDA 12 can decompress it.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    target_compile_options(${generation} PRIVATE --compress-mode=size)
+  endif()
   target_include_directories(${generation} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_include_directories(${generation} SYSTEM PRIVATE ${cutlass_headers})
   target_link_libraries(_native PRIVATE ${generation})
