@@ -84,9 +84,8 @@ class Context {
   // Starts one of the call's ops, whose scratch no other op uses meanwhile.
   void BeginStep(Forcing forcing, char* scratch, int64_t scratch_bytes);
 
-  // The GPU that choices are made for, and the real one.
+  // The GPU that choices are made for, which a step may force.
   const Gpu& gpu() const { return gpu_; }
-  const Gpu& device() const { return device_; }
   bool planning() const { return mode_ == Mode::kPlan; }
   const std::vector<std::string>& forced_kernels() const { return forced_kernels_; }
   std::vector<std::string>& planned_kernels() { return planned_kernels_; }
