@@ -10,13 +10,14 @@ from jax_fused_bert.ops.attention.packed import packed_attention
 from jax_fused_bert.ops.attention.padded import dot_product_attention, padded_attention
 from jax_fused_bert.ops.embedding import embedding_layer_norm
 from jax_fused_bert.ops.interleaving import deinterleave, interleave
-from jax_fused_bert.ops.layer_norm import layer_norm
-from jax_fused_bert.ops.packing import pack, unpack
+from jax_fused_bert.ops.layer_norm import layer_norm, rms_norm
+from jax_fused_bert.ops.packing import pack, packed_positions, unpack
 from jax_fused_bert.ops.products.gemm import gemm
 from jax_fused_bert.ops.products.linear import linear
 from jax_fused_bert.ops.products.mlp import mlp
 from jax_fused_bert.ops.quantization import Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
+from jax_fused_bert.ops.rope import rope
 from jax_fused_bert.registry import Kernel, force_gpu, force_kernel, kernels_used, list_kernels
 from jax_fused_bert.text import TextEncoder
 
@@ -49,7 +50,10 @@ __all__ = [
     "pack",
     "pack_key_mask",
     "packed_attention",
+    "packed_positions",
     "padded_attention",
     "quantize",
+    "rms_norm",
+    "rope",
     "unpack",
 ]

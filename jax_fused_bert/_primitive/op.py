@@ -84,6 +84,8 @@ class Op:
       xla: Where XLA is faster than the handler on CUDA. Its function must give what the op saves.
       activations: The operands that the kernels read only once the previous kernel has ended.
         They may read the others sooner, so no step of the same custom call may write those.
+      linear_in: An operand in which the op is linear, in calls with no other floating-point one.
+        Their derivatives do not keep it alive.
     """
 
     def __init__(
@@ -96,8 +98,9 @@ class Op:
         summed: Collection[str] = (),
         xla: route.XlaRule | None = None,
         activations: Collection[str] = (),
+        linear_in: str = "",
     ):
-        self.xla, self.activations = xla, activations
+        self.xla, self.activations, self.linear_in = xla, activations, linear_in
         self.name, self.reference, self.backward, self.summed = name, reference, backward, summed
         self.forward_p, self.jvp_p, self.vjp_p = map(self._define, ("", "_jvp", "_vjp"))
         for primitive in [self.forward_p, self.vjp_p][: 1 + backward_handler]:
@@ -258,10 +261,19 @@ class Op:
             return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
         if saves:
             saved = {SAVED + x: jax.lax.stop_gradient(found[x]) for x, *_ in signature.saved_items}
-            terms = [term._replace(operands=args.operands | saved) for term in terms]
+            operands = args.operands | self._stand_in(args.operands, outputs[0]) | saved
+            terms = [term._replace(operands=operands) for term in terms]
             signature = signature.with_saved()
         parts = zip(*(self._bind(signature, term, of.wrt).values() for term in terms), strict=True)
         return outputs, [functools.reduce(jnp.add, part) for part in parts]
+
+    def _stand_in(self, operands: Arrays, out: jax.Array) -> Arrays:
+        """A linear op's derivatives need only its operand's type, which the result can supply."""
+        types = {name: jax.typeof(x) for name, x in operands.items()}
+        floats = {name: x for name, x in types.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        if floats != {self.linear_in: jax.typeof(out)}:
+            return {}
+        return {self.linear_in: jax.lax.stop_gradient(out)}
 
     def _transpose(
         self, flat_cotangents: Any, *flat: Any, signature: Signature, of: Derivative

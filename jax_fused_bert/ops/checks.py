@@ -129,6 +129,12 @@ def number(op: str, name: str, value: Any, minimum: float = -math.inf) -> float:
     return float(known)
 
 
+def positive(op: str, name: str, value: Any) -> float:
+    if (result := number(op, name, value)) <= 0:
+        raise ValueError(f"{op}: {name} must be positive, got {value}.")
+    return result
+
+
 def probability(op: str, name: str, value: Any) -> float:
     result = number(op, name, value)
     if not 0 <= result <= 1:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fused_bert._primitive import Arrays, Op
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.dropout import Dropout, drop_rows
-from jax_fused_bert.ops.layer_norm import normalize
+from jax_fused_bert.ops.layer_norm import norm_options, normalize
 from jax_fused_bert.ops.numerics import widen
 from jax_fused_bert.ops.output import Output, finish
 
@@ -47,15 +47,16 @@ def _reference(
     tables: int,
     epsilon: float,
     combine: str,
+    is_rms: bool = False,
     dropout_rate: float = 0,
     **output: Any,
 ) -> Arrays:
     ids = (inputs.counted(operands, operands[f"ids[{i}]"]) for i in range(tables))
     rows = [_look_up(operands[f"tables[{i}]"], own) for i, own in enumerate(ids)]
-    y = normalize(_COMBINERS[combine](rows), operands["gamma"], operands["beta"], epsilon)
-    return finish(
-        inputs.counted(operands, drop_rows(y, operands, dropout_rate)), operands, **output
-    )
+    z = _COMBINERS[combine](rows)
+    y = drop_rows(normalize(z, operands, epsilon, is_rms), operands, dropout_rate)
+    y, z = inputs.counted(operands, y), inputs.counted(operands, z)
+    return finish(y, operands, **output) | {"sum": z}
 
 
 _embedding = Op("embedding_layer_norm", _reference, backward_handler=True)
@@ -65,7 +66,7 @@ def embed(
     tables: Sequence[ArrayLike],
     ids: Sequence[ArrayLike],
     gamma: ArrayLike,
-    beta: ArrayLike,
+    beta: ArrayLike | None,
     epsilon: float,
     output: Output,
     *,
@@ -73,8 +74,14 @@ def embed(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     token_count: ArrayLike | None = None,
+    norm_type: str = "layer",
+    return_sum: bool = False,
 ) -> Any:
-    """`embedding_layer_norm`, whose 8-bit result may stand for another dtype than the tables'."""
+    """`embedding_layer_norm`, whose 8-bit result may stand for another dtype than the tables'.
+
+    With `return_sum`, the combined rows come last, before their norm and any dropout. They have the
+    floating-point dtype of `output`.
+    """
     op = _embedding.name
     first = checks.floating(op, "tables[0]", tables[0])
     tokens, count = inputs.rows(op, token_count, np.shape(ids[0]))
@@ -89,25 +96,26 @@ def embed(
         operands[f"tables[{i}]"] = table, f"rows{i} width"
         operands[f"ids[{i}]"] = checks.indices(op, f"ids[{i}]", index, table.shape[0]), tokens
     operands["gamma"] = checks.floating(op, "gamma", gamma), "width"
-    operands["beta"] = checks.floating(op, "beta", beta), "width"
+    operands["beta"] = checks.optional_floating(op, "beta", beta), "width"
     dropout = Dropout.parse(op, first, output, dropout_rate, dropout_key)
     results = output.call(
         _embedding,
         operands | count | dropout.operands(),
         f"{tokens} width",
+        {"sum": (output.float_dtype if return_sum else None, f"{tokens} width")},
         tables=len(tables),
-        epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
+        **norm_options(op, norm_type, epsilon),
         combine=combine,
         **dropout.options(tokens),
     )
-    return output.wrap(results)
+    return output.wrap(results, *([results["sum"]] if return_sum else []))
 
 
 def embedding_layer_norm(
     tables: Sequence[ArrayLike],
     ids: Sequence[ArrayLike],
     gamma: ArrayLike,
-    beta: ArrayLike,
+    beta: ArrayLike | None = None,
     *,
     epsilon: float = 1e-12,
     combine: str = "add",
@@ -126,7 +134,7 @@ def embedding_layer_norm(
       ids: An integer array for each table. Their shapes `[...]` broadcast together. An id outside
         its table is a ValueError if it is concrete, and gives a row of NaN if it is traced.
       gamma: The scale, `[width]`, in any floating-point dtype, as is `beta`.
-      beta: The shift, `[width]`.
+      beta: The shift, `[width]`, or None.
       epsilon: Added to the variance.
       combine: How the tables' rows combine: "add", "add_gelu" for the exact GELU of their sum, or
         "multiply".

@@ -1,4 +1,4 @@
-"""Bias, dropout, residual and layer norm in one pass."""
+"""Bias, dropout, residual and a layer norm or RMS norm in one pass."""
 
 from typing import Any
 
@@ -13,16 +13,24 @@ from jax_fused_bert.ops.output import Output, finish
 from jax_fused_bert.ops.quantization import Quantized
 
 
-def normalize(z: jax.Array, gamma: jax.Array, beta: jax.Array, epsilon: float) -> jax.Array:
-    """The layer norm of wide rows, which every reference shares."""
-    centred = z - z.mean(-1, keepdims=True)
+def norm_options(op: str, norm_type: str, epsilon: float) -> dict[str, Any]:
+    """What a norm's reference and handler are told."""
+    checks.choice(op, "norm_type", norm_type, ["layer", "rms"])
+    kind = {"is_rms": True} if norm_type == "rms" else {}
+    return {"epsilon": checks.number(op, "epsilon", epsilon, minimum=0), **kind}
+
+
+def normalize(z: jax.Array, operands: Arrays, epsilon: float, is_rms: bool) -> jax.Array:
+    """The norm of wide rows by the operands gamma and any beta, which every reference shares."""
+    centred = z if is_rms else z - z.mean(-1, keepdims=True)
     variance = (centred * centred).mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(variance + epsilon) * per_row(gamma, z) + per_row(beta, z)
+    y = centred * jax.lax.rsqrt(variance + epsilon) * per_row(operands["gamma"], z)
+    return y + per_row(operands["beta"], z) if "beta" in operands else y
 
 
 def per_row(vector: jax.Array, like: jax.Array) -> jax.Array:
     """A parameter for every row of `like`. Widened first, so that its gradient is a wide sum."""
-    return jax.lax.broadcast(vector.astype(like.dtype), like.shape[:-1])
+    return jax.lax.broadcast(vector.astype(like.dtype), like.shape[: -vector.ndim])
 
 
 def _reference(
@@ -30,6 +38,7 @@ def _reference(
     *,
     epsilon: float,
     interleaved: bool,
+    is_rms: bool = False,
     dropout_rate: float = 0,
     dropout_at: str = "",
     **output: Any,
@@ -45,7 +54,7 @@ def _reference(
         z = drop_rows(z, operands, dropout_rate)
     if "residual" in operands:
         z += rows("residual")
-    y = normalize(z, operands["gamma"], operands["beta"], epsilon)
+    y = normalize(z, operands, epsilon, is_rms)
     if dropout_at == "output":
         y = drop_rows(y, operands, dropout_rate)
     y, z = inputs.counted(operands, y), inputs.counted(operands, z)
@@ -63,10 +72,11 @@ _layer_norm = Op(
 def layer_norm(
     x: ArrayLike | Quantized,
     gamma: ArrayLike,
-    beta: ArrayLike,
+    beta: ArrayLike | None = None,
     *,
     bias: ArrayLike | None = None,
     residual: ArrayLike | Quantized | None = None,
+    norm_type: str = "layer",
     epsilon: float = 1e-12,
     token_count: ArrayLike | None = None,
     zero_spare_rows: bool = False,
@@ -87,9 +97,10 @@ def layer_norm(
     Args:
       x: `[..., width]`. It may be `Quantized`, with one scale or one a row.
       gamma: The scale, `[width]`, in any floating-point dtype, as are `beta` and `bias`.
-      beta: The shift, `[width]`.
+      beta: The shift, `[width]`, or None.
       bias: `[width]`.
       residual: `[..., width]`, in the dtype of `x`.
+      norm_type: "layer", or "rms" for a norm that does not subtract the mean.
       epsilon: Added to the variance.
       token_count: How many rows of `[..., tokens, width]` are real: integers, `[...]`, which may be
         traced. Later rows are not computed. They may hold anything, are unspecified in the
@@ -118,7 +129,7 @@ def layer_norm(
       >>> y = fb.layer_norm(x, gamma, beta, residual=skip, dropout_rate=0.1, dropout_key=key)
       >>> y8 = fb.layer_norm(x8, gamma, beta, residual=skip8, out_scale=0.05)
     """
-    op = _layer_norm.name
+    op = "rms_norm" if norm_type == "rms" else _layer_norm.name
     checks.choice(op, "layout", layout, ["plain", "interleaved"])
     terms = {"x": inputs.checked(op, "x", x)}
     if residual is not None:
@@ -129,7 +140,7 @@ def layer_norm(
     gamma = checks.floating(op, "gamma", gamma)
     interleaved = layout == "interleaved"
     if interleaved:
-        _check_interleaved(terms["x"], gamma, output, return_sum or token_count is not None)
+        _check_interleaved(op, terms["x"], gamma, output, return_sum or token_count is not None)
     rows, count = inputs.rows(op, token_count, terms["x"].shape[:-1])
     axes = f"* slabs tokens {SLAB}" if interleaved else f"{rows} width"
     operands: inputs.Operands = {}
@@ -143,14 +154,15 @@ def layer_norm(
     if dropout.is_on:
         options["dropout_at"] = dropout_at
     operands["gamma"] = gamma, "width"
-    operands["beta"] = checks.floating(op, "beta", beta), "width"
+    operands["beta"] = checks.optional_floating(op, "beta", beta), "width"
     operands["bias"] = checks.optional_floating(op, "bias", bias), "width"
     results = output.call(
         _layer_norm,
         operands | count | dropout.operands(rows),
         axes,
         {"sum": (sum_dtype, axes)},
-        epsilon=checks.number(op, "epsilon", epsilon, minimum=0),
+        caller=op,
+        **norm_options(op, norm_type, epsilon),
         interleaved=interleaved,
         **options,
     )
@@ -160,8 +172,30 @@ def layer_norm(
     return output.wrap(results, *extras)
 
 
-def _check_interleaved(x: inputs.Input, gamma: jax.Array, output: Output, has_more: bool) -> None:
-    start = f"{_layer_norm.name}: the interleaved layout"
+def rms_norm(
+    x: ArrayLike | Quantized, gamma: ArrayLike, *, epsilon: float = 1e-6, **options: Any
+) -> Any:
+    """Computes `z / sqrt(mean(z * z) + epsilon) * gamma` for `z = dropout(x + bias) + residual`.
+
+    Args:
+      x: `[..., width]`, as in `layer_norm`.
+      gamma: The scale, `[width]`, in any floating-point dtype.
+      epsilon: Added to the mean square.
+      **options: The other keywords of `layer_norm`, such as `residual` and `return_sum`.
+
+    Returns:
+      `[..., width]`, or a tuple as in `layer_norm`.
+
+    Example:
+      >>> y, skip = fb.rms_norm(x, gamma, residual=skip, return_sum=True)
+    """
+    return layer_norm(x, gamma, None, norm_type="rms", epsilon=epsilon, **options)
+
+
+def _check_interleaved(
+    op: str, x: inputs.Input, gamma: jax.Array, output: Output, has_more: bool
+) -> None:
+    start = f"{op}: the interleaved layout"
     if not isinstance(x, Quantized) or output.scale is None:
         raise ValueError(f"{start} needs Quantized input and out_scale.")
     if output.hadamard or output.keep_floats or has_more:

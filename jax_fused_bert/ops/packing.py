@@ -92,6 +92,30 @@ def positions(cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     return _over_groups(one_group, cu_seqlens.ndim - 1)(cu_seqlens)
 
 
+_positions = jax.jit(positions, static_argnums=1)
+
+
+def packed_positions(cu_seqlens: ArrayLike, tokens: int) -> jax.Array:
+    """Each packed token's place in its own sequence, counted from 0.
+
+    Args:
+      cu_seqlens: Integers, `[..., sequences + 1]`, as in `packed_attention`. It may be traced.
+      tokens: The rows of the packed buffer.
+
+    Returns:
+      int32 `[..., tokens]`. Spare rows continue the last sequence.
+
+    Example:
+      >>> fb.packed_positions(jnp.array([0, 2, 5]), 5)
+      Array([0, 1, 0, 1, 2], dtype=int32)
+    """
+    op = "packed_positions"
+    if not jax.export.is_symbolic_dim(tokens):
+        tokens = checks.count(op, "tokens", tokens)
+        checks.extent(op, "tokens", tokens)
+    return _positions(checks.offsets(op, cu_seqlens, tokens), tokens)
+
+
 def count_within(flags: jax.Array, positions: jax.Array) -> jax.Array:
     """How many rows of its sequence are flagged, up to and including each row."""
     total = jnp.cumsum(flags, -1, dtype=jnp.int32)

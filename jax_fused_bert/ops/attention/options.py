@@ -21,12 +21,12 @@ INTERLEAVED = "3NCTH"
 
 ACTIVATIONS = "qkv", "query", "key", "value"
 
-_AXIS_NAMES = {"B": "batch", "T": "tokens", "3": "3", "N": "heads", "C": "slabs", "H": "head_size"}
+_AXIS_NAMES = {"B": "batch", "T": "tokens", "3": "3", "C": "slabs", "H": "head_size"}
 
 
-def axes(layout: str) -> str:
+def axes(layout: str, heads: str = "heads") -> str:
     """A layout's letters as a signature's axes."""
-    names = _AXIS_NAMES | ({"H": str(SLAB)} if "C" in layout else {})
+    names = _AXIS_NAMES | {"N": heads} | ({"H": str(SLAB)} if "C" in layout else {})
     return " ".join(["*", *(names[letter] for letter in layout)])
 
 
@@ -62,10 +62,10 @@ def output(
     return form._replace(scale=value.scale)  # A mean of the values cannot exceed them.
 
 
-def saves(output: Output, layout: str) -> dict[str, Any]:
+def saves(output: Output, layout: str, heads: str = "heads") -> dict[str, Any]:
     """For the backward handler: the result, and each row's largest score and sum of weights."""
-    statistics = axes("BTN" if "B" in layout else "TN") + " 2"
-    return output.results(axes(layout)) | {"statistics": (jnp.float32, statistics)}
+    statistics = axes("BTN" if "B" in layout else "TN", heads) + " 2"
+    return output.results(axes(layout, heads)) | {"statistics": (jnp.float32, statistics)}
 
 
 def separate_operands(

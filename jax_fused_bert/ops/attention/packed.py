@@ -24,10 +24,21 @@ def _length(op: str, name: str, length: int | None) -> int:
     return 0 if length is None else min(checks.count(op, name, length), options.UNLIMITED)
 
 
+def _query_heads(op: str, qkv: inputs.Input, key_heads: int) -> int:
+    heads = qkv.shape[-2] - 2 * key_heads if qkv.ndim >= 3 else 0
+    if key_heads == 0 or heads <= 0 or heads % key_heads:
+        raise ValueError(
+            f"{op}: with key_heads={key_heads}, qkv must have shape [..., tokens, heads + 2 * "
+            f"key_heads, head_size], where key_heads divides heads, got {qkv.shape}."
+        )
+    return heads
+
+
 def packed_attention(
     qkv: ArrayLike | Quantized | tuple[Any, Any, Any],
     cu_seqlens: ArrayLike,
     *,
+    key_heads: int | None = None,
     max_seqlen: int | None = None,
     length_limit: int | None = None,
     scale: float | None = None,
@@ -50,6 +61,8 @@ def packed_attention(
         have fewer heads, a divisor of the query's. It may be `Quantized`, in int8 with one scale.
       cu_seqlens: Integers, `[..., sequences + 1]`, rising from 0: sequence `i` is the tokens from
         `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. It may be traced.
+      key_heads: With it, `qkv` is `[..., tokens, heads + 2 * key_heads, head_size]`: the queries,
+        keys and values of one product, read in place. It must divide `heads`.
       max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
       length_limit: A length that no sequence exceeds. Only the reference uses it, to give its loops
         a fixed length. Without it, devices that share a batch must agree on when to stop them.
@@ -78,7 +91,15 @@ def packed_attention(
     """
     op = _attention.name
     options.check_layout(op, layout, "T3NH", qkv)
-    if isinstance(qkv, list | tuple):
+    heads, grouping = "heads", {}
+    if key_heads is not None:
+        if isinstance(qkv, list | tuple) or layout != "T3NH":
+            raise ValueError(f"{op}: key_heads needs qkv as one array, and no layout.")
+        first = value = options.checked(op, "qkv", qkv)
+        grouping["key_heads"] = key_heads = checks.count(op, "key_heads", key_heads)
+        heads, layout = str(_query_heads(op, first, key_heads)), "TNH"
+        operands = inputs.by_group(op, "qkv", first, options.axes(layout, "all_heads"))
+    elif isinstance(qkv, list | tuple):
         if len(qkv) != 3:
             raise ValueError(f"{op}: qkv must be one array or three, got {len(qkv)}.")
         if layout != "T3NH":
@@ -97,17 +118,18 @@ def packed_attention(
                 f"{op}: relative_bias must have shape [heads, 2 * reach + 1], got "
                 f"{relative_bias.shape}."
             )
-        operands["relative_bias"] = relative_bias, "heads distances"
+        operands["relative_bias"] = relative_bias, f"{heads} distances"
     output = options.output(op, value, out_dtype, out_scale)
     dropout = Dropout.parse(op, value, output, dropout_rate, dropout_key)
     results = output.call(
         _attention,
         operands | dropout.operands(),
-        options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH"),
-        saves=options.saves(output, "TNH"),
+        options.axes(layout[1:] if layout == options.INTERLEAVED else "TNH", heads),
+        saves=options.saves(output, "TNH", heads),
         max_seqlen=_length(op, "max_seqlen", max_seqlen),
         length_limit=_length(op, "length_limit", length_limit),
         **options.static_options(op, first, layout, scale, is_causal, local_window_size),
         **dropout.options("*"),
+        **grouping,
     )
     return output.wrap(results)

@@ -210,7 +210,8 @@ def backward(operands: Arrays, cotangents: Arrays, **options: Any) -> Arrays:
         problem.by_token(x).astype(problem.query.dtype) for x in (d_query, d_key, d_value)
     )
     inputs = {name: x for name, x in operands.items() if name in ("qkv", "query", "key", "value")}
-    (result,) = jax.vjp(lambda inputs: split_qkv(inputs, problem.layout), inputs)[1](d_qkv)
+    _, pull = jax.vjp(lambda inputs: split_qkv(inputs, problem.layout, problem.key_heads), inputs)
+    (result,) = pull(d_qkv)
     if d_bias is not None:
         result["relative_bias"] = d_bias.sum(0).astype(operands["relative_bias"].dtype)
     return result

@@ -30,6 +30,7 @@ class Attention:
         window_left: int,
         window_right: int,
         tf32: bool,
+        key_heads: int = 0,
         dropout_rate: float = 0,
         **output: Any,
     ):
@@ -37,7 +38,8 @@ class Attention:
         self.left, self.right, self.tf32 = window_left, window_right, tf32
         self.dropout_rate, self.seed = dropout_rate, operands.get("dropout_seed")
         self.scale = operands.get("traced_scale", scale)
-        qkv = split_qkv(operands, layout)
+        self.key_heads = key_heads
+        qkv = split_qkv(operands, layout, key_heads)
         names = ["qkv"] * 3 if "qkv" in operands else ["query", "key", "value"]
         query_scale, key_scale, self.value_scale = (operands.get(f"{x}_scale") for x in names)
         if query_scale is not None:
@@ -64,8 +66,11 @@ class Attention:
         return finish(out, self.operands, **self.output)
 
 
-def split_qkv(operands: Arrays, layout: str) -> tuple[jax.Array, ...]:
+def split_qkv(operands: Arrays, layout: str, key_heads: int) -> tuple[jax.Array, ...]:
     """Queries, keys and values as `[tokens, heads, head_size]`, behind any batch axis."""
+    if key_heads:
+        heads = operands["qkv"].shape[-2] - 2 * key_heads
+        return tuple(jnp.split(operands["qkv"], [heads, heads + key_heads], -2))
 
     def ordered(name: str) -> jax.Array:
         if layout == INTERLEAVED:

@@ -19,6 +19,7 @@ def mlp(
     down_bias: ArrayLike | None = None,
     *,
     activation: str | None = "gelu",
+    gated: bool = False,
     token_count: ArrayLike | None = None,
     inner_scale: ArrayLike | None = None,
     **epilogue: Any,
@@ -30,11 +31,11 @@ def mlp(
 
     Args:
       x: `[..., in]`, which may be `Quantized`.
-      up_weight: `[in, inner]`, as in `linear`.
+      up_weight: `[in, inner]`, as in `linear`, or `[in, 2 * inner]` if it is `gated`.
       down_weight: `[inner, out]`. If it is `Quantized`, the activations are rounded to match it.
-      up_bias: `[inner]`.
+      up_bias: One for each column of `up_weight`.
       down_bias: `[out]`.
-      activation: As in `linear`, as is `token_count`.
+      activation: As in `linear`, as are `gated` and `token_count`.
       inner_scale: The scale of 8-bit activations. Without it, each row gets its own.
       **epilogue: The other arguments of `linear`, such as `residual`, `norm` and `out_dtype`.
 
@@ -45,15 +46,18 @@ def mlp(
         inputs.checked("mlp", f"{name}_weight", w)
         for name, w in [("up", up_weight), ("down", down_weight)]
     )
-    if up.ndim != 2 or down.ndim != 2 or up.shape[1] != down.shape[0]:
+    if up.ndim != 2 or down.ndim != 2 or up.shape[1] != down.shape[0] * (2 if gated else 1):
+        columns = "2 * inner" if gated else "inner"
         raise ValueError(
-            f"mlp: up_weight and down_weight must have shapes [in, inner] and [inner, out], got "
-            f"{up.shape} and {down.shape}."
+            f"mlp: up_weight and down_weight must have shapes [in, {columns}] and [inner, out], "
+            f"got {up.shape} and {down.shape}."
         )
     form: dict[str, Any] = {}
     if isinstance(down, Quantized):
         form = {"out_dtype": down.dtype, "out_scale": inner_scale, "rotate": down.rotated}
     elif inner_scale is not None:
         raise ValueError("mlp: inner_scale needs a Quantized down_weight.")
-    inner = linear(x, up, up_bias, activation=activation, token_count=token_count, **form)
+    inner = linear(
+        x, up, up_bias, activation=activation, gated=gated, token_count=token_count, **form
+    )
     return linear(inner, down, down_bias, token_count=token_count, **epilogue)

@@ -29,20 +29,44 @@ def without_spare_rows(operands: Arrays) -> Arrays:
     return operands | {name: inputs.counted(operands, operands[name]) for name in rows}
 
 
+def with_whole_columns(operands: Arrays) -> Arrays:
+    """Those of a gated `linear`, with the two halves of its columns as one axis again."""
+    merged = {"weight": 0 if "weight_scale" in operands else 1, "weight_scale": 0, "bias": 0}
+    return operands | {
+        name: jax.lax.collapse(operands[name], axis, axis + 2)
+        for name, axis in merged.items()
+        if name in operands and operands[name].ndim
+    }
+
+
+def activate(y: jax.Array, activation: str) -> jax.Array:
+    return y if activation == "none" else ACTIVATIONS[activation](y)
+
+
 def linear(
-    operands: Arrays, *, activation: str, epsilon: float, tf32: bool, **output: Any
+    operands: Arrays,
+    *,
+    activation: str,
+    epsilon: float,
+    tf32: bool,
+    gated: bool = False,
+    is_rms: bool = False,
+    **output: Any,
 ) -> Arrays:
-    operands = without_spare_rows(operands)
+    operands = without_spare_rows(with_whole_columns(operands) if gated else operands)
     y = _product(operands, "x", "weight", "...k,kn->...n", tf32)
     if "bias" in operands:
         y += per_row(operands["bias"], y)
-    if activation != "none":
-        y = ACTIVATIONS[activation](y)
+    if gated:
+        gate, up = jnp.split(y, 2, -1)
+        y = activate(gate, activation) * up
+    else:
+        y = activate(y, activation)
     if "residual" in operands:
         y += widen(operands["residual"])
-    if "gamma" in operands:
-        y = normalize(y, operands["gamma"], operands["beta"], epsilon)
-    return finish(inputs.counted(operands, y), operands, **output)
+    out = normalize(y, operands, epsilon, is_rms) if "gamma" in operands else y
+    out, y = inputs.counted(operands, out), inputs.counted(operands, y)
+    return finish(out, operands, **output) | {"sum": y}
 
 
 def gemm_subscripts(transpose_a: bool, transpose_b: bool) -> tuple[str, str, str]:

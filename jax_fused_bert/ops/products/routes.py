@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax_fused_bert._primitive import Arrays, Reference, Site, forced_kernels
 from jax_fused_bert.ops import inputs
 from jax_fused_bert.ops.layer_norm import normalize, per_row
-from jax_fused_bert.ops.numerics import ACTIVATIONS, contract, widen
+from jax_fused_bert.ops.numerics import contract, widen
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.products import reference
 
@@ -106,7 +106,8 @@ def _sizes(site: Site, a: str, depth_axis: int = -1) -> Product:
 
 def linear(site: Site, *, activation: str, **options: Any) -> tuple[str, Reference] | None:
     product, training = _sizes(site, "x"), site.saves or site.is_backward
-    is_plain = activation == "none" and not {"residual", "gamma"} & site.operands.keys()
+    is_activated = activation != "none" or "gated" in options
+    is_plain = not is_activated and not {"residual", "gamma"} & site.operands.keys()
     # A gradient's products have the operands' dtype, whatever that of the result.
     dtype = product.dtype if site.is_backward else site.out.dtype
     if not (reason := product.why_xla(site, dtype, is_plain)):
@@ -132,23 +133,37 @@ def _linear(
     activation: str,
     epsilon: float,
     tf32: bool,
+    gated: bool = False,
+    is_rms: bool = False,
     zero_spare_rows: bool = False,
 ) -> Arrays:
     """It saves what the backward handler needs, and masks spare rows only where it must."""
+    operands = reference.with_whole_columns(operands) if gated else operands
     operands = reference.without_spare_rows(operands) if training else operands
     y = widen(contract("...k,kn->...n", operands["x"], operands["weight"], tf32, rounds))
     saved = {"activated": y}
     if "bias" in operands:
         y += per_row(operands["bias"], y)
-    if activation != "none":
-        y, saved["derivatives"] = jax.jvp(ACTIVATIONS[activation], [y], [jnp.ones_like(y)])
+    if activation != "none" or gated:
+        y, saved["derivatives"] = _with_derivatives(y, activation, gated)
         saved["activated"] = y
     if "residual" in operands:
         # XLA would fold an addition into cuBLAS's call, which then needs a widened copy.
         y -= -widen(operands["residual"])
-    if "gamma" in operands:
-        y = normalize(y, operands["gamma"], operands["beta"], epsilon)
-    return {"out": inputs.counted(operands, y) if training or zero_spare_rows else y} | saved
+    out = normalize(y, operands, epsilon, is_rms) if "gamma" in operands else y
+    if training or zero_spare_rows:
+        out, y = inputs.counted(operands, out), inputs.counted(operands, y)
+    return {"out": out, "sum": y} | saved
+
+
+def _with_derivatives(y: jax.Array, activation: str, gated: bool) -> tuple[jax.Array, jax.Array]:
+    """The activation and its derivatives: with a gate, those for each half, `[..., 2, out]`."""
+    if not gated:
+        activate = functools.partial(reference.activate, activation=activation)
+        return jax.jvp(activate, [y], [jnp.ones_like(y)])
+    gate, up = jnp.split(y, 2, -1)
+    activated, slope = _with_derivatives(gate, activation, False)
+    return activated * up, jnp.stack([slope * up, activated], -2)
 
 
 def gemm(site: Site, *, transpose_a: bool, **_: Any) -> tuple[str, Reference] | None:
