@@ -4,7 +4,7 @@
 #   make test      run the tests; ARGS="-k layer_norm" goes to pytest
 #   make parity    compare real checkpoints with transformers and sentence-transformers
 #   make lint      check style and types
-#   make bench     time ops and models beside their peers; ARGS="norms --wall" goes to benchmarks
+#   make bench     print a short table of times beside stock JAX; ARGS="attention" runs a full suite
 #   make wheel     put the sdist and a manylinux wheel for all GPUs in dist
 #   make sanitize  run the kernels under compute-sanitizer
 #

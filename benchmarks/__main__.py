@@ -1,11 +1,13 @@
 """Times jax_fused_bert's ops and models beside their peers, and checks that the outputs agree.
 
-Ops are timed as the sum of their kernels' durations, over 8 sets of inputs so that none is in L2.
-Models are timed by the wall clock, dispatch included. The exit status is 1 if ours fails a case or
-disagrees with another contender.
+With no arguments it prints a short Markdown table of ours beside stock JAX, on any GPU. In the
+other suites, ops are timed as the sum of their kernels' durations, over 8 sets of inputs so that
+none is in L2. Models are timed by the wall clock, dispatch included. The exit status is 1 if ours
+fails a case or disagrees with another contender.
 """
 
 import argparse
+import dataclasses
 import fnmatch
 import importlib.util
 import os
@@ -13,14 +15,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cases import SUITES as _INFERENCE_SUITES
+from benchmarks import torch_process
 from benchmarks.cases import Case
+from benchmarks.suites import SUITES
 from benchmarks.torch_process import TorchProcess
-from benchmarks.training.cases import SUITES as _TRAINING_SUITES
 from benchmarks.training.cases import Train
-
-SUITES = _INFERENCE_SUITES | _TRAINING_SUITES
-_DEFAULT_SUITES = ["model", "attention", "norms", "linear"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,11 +29,17 @@ def _parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: {', '.join(_DEFAULT_SUITES)}). sweep is "
+        help=f"any of {', '.join(SUITES)} (default: summary, or all with --cases). sweep is "
         "linear over many sizes, and the smoke suites are one tiny case of each kind, for any "
         "device",
     )
-    add("--cases", nargs="+", default=["*"], metavar="PATTERN", help="as in 'base/*' or single")
+    add("--cases", nargs="+", metavar="PATTERN", help="whole names, as in base/few16 or '*/single'")
+    add(
+        "--contenders",
+        nargs="+",
+        metavar="PATTERN",
+        help="time only these, as in ours expert_torch or 'ours_*' (default: each case's own)",
+    )
     add("--list", action="store_true", help="print the cases' names, and run nothing")
     add(
         "--peers",
@@ -57,48 +62,59 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
-    """Whether a pattern matches the name, or whole parts of it between slashes."""
-    return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in patterns)
+def _chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, list[Case]]:
+    """The cases of each suite that the command line asks for."""
+    if unknown := [suite for suite in options.suites if suite not in SUITES]:
+        parser.error(f"suites must be among {list(SUITES)}, got {unknown}")
+    suites = options.suites or (SUITES if options.cases else ["summary"])
+    names, matches = [case.name for suite in suites for case in SUITES[suite]], set()
+    for pattern in options.cases or ["*"]:
+        matches.update(found := fnmatch.filter(names, pattern))
+        if not found:
+            parser.error(f"no case matches {pattern!r}; see --list")
+
+    def adjusted(case: Case) -> Case:
+        contenders = tuple(options.contenders or case.contenders)
+        return dataclasses.replace(case, gpu=options.gpu or case.gpu, contenders=contenders)
+
+    return {x: [adjusted(case) for case in SUITES[x] if case.name in matches] for x in suites}
 
 
 def _torch_groups(suites: dict[str, list[Case]]) -> Iterator[list[Case]]:
     """The cases of each PyTorch process. These compile side by side while JAX starts."""
-    for suite, chosen in suites.items():
+    for suite, cases in suites.items():
+        chosen = [case for case in cases if case.wants(*torch_process.CONTENDERS)]
         if suite == "training":  # Gradients are slow to compile, and a model's most of all.
             groups: dict[object, list[Case]] = {}
             for case in chosen:
                 group = case.name if isinstance(case, Train) else type(case)
                 groups.setdefault(group, []).append(case)
             yield from groups.values()
-        elif suite != "sweep":  # It has too many shapes for torch.compile.
+        elif chosen and suite != "sweep":  # It has too many shapes for torch.compile.
             yield chosen
 
 
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    if unknown := [suite for suite in options.suites if suite not in SUITES]:
-        parser.error(f"suites must be among {list(SUITES)}, got {unknown}")
-    suites = {
-        suite: chosen
-        for suite, cases in SUITES.items()
-        if suite in (options.suites or _DEFAULT_SUITES)
-        and (chosen := [case for case in cases if _matches(case.name, options.cases)])
-    }
+    suites = _chosen(parser, options)
     cases = [case for chosen in suites.values() for case in chosen]
-    if not cases:
-        parser.error(f"no case matches {options.cases}; see --list")
     if options.list:
         print(*(case.name for case in cases), sep="\n")
         return 0
 
     torch = [TorchProcess(group) for group in _torch_groups(suites) if "torch" in options.peers]
-    if any(isinstance(case, Train) for case in cases):
+    options.summary = list(suites) == ["summary"] and not (
+        options.contenders or options.each_kernel or options.profile
+    )
+    if options.summary:  # JAX keeps its default settings, and no profiler is needed.
+        options.autotune = options.wall = True
+    elif any(isinstance(x, Train) and x.wants("ours_padded", "stock_jax") for x in cases):
         # A padded step needs tens of GB in one piece, which a pool that grew in steps may lack.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.65" if torch else "0.9")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    else:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from benchmarks import session
 
     return 0 if session.run(cases, torch, options) else 1

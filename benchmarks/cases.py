@@ -3,9 +3,10 @@
 Nothing here imports a framework, so JAX and PyTorch get the same values from the same code.
 """
 
+import fnmatch
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -70,19 +71,49 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PackedAttention:
+class Case:
+    """One line of a report.
+
+    Attributes:
+      name: What `--cases` matches.
+      dtype: What it is computed in.
+      gpu: The compute capability for which our kernels are chosen, if not this GPU's.
+      contenders: Patterns for the names of those that are timed.
+    """
+
     name: str
+    _: KW_ONLY
+    dtype: np.dtype = data.BFLOAT16
+    gpu: int | None = None
+    contenders: tuple[str, ...] = ("*",)
+
+    def wants(self, *contenders: str) -> bool:
+        """Whether any of these is to be timed."""
+        return any(fnmatch.filter(contenders, pattern) for pattern in self.contenders)
+
+    def normal(self, name: str, *shape: int) -> np.ndarray:
+        return data.normal(name, *shape, dtype=self.dtype)
+
+    def weight(self, name: str, *shape: int) -> np.ndarray:
+        return data.weight(name, *shape, dtype=self.dtype)
+
+
+def _norm(width: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    return data.gain("gamma", width, dtype=dtype), data.weight("beta", width, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class PackedAttention(Case):
     batch: Batch
     heads: int
     head_size: int
 
     def qkv(self) -> np.ndarray:
-        return data.normal("qkv", self.batch.tokens, 3, self.heads, self.head_size)
+        return self.normal("qkv", self.batch.tokens, 3, self.heads, self.head_size)
 
 
 @dataclass(frozen=True)
-class PaddedAttention:
-    name: str
+class PaddedAttention(Case):
     batch: Batch
     heads: int
     head_size: int
@@ -90,37 +121,38 @@ class PaddedAttention:
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         shape = *self.batch.mask.shape, self.heads, self.head_size
-        return tuple(data.normal(name, *shape) for name in ("query", "key", "value"))
+        return tuple(self.normal(name, *shape) for name in ("query", "key", "value"))
 
 
 @dataclass(frozen=True)
-class LayerNorm:
-    name: str
+class LayerNorm(Case):
     rows: int
     width: int
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """x, bias, residual, gamma and beta."""
-        x, residual = (data.normal(name, self.rows, self.width) for name in ("x", "residual"))
-        return x, data.weight("bias", self.width), residual, *_norm(self.width)
+        x, residual = (self.normal(name, self.rows, self.width) for name in ("x", "residual"))
+        return x, self.weight("bias", self.width), residual, *_norm(self.width, self.dtype)
 
 
 @dataclass(frozen=True)
-class Embedding:
-    name: str
+class Embedding(Case):
     rows: int
     width: int
 
     def inputs(self) -> tuple[list[np.ndarray] | np.ndarray, ...]:
         """Tables, ids, gamma and beta."""
         heights = VOCABULARY, POSITIONS, TOKEN_TYPES
-        tables = [data.normal(f"table{height}", height, self.width) for height in heights]
-        return tables, [data.ids(self.rows, height) for height in heights], *_norm(self.width)
+        tables = [self.normal(f"table{height}", height, self.width) for height in heights]
+        return (
+            tables,
+            [data.ids(self.rows, height) for height in heights],
+            *_norm(self.width, self.dtype),
+        )
 
 
 @dataclass(frozen=True)
-class Linear:
-    name: str
+class Linear(Case):
     rows: int
     inputs_width: int
     width: int
@@ -128,21 +160,26 @@ class Linear:
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """x, weight and bias, and for the norm also the residual, gamma and beta."""
-        x = data.normal("x", self.rows, self.inputs_width)
-        weight = data.weight("weight", self.inputs_width, self.width)
-        operands = x, weight, data.weight("bias", self.width)
+        x = self.normal("x", self.rows, self.inputs_width)
+        weight = self.weight("weight", self.inputs_width, self.width)
+        operands = x, weight, self.weight("bias", self.width)
         if self.epilogue != "norm":
             return operands
-        return *operands, data.normal("residual", self.rows, self.width), *_norm(self.width)
+        return (
+            *operands,
+            self.normal("residual", self.rows, self.width),
+            *_norm(self.width, self.dtype),
+        )
 
 
 @dataclass(frozen=True)
-class Encoder:
-    name: str
+class Encoder(Case):
     batch: Batch
     size: Size
 
-    param_dtype: np.dtype = data.BFLOAT16
+    @property
+    def param_dtype(self) -> np.dtype:
+        return self.dtype
 
     def input_ids(self) -> np.ndarray:
         """Packed, `[tokens]`."""
@@ -175,7 +212,7 @@ class Encoder:
 
 
 class Encoder8(Encoder):
-    """Also in int8 and fp8. As in the next two, the peers stay in bfloat16."""
+    """Also in int8 and fp8. As in the next two, the peers stay in floats."""
 
 
 class Linear8(Linear):
@@ -199,54 +236,34 @@ class PackedAttention8(PackedAttention):
 
 
 @dataclass(frozen=True)
-class LayerNorm8:
+class LayerNorm8(Case):
     """With x, the residual and the result in int8, each with one static scale."""
 
-    name: str
     rows: int
     width: int
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """x, residual, gamma and beta."""
         x, residual = (data.int8(name, self.rows, self.width) for name in ("x", "residual"))
-        return x, residual, *_norm(self.width)
+        return x, residual, *_norm(self.width, self.dtype)
 
 
 @dataclass(frozen=True)
-class Quantize:
-    name: str
+class Quantize(Case):
     rows: int
     width: int
 
     def x(self) -> np.ndarray:
-        return data.normal("x", self.rows, self.width)
+        return self.normal("x", self.rows, self.width)
 
 
 @dataclass(frozen=True)
-class Interleave:
-    name: str
+class Interleave(Case):
     rows: int
     width: int
 
     def x(self) -> np.ndarray:
         return data.int8("x", self.rows, self.width)
-
-
-Case = (
-    PackedAttention
-    | PaddedAttention
-    | LayerNorm
-    | LayerNorm8
-    | Embedding
-    | Linear
-    | Encoder
-    | Quantize
-    | Interleave
-)
-
-
-def _norm(width: int, dtype: np.dtype = data.BFLOAT16) -> tuple[np.ndarray, np.ndarray]:
-    return data.gain("gamma", width, dtype=dtype), data.weight("beta", width, dtype=dtype)
 
 
 BATCHES = {

@@ -33,17 +33,19 @@ class Encoder(eqx.Module):
     embedding: dict[str, jax.Array]
     blocks: Block  # Stacked, as by `eqx.filter_vmap`: each argument of a jitted call costs 1 us.
     longest: int = eqx.field(static=True)
+    dtype: Any = eqx.field(static=True)
 
     @classmethod
     def of(cls, case: cases.Encoder) -> "Encoder":
-        return cls(case.embedding(), Block(case.layers(), case.size.heads), case.batch.longest)
+        blocks = Block(case.layers(), case.size.heads)
+        return cls(case.embedding(), blocks, case.batch.longest, case.dtype)
 
     @fb.fuse
     def __call__(
         self, ids: jax.Array, cu_seqlens: jax.Array, key: Any = None, rate: float = 0.0
     ) -> jax.Array:
         stacks, tree = jax.tree.flatten(self.blocks)
-        rounded = (x.astype(jnp.bfloat16) if x.ndim == 3 else x for x in stacks)
+        rounded = (x.astype(self.dtype) if x.ndim == 3 else x for x in stacks)
         blocks = [
             jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, rounded), strict=True)
         ]
@@ -59,7 +61,7 @@ class Encoder(eqx.Module):
             [ids, positions, jnp.minimum(positions, 0)],
             p["gamma"],
             p["beta"],
-            out_dtype=jnp.bfloat16,
+            out_dtype=self.dtype,
             token_count=cu_seqlens[-1],
             **next(drop),
         )

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cases, data
+from benchmarks import cases, data, machine
 from benchmarks.jax_runner import Program
 
 
 def implementation(query: Any = None) -> Literal["cudnn", "xla"]:
-    """cuDNN, unless it cannot take the query."""
+    """cuDNN, unless it cannot take the query, or the GPU is older than its attention."""
     suits = query is None or (query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0)
-    return "cudnn" if suits and jax.default_backend() == "gpu" else "xla"
+    return "cudnn" if suits and (machine.sm() or 0) >= 80 else "xla"
 
 
 def lengths_if_ragged(batch: cases.Batch) -> np.ndarray | None:

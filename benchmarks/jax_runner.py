@@ -39,7 +39,7 @@ class Program(NamedTuple):
       function: What is jitted.
       args: Its arguments, on the host or `Converted`.
       padded: The batch, if the output has its padding.
-      dtype: That of its operands, as the kernel registry spells it.
+      dtype: That of its operands if they have 8 bits, as the kernel registry spells it.
       decode: Turns an output that is not plain rows of floats into those, outside the timing.
       streams: Whether memory is its bound, so that its bandwidth is reported.
       sample: Samples its outputs, on the host, if they are more than one array of rows.
@@ -50,7 +50,7 @@ class Program(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     padded: Batch | None = None
-    dtype: str = "bfloat16"
+    dtype: str | None = None
     decode: Callable[[Any], jax.Array] | None = None
     streams: bool = False
     sample: Callable[[Any], Sample] | None = None
@@ -71,13 +71,18 @@ def types_of(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _untimed(function: Callable[[Any], Any], source: Any, pool: Executor) -> _Untimed:
+def _untimed(
+    function: Callable[[Any], Any], source: Any, pool: Executor, gpu: int | None
+) -> _Untimed:
     leaves, structure = jax.tree.flatten(types_of(source))
-    return _compile_once(function, structure, tuple(leaves), pool)
+    return _compile_once(function, structure, tuple(leaves), pool, gpu)
 
 
 @functools.cache
-def _compile_once(function: Any, structure: Any, leaves: Any, pool: Executor) -> _Untimed:
+def _compile_once(
+    function: Any, structure: Any, leaves: Any, pool: Executor, gpu: int | None
+) -> _Untimed:
+    """`gpu`, which the caller has forced, is only part of the cache's key."""
     lowered = jax.jit(function).lower(structure.unflatten(leaves))
     compiled = pool.submit(lowered.compile, NO_AUTOTUNING | _NO_CUDA_GRAPHS)
     return _Untimed(compiled, types_of(lowered.out_info))
@@ -96,7 +101,7 @@ class Job:
         self.sets = method.input_sets(case)
         options = ({} if autotune else NO_AUTOTUNING) | ({} if wall else _NO_CUDA_GRAPHS)
         self.conversions = [
-            _untimed(*x, pool) if isinstance(x, Converted) else None for x in program.args
+            _untimed(*x, pool, case.gpu) if isinstance(x, Converted) else None for x in program.args
         ]
         self.types = tuple(
             convert.types if convert else types_of(x)
@@ -111,7 +116,8 @@ class Job:
         self.output = types_of(lowered.out_info[0])
         self.decode = None
         if program.decode:
-            self.decode = _untimed(bound(_decoded_rows, program.decode), self.output, pool)
+            decode = bound(_decoded_rows, program.decode)
+            self.decode = _untimed(decode, self.output, pool, case.gpu)
 
     def _compile(self, lowered: jax.stages.Lowered, options: Any) -> jax.stages.Compiled:
         start = time.perf_counter()

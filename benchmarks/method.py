@@ -55,7 +55,7 @@ class Result:
       sample: Part of its outputs.
       error: Why there is no time.
       details: Further figures, for the report.
-      dtype: That of its operands, which bounds how well it can agree with others.
+      dtype: That of its operands if they have 8 bits, which bounds how well it agrees with others.
     """
 
     name: str
@@ -63,7 +63,7 @@ class Result:
     sample: Sample | None = None
     error: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    dtype: str = "bfloat16"
+    dtype: str | None = None
 
     @classmethod
     def failure(cls, name: str, error: BaseException) -> "Result":
@@ -72,7 +72,8 @@ class Result:
 
 def distance(found: np.ndarray, wanted: np.ndarray) -> float:
     """The norm of the difference, relative to that of `wanted`."""
-    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+    difference = np.linalg.norm(found - wanted)
+    return float(difference / np.linalg.norm(wanted)) if difference else 0.0
 
 
 def input_sets(case: Case) -> int:

@@ -26,6 +26,11 @@ _TABLES = {
 }
 
 
+def _in_floats(case: cases.Case, program: Program) -> Program:
+    """The program that those in 8 bits are compared with."""
+    return program._replace(name="ours_bf16" if case.dtype == data.BFLOAT16 else "ours_fp16")
+
+
 def each_kernel(case: cases.Case, programs: Sequence[Program]) -> Iterator[Program]:
     """The first program and the unpadded 8-bit ones, with each kernel forced in turn.
 
@@ -38,14 +43,12 @@ def each_kernel(case: cases.Case, programs: Sequence[Program]) -> Iterator[Progr
 
     tables = tuple(op for kind, ops in _TABLES.items() if isinstance(case, kind) for op in ops)
     first, *others = programs
-    for program in (first, *(x for x in others if x.dtype != "bfloat16" and x.padded is None)):
+    for program in (first, *(x for x in others if x.dtype and x.padded is None)):
         for kernel in fb.list_kernels():
             # A quantised model's attention stays in floats.
             in_floats = isinstance(case, cases.Encoder) and kernel.op == "attention"
-            if (
-                kernel.op.startswith(tables)
-                and ("bfloat16" if in_floats else program.dtype) in kernel.dtypes
-            ):
+            dtype = case.dtype.name if in_floats else program.dtype or case.dtype.name
+            if kernel.op.startswith(tables) and dtype in kernel.dtypes:
                 yield program._replace(
                     name=kernel.name + program.name.removeprefix("ours").replace("_", "/", 1),
                     function=functools.partial(forced, kernel.name, program.function),
@@ -144,7 +147,7 @@ def _encoder8(case: cases.Encoder8) -> Iterator[Program]:
 
     packed, padded, _ = _encoder(case)
     yield from (quantized(packed, mode) for mode in _MODES)
-    yield packed._replace(name="ours_bf16")
+    yield _in_floats(case, packed)
     yield quantized(padded, "int8")
 
 
@@ -166,14 +169,18 @@ def _decode(result: Any, scale: float = 1.0, interleaved: bool = False) -> jax.A
 
 
 def _int8_layouts(
-    op: Callable[..., Any], values: Sequence[np.ndarray], rest: Sequence[Any], out_scale: float
+    case: cases.Case,
+    op: Callable[..., Any],
+    values: Sequence[np.ndarray],
+    rest: Sequence[Any],
+    out_scale: float,
 ) -> Iterator[Program]:
     """`op(*values, *rest)` with int8 in and out, in the plain and the interleaved layout."""
 
     def call(*args: Any, **layout: str) -> jax.Array:
         return _computed(op(*args, out_scale=out_scale, **layout))
 
-    plain = [fb.Quantized(x, np.array(data.INT8_SCALE, np.float32), jnp.bfloat16) for x in values]
+    plain = [fb.Quantized(x, np.array(data.INT8_SCALE, np.float32), case.dtype) for x in values]
     yield Program(
         "ours_int8", call, (*plain, *rest), dtype="int8", decode=bound(_decode, scale=out_scale)
     )
@@ -189,8 +196,10 @@ def _int8_layouts(
 @programs.register
 def _packed_attention8(case: cases.PackedAttention8) -> Iterator[Program]:
     (floats,) = _packed_attention(case)
-    yield from _int8_layouts(floats.function, [case.int8_qkv()], floats.args[1:], case.out_scale)
-    yield floats._replace(name="ours_bf16")
+    yield from _int8_layouts(
+        case, floats.function, [case.int8_qkv()], floats.args[1:], case.out_scale
+    )
+    yield _in_floats(case, floats)
 
 
 @programs.register
@@ -199,7 +208,7 @@ def _layer_norm8(case: cases.LayerNorm8) -> Iterator[Program]:
         return fb.layer_norm(x, gamma, beta, residual=residual, **options)
 
     *terms, gamma, beta = case.inputs()
-    for program in _int8_layouts(normalize, terms, (gamma, beta), data.INT8_SCALE):
+    for program in _int8_layouts(case, normalize, terms, (gamma, beta), data.INT8_SCALE):
         yield program._replace(streams=True)
 
 
@@ -235,7 +244,7 @@ def _linear_in(mode: str, case: cases.Linear8, floats: Program) -> Program:
 def _linear8(case: cases.Linear8) -> Iterator[Program]:
     floats = next(_linear(case))
     yield from (_linear_in(mode, case, floats) for mode in _MODES)
-    yield floats._replace(name="ours_bf16")
+    yield _in_floats(case, floats)
 
 
 @programs.register
@@ -276,6 +285,6 @@ def model_of(case: cases.Encoder, **options: Any) -> fb.Bert:
         num_hidden_layers=case.size.layers,
         **options,
     )
-    skeleton = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), dtype=jnp.bfloat16))
+    skeleton = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), dtype=case.dtype))
     arrays = case.embedding() | case.layers()
     return jax.tree.map_with_path(lambda path, _: arrays[path[-1].name], skeleton)

@@ -1,4 +1,4 @@
-"""Compares each contender with ours, and prints a line for each case."""
+"""Compares each contender with ours, and prints a line for each case, as text or Markdown."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ from benchmarks.cases import Case, Encoder
 from benchmarks.method import Result, Sample, distance
 
 # Relative norms. bfloat16 rounds to 4e-3, and a model's errors grow with its depth.
-# int8 rounds to 1e-2 and fp8 to 3e-2, which 24 layers of random weights grow to 0.2 and 0.3.
-_OP_TOLERANCES = {"bfloat16": 2e-2, "int8": 6e-2, "float8_e4m3fn": 8e-2}
-_MODEL_TOLERANCES = {"bfloat16": 5e-2, "int8": 0.3, "float8_e4m3fn": 0.45}
+# None stands for any floats. int8 rounds to 1e-2 and fp8 to 3e-2, which 24 layers of
+# random weights grow to 0.2 and 0.3.
+_OP_TOLERANCES = {None: 2e-2, "int8": 6e-2, "float8_e4m3fn": 8e-2}
+_MODEL_TOLERANCES = {None: 5e-2, "int8": 0.3, "float8_e4m3fn": 0.45}
 # For the norms of outputs under different dropout masks.
 _OP_NORM_TOLERANCE, _MODEL_NORM_TOLERANCE = 0.1, 0.3
 _LINE_LIMIT = 300
@@ -34,29 +35,64 @@ class Report:
         self.setting, self.path = setting, path
         self.rows: dict[str, Any] = {}
         self.passed = True
-        print(", ".join(f"{name} {value}" for name, value in setting.items()))
-        print(LEGEND, flush=True)
+        print(*self._header(), sep="\n", flush=True)
 
     def add(self, case: Case, results: Sequence[Result]) -> None:
         """Reports one case. The first result is ours."""
         entries = {result.name: _entry(result, results[0]) for result in results}
         faults = [fault for x in results for fault in _faults(case, x, results[0], entries[x.name])]
         self.passed &= not faults and not any(x.error for x in results if x.name.startswith("ours"))
-
-        cells = [_cell(name, entry) for name, entry in entries.items() if "us" in entry]
-        for figure, label in _LABELS.items():
-            values = [entry[figure] for entry in entries.values() if figure in entry]
-            if values and results[0].dtype != "bfloat16":
-                cells.append(" ".join([label, *(f"{x:.1e}" for x in values)]))
-            elif values:
-                cells.append(f"{label} {np.max(values):.0e}")
-        lines = [f"{case.name:<33}" + "  ".join(cells), *(f"  {fault}" for fault in faults)]
-        lines += [line[:_LINE_LIMIT] for result in results for line in _notes(result)]
-        print(*lines, sep="\n", flush=True)
+        print(*self._lines(case, results, entries, faults), sep="\n", flush=True)
 
         self.rows[case.name] = entries
         if self.path:  # Written after every case, so that a run that is cut short leaves its rows.
             self.path.write_text(json.dumps(self.setting | {"cases": self.rows}, indent=1))
+
+    def _header(self) -> list[str]:
+        return [", ".join(f"{name} {value}" for name, value in self.setting.items()), LEGEND]
+
+    def _lines(
+        self, case: Case, results: Sequence[Result], entries: dict[str, Any], faults: list[str]
+    ) -> list[str]:
+        cells = [_cell(name, entry) for name, entry in entries.items() if "us" in entry]
+        for figure, label in _LABELS.items():
+            values = [entry[figure] for entry in entries.values() if figure in entry]
+            if values and results[0].dtype:
+                cells.append(" ".join([label, *(f"{x:.1e}" for x in values)]))
+            elif values:
+                cells.append(f"{label} {np.max(values):.0e}")
+        lines = [f"{case.name:<32} " + "  ".join(cells), *(f"  {fault}" for fault in faults)]
+        return lines + [line[:_LINE_LIMIT] for result in results for line in _notes(result)]
+
+
+class Summary(Report):
+    """A Markdown table, for cases that have one contender of ours and one of stock JAX."""
+
+    _ROW = "| {:<42} | {:>9} | {:>13} | {:>6} | {} |"
+
+    def _header(self) -> list[str]:
+        return [
+            "",
+            *(f"- {name}: {value}" for name, value in self.setting.items()),
+            "",
+            "Stock JAX has XLA's default settings, and cuDNN's attention from compute capability "
+            "8.0. The ratio is its time over ours. The check gives the outputs' relative distance, "
+            "or under dropout that of their norms.",
+            "",
+            self._ROW.format("Case", "Ours, us", "Stock JAX, us", "Ratio", "Check"),
+            self._ROW.format("-" * 42, *("-" * width + ":" for width in (8, 12, 5)), "-----"),
+        ]
+
+    def _lines(
+        self, case: Case, results: Sequence[Result], entries: dict[str, Any], faults: list[str]
+    ) -> list[str]:
+        ours, peer, *_ = *entries.values(), {}
+        times = (f"{entry['us']:.1f}" if "us" in entry else "" for entry in (ours, peer))
+        ratio = f"{peer['ratio']:.2f}" if "ratio" in peer else ""
+        faults = faults + [f"{x.name} FAILED: {x.error}"[:_LINE_LIMIT] for x in results if x.error]
+        apart = peer.get("difference", peer.get("norm_difference"))
+        check = "; ".join(faults) or ("not compared" if apart is None else f"ok, {apart:.0e}")
+        return [self._ROW.format(case.name, *times, ratio, check.replace("|", r"\|"))]
 
 
 def _entry(result: Result, ours: Result) -> dict[str, Any]:

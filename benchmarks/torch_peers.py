@@ -94,6 +94,16 @@ def dense_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *norm:
     return _normalize(*norm, functional.linear(x, weight, bias), residual)
 
 
+def _triton_linear(x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> Tensor:
+    from benchmarks import triton_peer  # Only PyTorch's builds for CUDA come with Triton.
+
+    y = triton_peer.dense(x, weight, bias)
+    if not rest:
+        return y
+    residual, *norm = rest
+    return _normalize(*norm, y, residual)
+
+
 @functools.singledispatch
 def programs(case: cases.Case) -> Iterator[Program]:
     """PyTorch's ways to compute a case: none for padded attention, where JAX's cuDNN serves."""
@@ -129,6 +139,8 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
         "norm": dense_norm,
     }
     yield Program("torch", functions[case.epilogue], (x, weight.t().contiguous(), *rest))
+    if case.gpu and case.epilogue != "gelu" and DEVICE == "cuda":
+        yield Program("triton", _triton_linear, (x, weight, *rest))
 
 
 @programs.register

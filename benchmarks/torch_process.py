@@ -10,6 +10,9 @@ from typing import Any
 from benchmarks.cases import Case
 from benchmarks.method import Result
 
+# A case that wants none of these needs no process.
+CONTENDERS = "expert_torch", "torch", "torch_cudnn", "flash2", "triton"
+
 
 def _call(function: str, *args: Any) -> Any:
     # Inductor's pool of workers takes longer to start than these few kernels take to compile.

@@ -17,13 +17,17 @@ from benchmarks.training.cases import Train
 _prepared: dict[str, list[torch_peers.Program]] = {}
 
 
+def _programs(case: Case) -> list[torch_peers.Program]:
+    return [program for program in torch_peers.programs(case) if case.wants(program.name)]
+
+
 @torch.no_grad()
 def prepare(case: Case) -> None:
     """Runs each peer once, which compiles it."""
-    programs = _prepared[case.name] = list(torch_peers.programs(case))
+    programs = _prepared[case.name] = _programs(case)
     if isinstance(case, Train):  # All processes do this at once, and one layer compiles the same.
         shallow = dataclasses.replace(case, size=case.size._replace(layers=1))
-        programs = list(torch_peers.programs(shallow))
+        programs = _programs(shallow)
     for program in programs:
         with contextlib.suppress(Exception):  # `measure` meets the same error, and reports it.
             program.function(*program.args)

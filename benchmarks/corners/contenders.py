@@ -1,6 +1,5 @@
 """For each kind of call, its inputs and the two ways to compute it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -256,8 +255,8 @@ def packing(dtype: str, batch: Batch, width: int, op: str) -> Pair:
 
 def model(dtype: str, batch: Batch, size: Size, call: str) -> Pair:
     """`call` is "padded" or "packed", or a mode of `quantize`. The peer keeps `dtype`."""
-    case = cases.Encoder("", batch, size, np.dtype(dtype))
-    bert = dataclasses.replace(ours.model_of(case), dtype=np.dtype(dtype))
+    case = cases.Encoder("", batch, size, dtype=np.dtype(dtype))
+    bert = ours.model_of(case)
     if eight_bits := call in ("int8", "fp8"):
         bert = jax.jit(fb.Bert.quantize, static_argnums=1)(bert, call)
     # Padding has ids that differ too, since XLA's 16-bit scatter takes seconds on one that repeats.

@@ -13,7 +13,6 @@ from benchmarks import cases, data
 from benchmarks.cases import BATCHES, MODEL_BATCHES, ROWS, Batch, Case, Size
 
 RATE = 0.1
-_FLOAT32 = np.dtype(np.float32)
 # A raw PRNG key, which is an argument like any other.
 KEY = np.array([0, 1], np.uint32)
 QKV = "query", "key", "value"
@@ -30,7 +29,7 @@ class AttentionGrad(cases.PackedAttention):
         return dict(zip(QKV, self.qkv().swapaxes(0, 1), strict=True))
 
     def cotangent(self) -> np.ndarray:
-        return data.normal("cotangent", self.batch.tokens, self.heads, self.head_size)
+        return self.normal("cotangent", self.batch.tokens, self.heads, self.head_size)
 
 
 class PaddedAttentionGrad(cases.PaddedAttention):
@@ -40,7 +39,7 @@ class PaddedAttentionGrad(cases.PaddedAttention):
     def cotangent(self) -> np.ndarray:
         """Zero on padding."""
         shape = self.batch.tokens, self.heads, self.head_size
-        return self.batch.pad(data.normal("cotangent", *shape))
+        return self.batch.pad(self.normal("cotangent", *shape))
 
 
 class DropoutNorm(cases.LayerNorm):
@@ -52,7 +51,7 @@ class DropoutNorm(cases.LayerNorm):
 
 class DropoutNormGrad(DropoutNorm):
     def cotangent(self) -> np.ndarray:
-        return data.normal("cotangent", self.rows, self.width)
+        return self.normal("cotangent", self.rows, self.width)
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class EmbeddingGrad(cases.Embedding):
         return [np.zeros_like(x) if self.one_row else x for x in self.inputs()[1]]
 
     def cotangent(self) -> np.ndarray:
-        return data.normal("cotangent", self.rows, self.width)
+        return self.normal("cotangent", self.rows, self.width)
 
 
 class LinearGrad(cases.Linear):
@@ -79,19 +78,22 @@ class LinearGrad(cases.Linear):
         return dict(zip(names, self.inputs(), strict=False))
 
     def cotangent(self) -> np.ndarray:
-        return data.normal("cotangent", self.rows, self.width)
+        return self.normal("cotangent", self.rows, self.width)
 
 
 @dataclass(frozen=True)
 class Train(cases.Encoder):
-    """The gradients of float32 parameters, computed in bfloat16 with hidden dropout only."""
+    """The gradients of float32 parameters, computed in `dtype` with hidden dropout only."""
 
-    param_dtype: np.dtype = _FLOAT32
     dropout_rate: float = RATE
+
+    @property
+    def param_dtype(self) -> np.dtype:
+        return data.FLOAT32
 
     def cotangent(self) -> np.ndarray:
         """Packed, `[tokens, width]`."""
-        return data.normal("cotangent", self.batch.tokens, self.size.width)
+        return self.normal("cotangent", self.batch.tokens, self.size.width)
 
 
 def _training() -> Iterator[Case]:

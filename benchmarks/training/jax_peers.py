@@ -28,10 +28,6 @@ def _drop_and_normalize(p: Any, key: jax.Array) -> jax.Array:
     return forward.sum_and_normalize(terms, p["gamma"], p["beta"])
 
 
-def _in_bfloat16(parameters: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), parameters)
-
-
 @programs.register
 def _packed_attention(case: cases.AttentionGrad) -> Iterator[Program]:
     """None with dropout, which `jax.nn.dot_product_attention` lacks."""
@@ -82,18 +78,21 @@ def _linear(case: cases.LinearGrad) -> Iterator[Program]:
 def _train(case: cases.Train) -> Iterator[Program]:
     batch, drop = case.batch, functools.partial(dropout, rate=case.dropout_rate)
 
+    def rounded(parameters: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(case.dtype), parameters)
+
     @jax.jit
     def layer(x: jax.Array, p: dict[str, Any], lengths: Any, key: jax.Array) -> jax.Array:
         keys = iter(jax.random.split(key))
         return forward.encoder_layer(
-            x, _in_bfloat16(p), lengths, case.size.heads, lambda x: drop(x, next(keys))
+            x, rounded(p), lengths, case.size.heads, lambda x: drop(x, next(keys))
         )
 
     def encode(parameters: Any, ids: jax.Array, lengths: Any, key: jax.Array) -> jax.Array:
         embedding, layers = parameters
         key, *keys = jax.random.split(key, 1 + len(layers))
         # The tables stay in float32, because XLA's scatter in 16 bits is very slow.
-        norm = _in_bfloat16({name: embedding[name] for name in ("gamma", "beta")})
+        norm = rounded({name: embedding[name] for name in ("gamma", "beta")})
         x = drop(forward.embed_padded(embedding | norm, ids), key)
         for p, key in zip(layers, keys, strict=True):
             x = layer(x, p, lengths, key)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
@@ -63,7 +62,7 @@ def _dropout_norm_grad(case: cases.DropoutNormGrad) -> Iterator[Program]:
 def _embedding(case: cases.EmbeddingGrad) -> Iterator[Program]:
     def embed(p: Any, ids: list[jax.Array]) -> jax.Array:
         tables = [p[name] for name in TABLES]
-        return fb.embedding_layer_norm(tables, ids, p["gamma"], p["beta"], out_dtype=jnp.bfloat16)
+        return fb.embedding_layer_norm(tables, ids, p["gamma"], p["beta"], out_dtype=case.dtype)
 
     yield gradient.program(case, "ours", embed, case.cotangent(), case.operands(), case.ids())
 
