@@ -105,6 +105,7 @@ nanobind_add_module(
   csrc/ffi/layer_norm.cc
   csrc/ffi/linear.cc
   csrc/ffi/program.cc
+  csrc/ffi/rope.cc
   csrc/ffi/unpack.cc
   csrc/kernels/attention/attention.cc
   csrc/kernels/attention_backward/attention_backward.cc

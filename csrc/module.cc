@@ -12,6 +12,7 @@
 #include "kernels/embedding/embedding.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/layer_norm/layer_norm.h"
+#include "kernels/rope/rope.h"
 #include "kernels/unpack/unpack.h"
 #include "kernels/weight_gradient/weight_gradient.h"
 #include "xla/ffi/api/c_api.h"
@@ -49,10 +50,12 @@ nb::list Kernels() {
   add("embedding", EmbeddingKernels());
   add("gemm", AllGenerations<GemmParams>());
   add("layer_norm", LayerNormKernels());
+  add("rope", RopeKernels());
   add("unpack", UnpackKernels());
   add("attention_backward", AllGenerations<AttentionBackwardParams>());
   add("embedding_backward", EmbeddingBackwardKernels());
   add("layer_norm_backward", LayerNormBackwardKernels());
+  add("rope_backward", RopeBackwardKernels());
   add("weight_gradient", AllGenerations<WeightGradientParams>());
   return rows;
 }

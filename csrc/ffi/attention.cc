@@ -13,11 +13,15 @@ struct Lettered {
   std::string layout;
   Dimensions shape;
   Array array;
+  // The heads that it stands for, which are all of them unless one axis has queries, keys and
+  // values.
+  int first_head = 0, heads;
 
   Lettered(const Call& call, const std::string& name, const std::string& letters, DTypeSet dtypes)
       : layout(letters),
         shape(call.Shape(name, letters.size())),
-        array(call.Get(name, shape, dtypes)) {
+        array(call.Get(name, shape, dtypes)),
+        heads(Size('N')) {
     Require(layout.ends_with('H'), "the head size must be the last axis");
     Require(layout.find('C') == std::string::npos || Size('H') == 32, "slabs must be 32 wide");
   }
@@ -35,9 +39,15 @@ struct Lettered {
     return 0;
   }
 
+  Lettered SomeHeads(int first, int count) const {
+    Lettered some = *this;
+    some.first_head = first, some.heads = count;
+    return some;
+  }
+
   // Queries, keys or values, for `part` 0, 1 or 2.
   Heads Part(int part) const {
-    return {array.Offset(part * Stride('3')), Stride('T'), Stride('N'),
+    return {array.Offset(part * Stride('3') + first_head * Stride('N')), Stride('T'), Stride('N'),
             Size('C') > 1 ? Stride('C') : 32};
   }
 };
@@ -55,20 +65,28 @@ Buffers ReadBuffers(const Call& call, const std::string& out_layout) {
       call, fused ? "qkv" : "query", layout,
       layout.find('C') == std::string::npos ? kFloatDTypes | kInt8DType : kInt8DType);
   const DTypeSet same{query.array.dtype};
-  const Buffers b{query, fused ? query : Lettered(call, "key", layout, same),
-                  fused ? query : Lettered(call, "value", layout, same),
-                  Lettered(call, call.OutName(), out_layout, kFloatDTypes | kByteDTypes)};
-  Require(query.Size('3') == (fused ? 3 : 1), "qkv must hold three parts");
+  Buffers b{query, fused ? query : Lettered(call, "key", layout, same),
+            fused ? query : Lettered(call, "value", layout, same),
+            Lettered(call, call.OutName(), out_layout, kFloatDTypes | kByteDTypes)};
+  const int key_heads = call.Flag("key_heads") ? call.Int("key_heads") : 0;
+  Require(query.Size('3') == (fused && !key_heads ? 3 : 1), "qkv must hold three parts");
+  if (key_heads) {
+    Require(fused && key_heads > 0 && key_heads <= query.heads / 3, "key_heads does not suit qkv");
+    const int heads = query.heads - 2 * key_heads;
+    b.query = query.SomeHeads(0, heads);
+    b.key = query.SomeHeads(heads, key_heads);
+    b.value = query.SomeHeads(heads + key_heads, key_heads);
+  }
   Require(b.key.shape == b.value.shape && b.key.Size('H') == query.Size('H') &&
-              b.key.Size('B') == query.Size('B') && b.key.Size('N') > 0 &&
-              query.Size('N') % b.key.Size('N') == 0,
+              b.key.Size('B') == query.Size('B') && b.key.heads > 0 &&
+              b.query.heads % b.key.heads == 0,
           "key and value do not suit query");
   for (char letter : {'B', 'T', 'C', 'H'}) {
     Require(b.out.Size(letter) == query.Size(letter), "out has the wrong shape");
   }
   // Only from floats to 8 bits may out have several copies of the heads.
   const bool may_copy = SizeOf(b.out.array.dtype) == 1 && SizeOf(query.array.dtype) > 1;
-  Require(may_copy ? b.out.Size('N') % query.Size('N') == 0 : b.out.Size('N') == query.Size('N'),
+  Require(may_copy ? b.out.heads % b.query.heads == 0 : b.out.heads == b.query.heads,
           "out has the wrong heads");
   return b;
 }
@@ -80,14 +98,14 @@ AttentionParams ReadCommon(const Call& call, const Buffers& b) {
   AttentionParams p{.groups = call.groups(),
                     .tokens = b.query.Size('T'),
                     .key_tokens = b.key.Size('T'),
-                    .heads = b.query.Size('N'),
-                    .key_heads = b.key.Size('N'),
+                    .heads = b.query.heads,
+                    .key_heads = b.key.heads,
                     .head_size = b.query.Size('C') * b.query.Size('H'),
                     .query = b.query.Part(0),
                     .key = b.key.Part(1),
                     .value = b.value.Part(2),
                     .out = b.out.Part(0),
-                    .copies = b.out.Size('N') / b.query.Size('N'),
+                    .copies = b.out.heads / b.query.heads,
                     .query_scale = scale_of("query"),
                     .key_scale = scale_of("key"),
                     .value_scale = scale_of("value"),

@@ -1,5 +1,8 @@
 #include "kernels/layer_norm/layer_norm.h"
 
+#include <functional>
+#include <numeric>
+
 #include "ffi/ops.h"
 #include "kernels/elementwise/clear.h"
 
@@ -15,8 +18,9 @@ RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
           .width = int(width),
           .row_count = ReadTokenCount(call),
           .gamma = call.Get("gamma", {width}),
-          .beta = call.Get("beta", {width}),
+          .beta = call.Optional("beta", {width}),
           .epsilon = call.Float("epsilon"),
+          .is_rms = call.Flag("is_rms"),
           .out = results.floats,
           .sum = call.Optional("sum", {rows, width}),
           .bias = call.Optional("bias", {width}),
@@ -27,6 +31,7 @@ RowNormParams ReadRowNorm(const Call& call, bool interleaved) {
 
 RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm) {
   return {.out = call.Get("d_out", {norm.rows, norm.width}),
+          .sum = call.Optional("d_sum", {norm.rows, norm.width}),
           .gamma = call.Gradient("gamma", {norm.width}),
           .beta = call.Gradient("beta", {norm.width})};
 }
@@ -37,8 +42,9 @@ void ZeroSpareRows(const Call& call, std::initializer_list<const char*> results,
   if (!count || (call.Has("d_out") ? leaves : !asks)) return;
   for (const char* name : results) {
     if (!call.Has(name)) continue;
-    const Dimensions shape = call.Shape(name, 2);
-    ClearSpareRows(call.Get(name, shape), call.groups(), shape[0], shape[1], count, context);
+    const Dimensions shape = call.Shape(name, call.Rank(name));
+    const int width = std::reduce(shape.begin() + 1, shape.end(), int64_t{1}, std::multiplies());
+    ClearSpareRows(call.Get(name, shape), call.groups(), shape[0], width, count, context);
   }
 }
 
@@ -49,8 +55,8 @@ static LayerNormParams ReadLayerNorm(const Call& call) {
   const Array x = call.Get("x", shape, norm.interleaved ? kByteDTypes : LayerNormParams::kDTypes);
   return {.x = x,
           .residual = call.Optional("residual", shape, {x.dtype}),
-          .x_scales = ReadScales(call, "x", norm.rows),
-          .residual_scales = ReadScales(call, "residual", norm.rows),
+          .x_scales = ReadScales(call, "x", {norm.rows}),
+          .residual_scales = ReadScales(call, "residual", {norm.rows}),
           .norm = norm};
 }
 
@@ -76,7 +82,6 @@ void LayerNormBackwardOp(const Call& call, Context& context) {
   const LayerNormParams p = ReadLayerNorm(call);
   const Dimensions shape{p.norm.rows, p.norm.width};
   RowNormGradients d = ReadRowNormGradients(call, p.norm);
-  d.sum = call.Optional("d_sum", shape);
   d.z = call.Optional("d_residual", shape);
   d.dropped = call.Optional("d_x", shape);
   d.bias = call.Gradient("bias", {p.norm.width});

@@ -4,19 +4,31 @@
 // term "activated" that goes into it. The residual and the norm then take a kernel of their own,
 // which on an H100 is faster than a product that also stores that term.
 //
-// In a fused function, the gradient may take over work from its neighbours. It then multiplies d_x
-// by "d_x_factor" or adds "d_x_addend" to it, and finds the parameters' gradients of a second
-// layer, whose buffers start with "paired_".
+// A gated layer's parameters and derivatives have the axes [2, n] where others have [n].
+//
+// In a fused function, a plain linear may take over the rope that follows it, with that op's
+// options, its "positions", and its gamma as "head_gamma". The gradient too may take over work from
+// its neighbours. It then multiplies d_x by "d_x_factor" or adds "d_x_addend" to it, and finds the
+// parameters' gradients of a second layer, whose buffers start with "paired_".
 #include <utility>
 
 #include "ffi/ops.h"
 #include "kernels/elementwise/elementwise.h"
+#include "kernels/elementwise/gate.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/layer_norm/layer_norm.h"
 #include "kernels/weight_gradient/weight_gradient.h"
 
 namespace fb {
 namespace {
+
+// The shape of a buffer that has the product's columns between these other axes.
+Dimensions WithColumns(const Call& call, Dimensions before, const Dimensions& after = {}) {
+  if (call.Flag("gated")) before.push_back(2);
+  before.push_back(call.Shape(call.OutName(), 2)[1]);
+  before.insert(before.end(), after.begin(), after.end());
+  return before;
+}
 
 GemmParams ReadProduct(const Call& call, const char* a, const char* b, const char* c,
                        bool transpose_a, bool transpose_b) {
@@ -29,27 +41,35 @@ GemmParams ReadProduct(const Call& call, const char* a, const char* b, const cha
   const Matrix first = matrix(a, m, k, transpose_a, kFloatDTypes | kByteDTypes);
   const bool bytes = kByteDTypes.contains(first.dtype);
   Require(!bytes || (!transpose_a && transpose_b), "8-bit operands must have their depth last");
+  const bool gated = call.Flag("gated");
+  if (gated && n > kMaxExtent / 2) throw NoKernel("the gated product has too many columns");
+  const Matrix second{
+      call.Get(b, transpose_b ? WithColumns(call, {}, {k}) : WithColumns(call, {k}), {first.dtype}),
+      transpose_b ? k
+      : gated     ? 2 * n
+                  : n};
   const Results results = ReadResults(call, shape);
   return {.groups = call.groups(),
           .m = m,
           .n = n,
           .k = k,
           .a = first,
-          .b = matrix(b, k, n, transpose_b, {first.dtype}),
-          .a_scales = ReadScales(call, a, m),
-          .b_scales = ReadScales(call, b, n),
+          .b = second,
+          .a_scales = ReadScales(call, a, {m}),
+          .b_scales = ReadScales(call, b, WithColumns(call, {})),
           .c = call.Has(c) ? matrix(c, m, n, false, bytes ? kFloatDTypes : DTypeSet{first.dtype})
                            : Matrix{},
           .out = {results.floats, n},
           .quantized = results.quantized,
           .transpose_a = transpose_a,
           .transpose_b = transpose_b,
-          .tf32 = call.Int("tf32") != 0};
+          .tf32 = call.Int("tf32") != 0,
+          .gated = gated};
 }
 
 GemmParams ReadLinear(const Call& call) {
   GemmParams p = ReadProduct(call, "x", "weight", "residual", false, call.Has("weight_scale"));
-  p.bias = call.Optional("bias", {p.n});
+  p.bias = call.Optional("bias", WithColumns(call, {}));
   p.activation =
       call.Choice<Activation>("activation", {"none", "gelu", "gelu_tanh", "relu", "silu", "tanh"});
   p.epsilon = call.Float("epsilon");
@@ -58,10 +78,14 @@ GemmParams ReadLinear(const Call& call) {
   if (p.a_scales && !p.a_scales.stride) p.alpha = std::exchange(p.a_scales, {});
   if (call.Has("gamma")) {
     p.norm_gamma = call.Get("gamma", {p.n});
-    p.norm_beta = call.Get("beta", {p.n});
+    p.norm_beta = call.Optional("beta", {p.n});
+    p.is_rms = call.Flag("is_rms");
+    p.sum = {call.Optional("sum", {p.m, p.n}), p.n};
   }
   return p;
 }
+
+bool IsActivated(const GemmParams& p) { return p.activation != Activation::kNone || p.gated; }
 
 // The norm of a saved term. It takes the bias too where it can, which spares that a rounding.
 LayerNormParams NormOf(const GemmParams& p, const Array& activated) {
@@ -74,8 +98,10 @@ LayerNormParams NormOf(const GemmParams& p, const Array& activated) {
                    .gamma = p.norm_gamma,
                    .beta = p.norm_beta,
                    .epsilon = p.epsilon,
+                   .is_rms = p.is_rms,
                    .out = p.out,
-                   .bias = p.activation == Activation::kNone ? p.bias : Array{}}};
+                   .sum = p.sum,
+                   .bias = IsActivated(p) ? Array{} : p.bias}};
 }
 
 DenseLayer ReadPairedLayer(const Call& call, const GemmParams& p) {
@@ -101,8 +127,14 @@ void LinearOp(const Call& call, Context& context) {
   const Array activated = call.Optional("activated", {p.m, p.n}, {p.dtype()});
   const LayerNormParams norm = NormOf(p, activated);
   GemmParams product = p;
-  product.derivatives = {call.Optional("derivatives", {p.m, p.n}, {p.dtype()}), p.n};
-  if (product.derivatives || activated) product.c = {}, product.norm_gamma = product.norm_beta = {};
+  product.derivatives = {call.Optional("derivatives", WithColumns(call, {p.m}), {p.dtype()}),
+                         p.ProductColumns()};
+  if (call.Has("positions")) {
+    Require(!IsActivated(p) && !p.c && !p.norm_gamma && !p.quantized,
+            "only a plain product can rotate");
+    product.rotary = ReadRotary(call, p.m, p.n, call.Int("head_size"), "head_gamma");
+  }
+  if (product.derivatives || activated) product.c = {}, product.RemoveNorm();
   if (activated) {
     product.out = {activated, p.n};
     if (norm.norm.bias) product.bias = {};
@@ -113,17 +145,18 @@ void LinearOp(const Call& call, Context& context) {
   } else if (p.c && !product.c) {
     Elementwise({p.groups, int64_t{p.m} * p.n, p.out, {}, p.c, p.out}, context);
   }
-  ZeroSpareRows(call, {"out"}, context);
+  ZeroSpareRows(call, {"out", "sum"}, context);
 }
 
 void LinearBackwardOp(const Call& call, Context& context) {
   const GemmParams p = ReadLinear(call);
   const Dimensions shape{p.m, p.n};
   const int64_t size = int64_t{p.m} * p.n;
-  const Array derivatives = call.Optional("saved_derivatives", shape, {p.dtype()});
-  Require(derivatives || p.activation == Activation::kNone, "the derivatives were not saved");
+  const Array derivatives =
+      call.Optional("saved_derivatives", WithColumns(call, {p.m}), {p.dtype()});
+  Require(derivatives || !IsActivated(p), "the derivatives were not saved");
   const Array d_residual = call.Optional("d_residual", shape, {p.dtype()});
-  Array d_bias = call.Gradient("bias", {p.n});
+  Array d_bias = call.Gradient("bias", WithColumns(call, {}));
   // The cotangent on its way back to the product, and the memory for it.
   Array d_y = call.Get("d_out", shape), own;
   auto memory = [&] { return own = own ? own : context.ScratchArray(p.groups, size, p.dtype()); };
@@ -137,12 +170,18 @@ void LinearBackwardOp(const Call& call, Context& context) {
   } else if (d_residual) {
     Elementwise({.groups = p.groups, .size = size, .x = d_y, .out = d_residual}, context);
   }
-  if (derivatives || d_y.dtype != p.dtype()) {
+  const int columns = p.ProductColumns();
+  if (p.gated) {
+    const Array d_halves = context.ScratchArray(p.groups, 2 * size, p.dtype());
+    GateBackward({p.groups, p.m, p.n, p.row_count, d_y, derivatives, d_halves}, context);
+    d_y = d_halves;
+  } else if (derivatives || d_y.dtype != p.dtype()) {
     Elementwise({p.groups, size, d_y, derivatives, {}, memory()}, context);
     d_y = own;
   }
 
-  const DenseLayer layer{p.a, {d_y, p.n}, call.Gradient("weight", {p.k, p.n}), d_bias};
+  const DenseLayer layer{
+      p.a, {d_y, columns}, call.Gradient("weight", WithColumns(call, {p.k})), d_bias};
   const DenseLayer paired = ReadPairedLayer(call, p);
   if (layer.IsWanted() || paired.IsWanted()) {
     const WeightGradientParams gradients{p.groups, p.m, {layer, paired}, p.row_count, p.tf32};
@@ -156,8 +195,8 @@ void LinearBackwardOp(const Call& call, Context& context) {
     Gemm({.groups = p.groups,
           .m = p.m,
           .n = p.k,
-          .k = p.n,
-          .a = {d_y, p.n},
+          .k = columns,
+          .a = {d_y, columns},
           .b = p.b,
           .c = factor ? factor : like_x("d_x_addend"),
           .out = d_x,

@@ -17,11 +17,13 @@ void GemmOp(const Call& call, Context& context);
 void PackedAttentionOp(const Call& call, Context& context);
 void PaddedAttentionOp(const Call& call, Context& context);
 
+void RopeOp(const Call& call, Context& context);
 void UnpackOp(const Call& call, Context& context);
 
 void LayerNormBackwardOp(const Call& call, Context& context);
 void EmbeddingBackwardOp(const Call& call, Context& context);
 void LinearBackwardOp(const Call& call, Context& context);
+void RopeBackwardOp(const Call& call, Context& context);
 
 struct Op {
   std::string_view name;  // That of the primitive in Python.
@@ -36,10 +38,12 @@ inline constexpr Op kOps[] = {
     {"gemm", GemmOp},
     {"packed_attention", PackedAttentionOp},
     {"padded_attention", PaddedAttentionOp},
+    {"rope", RopeOp},
     {"unpack", UnpackOp},
     {"layer_norm_backward", LayerNormBackwardOp},
     {"embedding_layer_norm_backward", EmbeddingBackwardOp},
     {"linear_backward", LinearBackwardOp},
+    {"rope_backward", RopeBackwardOp},
     {"packed_attention_backward", PackedAttentionOp},
     {"padded_attention_backward", PaddedAttentionOp},
 };
@@ -47,6 +51,8 @@ inline constexpr Op kOps[] = {
 // Parts of calls that several ops have.
 RowNormParams ReadRowNorm(const Call& call, bool interleaved = false);
 RowNormGradients ReadRowNormGradients(const Call& call, const RowNormParams& norm);
+// For rows of `width`. `gamma` is the name of the optional scale of the heads' norm.
+Rotary ReadRotary(const Call& call, int rows, int width, int head_size, const char* gamma);
 
 inline Array ReadTokenCount(const Call& call) {
   return call.Optional("token_count", {}, {DType::kInt32});
@@ -68,12 +74,12 @@ inline Dropout ReadDropout(const Call& call, const Dimensions& numbers,
   return dropout;
 }
 
-// The optional scale of the buffer `of`: one, or one for each of its rows.
-inline Scales ReadScales(const Call& call, const std::string& of, int rows = 1) {
+// The optional scale of the buffer `of`: one, or one for each of its rows, which have this shape.
+inline Scales ReadScales(const Call& call, const std::string& of, const Dimensions& rows = {1}) {
   const std::string name = of + "_scale";
   if (!call.Has(name)) return {};
-  const bool by_row = call.Rank(name) == 1;
-  return {call.Get(name, by_row ? Dimensions{rows} : Dimensions{}, {DType::kFloat32}), by_row};
+  const bool by_row = call.Rank(name) > 0;
+  return {call.Get(name, by_row ? rows : Dimensions{}, {DType::kFloat32}), by_row};
 }
 
 struct Results {

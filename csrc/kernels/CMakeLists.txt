@@ -33,5 +33,6 @@ add_kernels(sm90 ${sm90_files} attention/copy_heads.cu gemm/sm90_training.cu)
 add_kernels(sm89 gemm/sm89.cu)
 add_kernels(sm80 ${portable_files})
 add_kernels(sm75 ${portable_files} elementwise/clear.cu elementwise/elementwise.cu
-            elementwise/partial_sums.cu embedding/backward.cu embedding/embedding.cu
-            layer_norm/backward.cu layer_norm/layer_norm.cu unpack/unpack.cu)
+            elementwise/gate.cu elementwise/partial_sums.cu embedding/backward.cu
+            embedding/embedding.cu layer_norm/backward.cu layer_norm/layer_norm.cu rope/rope.cu
+            unpack/unpack.cu)

@@ -61,15 +61,24 @@ class Graph:
         """The array that a variable is a view of, and its offset in that."""
         return self._views.get(variable, (variable, 0))
 
+    def located(self, buffer: Buffer) -> Buffer:
+        """A new step's input, as a part of the array that it is a view of."""
+        base, offset = self.locate(buffer.base)
+        return buffer._replace(base=base, offset=offset)
+
     def sole_writers(self, variable: Any) -> list[tuple[Step, str]]:
         """What writes a variable, if its one user may have them write something else."""
         is_unshared = not isinstance(variable, core.Literal) and variable in self._unshared
         return self.writers[self.locate(variable)[0]] if is_unshared else []
 
+    def is_known_before(self, base: Any, step: Step) -> bool:
+        """Whether an array exists before a step's stage, as one that its kernels read early must."""
+        return self._ready[base] <= self.steps[step]
+
     def is_known_at(self, base: Any, step: Step) -> bool:
         """Whether an array exists by the end of a step."""
         if base not in self.writers:
-            return self._ready[base] <= self.steps[step]
+            return self.is_known_before(base, step)
         order = list(self.steps)
         return all(order.index(writer) <= order.index(step) for writer, _ in self.writers[base])
 
@@ -98,8 +107,8 @@ class Graph:
     def add_step(self, step: Step, activations: Any) -> None:
         stage = next(reversed(self.steps.values()), 0)
         for name, x in step.inputs.items():
-            base, offset = self.locate(x.base)
-            step.inputs[name] = x._replace(base=base, offset=offset)
+            step.inputs[name] = self.located(x)
+            base = step.inputs[name].base
             # A scalar, such as the one scale of an activation, is read early all the same.
             waits = (name in activations and len(x.shape) > 1) or name.startswith(("d_", SAVED))
             stage = max(stage, self._ready[base] - (waits and base in self.writers))

@@ -16,6 +16,7 @@ _ZEROED = {
     "packed_attention_backward": {"d_qkv", "d_query", "d_key", "d_value"},
     "linear_backward": {"d_x", "d_residual"},
     "layer_norm_backward": {"d_x", "d_residual"},
+    "rope_backward": {"d_x"},
 }
 # The gradients that are float32 sums, which a handler stores in any dtype.
 _SUMS = "d_weight", "d_bias", "d_gamma", "d_beta", "d_tables"
@@ -71,6 +72,8 @@ def multiply_in_product(graph: Graph, step: Step) -> None:
     """An activation's derivative is an epilogue of the product that gives its cotangent."""
     if step.handler != "linear_backward" or "saved_derivatives" not in step.inputs:
         return
+    if "gated" in step.options:  # Its cotangent has two factors, and becomes twice as wide.
+        return
     d_out, factor = step.inputs["d_out"], step.inputs["saved_derivatives"]
     earlier, (base, offset) = _input_gradient(graph, d_out.base), graph.locate(factor.base)
     if not earlier or {"gamma", "residual"} & step.inputs.keys() or d_out.dtype != factor.dtype:
@@ -79,6 +82,38 @@ def multiply_in_product(graph: Graph, step: Step) -> None:
         earlier.inputs["d_x_factor"] = earlier.outputs["d_x"]._replace(base=base, offset=offset)
         del step.inputs["saved_derivatives"]
         step.options["activation"] = "none"
+
+
+def _is_activated(step: Step) -> bool:
+    return step.options["activation"] != "none" or "gated" in step.options
+
+
+def rotate_in_product(graph: Graph, step: Step) -> bool:
+    """Rotary positions are an epilogue of the plain product that is only there to feed them."""
+    if step.handler != "rope":
+        return False
+    x, out = step.inputs["x"], step.outputs["out"]
+    match graph.sole_writers(x.base):
+        case [(product, "out")] if product.handler == "linear" and not _is_activated(product):
+            own = product.outputs["out"]
+        case _:
+            return False
+    others = {name: graph.located(y) for name, y in step.inputs.items() if name != "x"}
+    if (
+        {"residual", "gamma", "positions"} & product.inputs.keys()
+        or (own.dtype, own.shape[:2]) != (out.dtype, out.shape[:2])
+        or own.end != out.end
+        or others.pop("token_count", None) != product.inputs.get("token_count")
+        or (step.forced_kernels, step.forced_sm) != (product.forced_kernels, product.forced_sm)
+        or not all(graph.is_known_before(y.base, product) for y in others.values())
+    ):
+        return False
+    for name, y in others.items():
+        product.inputs["head_gamma" if name == "gamma" else name] = y
+        graph.parameters.add(y.base)
+    product.options |= step.options | {"head_size": out.shape[-1]}
+    graph.redirect(x.base, out.base)
+    return True
 
 
 def _keep_sum_wide(graph: Graph, equation: Any) -> bool:
@@ -177,6 +212,6 @@ def pair_weight_gradients(graph: Graph) -> None:
             continue
         d_y = step.buffers.get("d_residual" if has_norm else "d_out")
         is_read = any(y.base in read for name, y in step.outputs.items() if name in _SUMS)
-        is_plain = step.options["activation"] == "none" and groups == 1
+        is_plain = not _is_activated(step) and groups == 1
         if is_plain and d_y and d_y.dtype == x.dtype and not is_read:
             waiting[kind] = step

@@ -36,7 +36,8 @@ class Schedule:
         for equation in self._flat.eqns:
             if step := as_step(equation):
                 rewrites.multiply_in_product(graph, step)
-                graph.add_step(step, OPS[equation.primitive].activations)
+                if not rewrites.rotate_in_product(graph, step):
+                    graph.add_step(step, OPS[equation.primitive].activations)
             elif not rewrites.absorb(graph, equation):
                 graph.add_equation(equation)
         computed = (x for _, x in graph.equations if jaxprs.view_offsets(x) is None)

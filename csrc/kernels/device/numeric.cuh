@@ -87,6 +87,23 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   }
 };
 
+// Moves the aligned Vector at `first`, in an array of any floating-point dtype.
+template <int N>
+FB_DEVICE void LoadFloats(float (&values)[N], const Array& array, int group, int64_t first) {
+  VisitFloat(array.dtype, [&]<class T>(T) {
+    const auto vector = *reinterpret_cast<const Vector<T, N>*>(array.Group<const T>(group) + first);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = vector[i];
+  });
+}
+
+template <int N>
+FB_DEVICE void StoreFloats(const float (&values)[N], const Array& array, int group, int64_t first) {
+  VisitFloat(array.dtype, [&]<class T>(T) {
+    *reinterpret_cast<Vector<T, N>*>(array.Group<T>(group) + first) = Vector<T, N>::From(values);
+  });
+}
+
 FB_DEVICE float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -15,22 +15,17 @@ __global__ void __launch_bounds__(kThreads)
   WaitForPreviousKernel();
   if (first >= p.size) return;
 
-  auto at = [&]<class T>(T, const Array& array) {
-    return reinterpret_cast<Vector<T, kSize>*>(array.Group<T>(group) + first);
-  };
-  float x[kSize];
+  float x[kSize], y[kSize];
   auto take = [&](const Array& array, auto f) {
     if (!array) return;
-    VisitFloat(array.dtype, [&](auto t) {
-      const auto vector = *at(t, array);
+    LoadFloats(y, array, group, first);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) f(x[i], vector[i]);
-    });
+    for (int i = 0; i < kSize; ++i) f(x[i], y[i]);
   };
-  take(p.x, [](float& x, float y) { x = y; });
+  LoadFloats(x, p.x, group, first);
   take(p.factor, [](float& x, float y) { x *= y; });
   take(p.addend, [](float& x, float y) { x += y; });
-  VisitFloat(p.out.dtype, [&]<class T>(T t) { *at(t, p.out) = Vector<T, kSize>::From(x); });
+  StoreFloats(x, p.out, group, first);
 }
 
 }  // namespace

@@ -33,7 +33,9 @@ class TableRows {
   // The embedding has no bias, so this overwrites z.
   template <bool kGeneral, class Drop>
   FB_DEVICE void AddTo(Segment<float, Shape>& z, const Columns<Shape>& columns, Drop) const {
-    if (__any_sync(kAllLanes, id_ >= height_)) return z.Set(0, NAN);
+    if (__any_sync(kAllLanes, id_ >= height_)) {
+      return ForEachValue<Shape>([&](int i) { z.Set(i, NAN); });
+    }
     VisitCombine(kGeneral ? combine_ : Combine::kAdd, [&]<class F>(F) { Join<F>(z, columns); });
     // Short tables are in L2 anyway.
     if (has_next_ && Shape::Thread() < tables_ && height_ > 1024 && next_id_ < height_) {

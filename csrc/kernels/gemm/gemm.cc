@@ -1,6 +1,8 @@
 #include "kernels/gemm/gemm.h"
 
+#include "kernels/elementwise/gate.h"
 #include "kernels/layer_norm/layer_norm.h"
+#include "kernels/rope/rope.h"
 
 namespace fb {
 namespace {
@@ -10,9 +12,9 @@ void FoldGroupsIntoRows(GemmParams& p) {
   auto follows = [&](const auto& x) { return !x || x.group_stride == int64_t{p.m} * x.stride; };
   auto shared = [](const auto&... arrays) { return (... && (arrays.group_stride == 0)); };
   if (!p.transpose_a && follows(p.a) && follows(p.a_scales) && follows(p.c) && follows(p.out) &&
-      follows(p.derivatives) &&
-      shared(p.b, p.b_scales, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta,
-             p.quantized.scale) &&
+      follows(p.derivatives) && follows(p.sum) && follows(Matrix{p.rotary.positions, 1}) &&
+      shared(p.b, p.b_scales, p.alpha, p.beta, p.bias, p.norm_gamma, p.norm_beta, p.quantized.scale,
+             p.rotary.gamma) &&
       int64_t{p.groups} * p.m <= kMaxExtent) {
     p.m *= p.groups;
     p.groups = 1;
@@ -34,18 +36,67 @@ void RunKernel(GemmParams p, Context& context) {
   });
 }
 
+bool HasKernel(const GemmParams& p, const Context& context) {
+  return Find(AllGenerations<GemmParams>(), p, context);
+}
+
+void GemmThenRope(const GemmParams& p, Context& context) {
+  GemmParams product = p;
+  product.rotary = {};
+  RunKernel(product, context);
+  Rope({.groups = p.groups,
+        .rows = p.m,
+        .heads = p.n / p.rotary.head_size,
+        .row_count = p.row_count,
+        .x = p.out,
+        .out = p.out,
+        .rotary = p.rotary},
+       context);
+}
+
+// In training, the product is written where the gate's kernel then leaves its derivatives.
+void GemmThenGate(const GemmParams& p, Context& context) {
+  GemmParams product = p;
+  product.n = p.ProductColumns();
+  product.gated = false, product.activation = Activation::kNone;
+  product.c = product.derivatives = {};
+  product.out = p.derivatives;
+  if (!product.out) {
+    product.out = {context.ScratchArray(p.groups, int64_t{p.m} * product.n, p.out.dtype),
+                   product.n};
+  }
+  RunKernel(product, context);
+  Gate({.groups = p.groups,
+        .rows = p.m,
+        .width = p.n,
+        .row_count = p.row_count,
+        .halves = product.out,
+        .activation = p.activation,
+        .saves_derivatives = bool(p.derivatives),
+        .addend = p.c,
+        .out = p.out},
+       context);
+}
+
+// For a call that either has a kernel, or has no norm and no 8-bit result.
+void RunProduct(const GemmParams& p, Context& context) {
+  if (p.rotary && !HasKernel(p, context)) return GemmThenRope(p, context);
+  if (p.gated && !HasKernel(p, context)) return GemmThenGate(p, context);
+  RunKernel(p, context);
+}
+
 // Runs the GEMM, then the layer norm's kernel to quantise, and to normalise if no GEMM fuses that.
 void GemmThenRows(const GemmParams& p, Context& context) {
   GemmParams product = p;
   product.quantized = {};
   // The norm's input stays in float32, as it does in a fused kernel: it may have a large mean.
-  const bool norms_later = p.norm_gamma && !Find(AllGenerations<GemmParams>(), product, context);
-  if (norms_later) product.norm_gamma = product.norm_beta = {};
+  const bool norms_later = p.norm_gamma && !HasKernel(product, context);
+  if (norms_later) product.RemoveNorm();
   const DType dtype = norms_later ? DType::kFloat32 : p.out.dtype;
-  if (!p.out || p.out.dtype != dtype || (norms_later && p.quantized)) {
+  if (!p.out || p.out.dtype != dtype || (norms_later && (p.quantized || p.sum))) {
     product.out = {context.ScratchArray(p.groups, int64_t{p.m} * p.n, dtype), p.n};
   }
-  RunKernel(product, context);
+  RunProduct(product, context);
   LayerNorm({.x = product.out,
              .norm = {.groups = p.groups,
                       .rows = p.m,
@@ -54,7 +105,9 @@ void GemmThenRows(const GemmParams& p, Context& context) {
                       .gamma = norms_later ? p.norm_gamma : Array{},
                       .beta = p.norm_beta,
                       .epsilon = p.epsilon,
+                      .is_rms = p.is_rms,
                       .out = norms_later ? Array(p.out) : Array{},
+                      .sum = norms_later ? Array(p.sum) : Array{},
                       .quantized = p.quantized}},
             context);
 }
@@ -68,10 +121,10 @@ void Gemm(GemmParams p, Context& context) {
   if (p.groups > 1) p.row_count = {};
   ReserveExchange(p, context);
   FoldGroupsIntoRows(p);
-  if ((p.norm_gamma || p.quantized) && !Find(AllGenerations<GemmParams>(), p, context)) {
+  if ((p.norm_gamma || p.quantized) && !HasKernel(p, context)) {
     GemmThenRows(p, context);
   } else {
-    RunKernel(p, context);
+    RunProduct(p, context);
   }
 }
 

@@ -1,5 +1,6 @@
 // out = norm(activation(alpha * a @ b + bias) + beta * c), for each group. Accumulation is in 32
-// bits, except that fp8 may use fewer if `tf32` is set.
+// bits, except that fp8 may use fewer if `tf32` is set. A gate may follow the activation, or rotary
+// positions take the place of all that follows the bias.
 #pragma once
 
 #include "kernels/params/parts.h"
@@ -18,11 +19,14 @@ struct Matrix : Array {
 // scales its columns and adds the bias.
 enum class Stage {
   kScaleRows,        // By a_scales.
+  kRotate,           // With any norm of each head.
   kSaveDerivatives,  // Of the activation.
   kActivate,
+  kGate,
   kAdd,       // beta * c.
   kMultiply,  // By c.
-  kLayerNorm,
+  kStoreSum,
+  kLayerNorm,  // Or the RMS norm.
   kStoreFloats,
   kQuantize,
 };
@@ -43,15 +47,22 @@ struct GemmParams {
   bool tf32 = false;  // Whether float32 operands, and sums of fp8, may be about as coarse as TF32.
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
   Array bias;         // Optional [n], in any floating-point dtype.
+  // Optional. Then out is dense, and there is no activation, gate, c, norm or 8-bit result.
+  Rotary rotary;
   Activation activation = Activation::kNone;
-  // Optional [m, n] in the dtype of a: receives the activation's derivatives. Then there is no c,
-  // norm or transposed operand.
+  // Whether the product's first n columns, once activated, multiply its other n. Then b, bias,
+  // b_scales and derivatives have 2 * n columns, there is no beta, and c and out are dense.
+  bool gated = false;
+  // Optional [m, n] in the dtype of a: receives the derivatives of the activation and any gate.
+  // Then there is no c, norm or transposed operand.
   Matrix derivatives;
   bool multiplies = false;  // Whether c is a factor, and not added. Then b alone is transposed.
 
-  // Optional [n], in any floating-point dtype. With a norm, out is dense.
+  // Optional [n], in any floating-point dtype. A norm needs gamma, and a dense out.
   Array norm_gamma, norm_beta;
   float epsilon = 0;
+  bool is_rms = false;  // Whether the norm takes the mean to be zero.
+  Matrix sum;  // Optional, dense [m, n], in any floating-point dtype: receives the norm's input.
 
   // Optional int32 scalar, which no kernel of this call writes. The rows of out from there on are
   // unspecified. They are skipped only if there is one group.
@@ -68,14 +79,20 @@ struct GemmParams {
     switch (stage) {
       case Stage::kScaleRows:
         return bool(a_scales);
+      case Stage::kRotate:
+        return bool(rotary);
       case Stage::kSaveDerivatives:
         return bool(derivatives);
       case Stage::kActivate:
         return activation != Activation::kNone;
+      case Stage::kGate:
+        return gated;
       case Stage::kAdd:
         return c && !multiplies;
       case Stage::kMultiply:
         return multiplies;
+      case Stage::kStoreSum:
+        return bool(sum);
       case Stage::kLayerNorm:
         return bool(norm_gamma);
       case Stage::kStoreFloats:
@@ -85,6 +102,11 @@ struct GemmParams {
     }
     return false;
   }
+
+  // The columns of the product, before any gate.
+  FB_HOST_DEVICE int ProductColumns() const { return gated ? 2 * n : n; }
+
+  void RemoveNorm() { norm_gamma = norm_beta = {}, is_rms = false, sum = {}; }
 
   // Whether a result depends on the others in its row.
   bool SpansRows() const { return norm_gamma || quantized.row_scales; }
@@ -97,8 +119,9 @@ inline constexpr bool kHasAdaRows<GemmParams> = true;
 inline constexpr int kMaxExchangingBlocks = kMostMultiprocessors;
 inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;
 
-// Launches one kernel, or two if none can fuse the norm or the quantisation. With two, the values
-// are rounded to the dtype of out before they are quantised.
+// Launches one kernel if any fuses all the stages. Else row kernels follow it, for the rotation,
+// the gate, the norm or the quantisation. All but the norm then take values rounded to the dtype of
+// out.
 void Gemm(GemmParams params, Context& context);
 
 }  // namespace fb

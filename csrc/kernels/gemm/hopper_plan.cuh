@@ -126,6 +126,7 @@ inline DType HalfDType(const GemmParams& p) {
 
 template <class Shape>
 bool Accepts(const GemmParams& p, const Gpu& gpu) {
+  if (p.gated || p.rotary || p.sum || p.is_rms) return false;
   // All blocks of a row must run at once, if they wait for each other.
   if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;

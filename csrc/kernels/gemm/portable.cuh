@@ -59,6 +59,7 @@ inline int64_t Tiles(const GemmParams& p, int rows, int columns) {
 }
 
 inline bool Accepts(const GemmParams& p, const Gpu&) {
+  if (p.gated || p.rotary || p.sum || p.is_rms) return false;
   return !p.SpansRows() && Tiles(p, 32, 32) <= kMaxExtent &&
          (!p.quantized || (SizeOf(p.dtype()) == 1 && !p.quantized.hadamard && !p.out));
 }

@@ -68,6 +68,13 @@ struct RowNormStorage {
     }
     return x;
   }
+
+  // A row's mean from its threads' sums, or zero for an RMS norm. That reduces them all the same,
+  // which keeps the slots alternating and a branch out of the layer norm.
+  FB_DEVICE float MeanToSubtract(float sum, int slot, const RowNormParams& p) {
+    const float mean = RowReduce(sum, slot, std::plus()) / p.width;
+    return p.is_rms ? 0 : mean;
+  }
 };
 
 // Each mode is a separate kernel, since one mode's code would cost the others registers.
@@ -145,7 +152,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     if (norms) {
       float sum = 0, squares = 0;
       for_each_segment([&] { sum += Storage::ThreadSum(columns, [&](int i) { return z[i]; }); });
-      mean = shared.RowReduce(sum, 0, std::plus()) / p.width;
+      mean = shared.MeanToSubtract(sum, 0, p);
       for_each_segment([&] {
         if (p.sum) columns.Store(z, p.sum, group, row);
         ForEachValue<Shape>([&](int i) { z.Set(i, z[i] - mean); });

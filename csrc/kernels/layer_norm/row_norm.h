@@ -21,9 +21,11 @@ inline bool HaveVectors(std::initializer_list<Array> arrays) {
 struct RowNormParams {
   int groups = 1, rows = 0, width = 0;
   Array row_count;  // Optional int32 scalar: later rows are left unwritten.
-  // [width], in any floating-point dtype. No kernel of this call writes them. If absent, out is z.
+  // [width], in any floating-point dtype. No kernel of this call writes them. Beta is optional,
+  // and without gamma out is z.
   Array gamma, beta;
   float epsilon = 0;
+  bool is_rms = false;       // Whether the mean is taken to be zero.
   Array out;                 // Optional, dense [rows, width], in any floating-point dtype.
   Array sum;                 // Optional, dense [rows, width]: receives z.
   Array bias;                // Optional, like gamma: a term of every z.

@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
     sink.Prepare(row);
     float sum = 0, squares = 0, d_sum = 0, projection = 0;
     for_each_segment([&] { sum += Storage::ThreadSum(columns, [&](int i) { return z[i]; }); });
-    const float mean = shared.RowReduce(sum, 0, std::plus()) / p.width;
+    const float mean = shared.MeanToSubtract(sum, 0, p);
     auto centre = [&] { ForEachValue<Shape>([&](int i) { z.Set(i, z[i] - mean); }); };
     for_each_segment([&] {
       centre();
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kRowNormThreads, kMinBlocks)
       projection += Storage::ThreadSum(columns, [&](int i) { return z[i] * d_normed(i); });
     });
     const float scale = rsqrtf(shared.RowReduce(squares, 1, std::plus()) * inv_width + p.epsilon);
-    const float d_mean = shared.RowReduce(d_sum, 2, std::plus()) / p.width;
+    const float d_mean = shared.MeanToSubtract(d_sum, 2, p);
     projection = shared.RowReduce(projection, 3, std::plus()) * inv_width * scale;
 
     for_each_segment([&] {

@@ -49,6 +49,25 @@ struct QuantizedOut : Array {
   }
 };
 
+// Rotary positions, for rows that are a token's heads. In each of the first `rotated_heads`,
+// elements i and i + head_size / 2 turn as a pair by position * turns[i]. The other heads stay as
+// they are.
+struct Rotary {
+  static constexpr int kMaxHeadSize = 256;
+
+  Array positions;  // int32 [rows]. No kernel of this call writes them, or gamma.
+  // Optional, in any floating-point dtype: the scale of an RMS norm of each rotated head, which
+  // comes before the rotation. Its stride from head to head is head_size, or 0 if they share it.
+  Array gamma;
+  int gamma_stride = 0;
+  float epsilon = 0;
+  int head_size = 0, rotated_heads = 0;
+  // Each pair's frequency, in units of 2^-32 of a turn, so that its multiples wrap exactly.
+  uint32_t turns[kMaxHeadSize / 2] = {};
+
+  FB_HOST_DEVICE explicit operator bool() const { return bool(positions); }
+};
+
 // A mask is given, or drawn from a seed and the number of each row (in attention, of each group).
 struct Dropout {
   Array seed;  // uint32 [2].
