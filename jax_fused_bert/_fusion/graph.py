@@ -72,7 +72,7 @@ class Graph:
         return self.writers[self.locate(variable)[0]] if is_unshared else []
 
     def is_known_before(self, base: Any, step: Step) -> bool:
-        """Whether an array exists before a step's stage, as one that its kernels read early must."""
+        """Whether an array exists before a step's stage, so that its kernels may read it early."""
         return self._ready[base] <= self.steps[step]
 
     def is_known_at(self, base: Any, step: Step) -> bool:

@@ -100,7 +100,17 @@ FB_DEVICE void LoadFloats(float (&values)[N], const Array& array, int group, int
 template <int N>
 FB_DEVICE void StoreFloats(const float (&values)[N], const Array& array, int group, int64_t first) {
   VisitFloat(array.dtype, [&]<class T>(T) {
-    *reinterpret_cast<Vector<T, N>*>(array.Group<T>(group) + first) = Vector<T, N>::From(values);
+    const auto vector = Vector<T, N>::From(values);
+    T* const to = array.Group<T>(group) + first;
+    if constexpr (sizeof vector % 16 == 0) {
+      // The compiler would split plain stores into words, to share them between branches.
+#pragma unroll
+      for (int i = 0; i < sizeof vector / 16; ++i) {
+        __stwb(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(&vector)[i]);
+      }
+    } else {
+      *reinterpret_cast<Vector<T, N>*>(to) = vector;
+    }
   });
 }
 
