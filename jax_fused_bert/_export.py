@@ -14,7 +14,13 @@ import numpy as np
 
 from jax_fused_bert.bert import Bert, BertConfig, BertOutput
 from jax_fused_bert.bert.other_fields import OtherFields
-from jax_fused_bert.bert.parameters import Embeddings, Head, Layers
+from jax_fused_bert.bert.parameters import (
+    Embeddings,
+    Head,
+    HeadNormLayers,
+    Layers,
+    ProjectedEmbeddings,
+)
 from jax_fused_bert.ops.quantization import Quantized
 
 
@@ -51,7 +57,7 @@ def _load_quantized(data: bytes) -> tuple[Any, ...]:
 
 
 def register() -> None:
-    for kind in (BertOutput, Embeddings, Head, Layers):
+    for kind in (BertOutput, Embeddings, ProjectedEmbeddings, Head, Layers, HeadNormLayers):
         jax.export.register_namedtuple_serialization(kind, serialized_name=_name(kind))
     register_node: Any = jax.export.register_pytree_node_serialization
     for node, dump, load in [

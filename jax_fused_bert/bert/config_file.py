@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jax_fused_bert.bert.config import BertConfig, label_names
-from jax_fused_bert.bert.families import FAMILIES, HEADS, Family
-from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS
+from jax_fused_bert.bert import rope_fields
+from jax_fused_bert.bert.config import GLOBAL, OPTIONS, BertConfig, label_names
+from jax_fused_bert.bert.families import FAMILIES, OLD_MODEL_TYPES
+from jax_fused_bert.bert.family import HEADS, LANGUAGE_MODELS, Family
 from jax_fused_bert.ops import checks
 
 NAME = "config.json"
 WEIGHTS_FIELD = "transformers_weights"
 FORMAT_FIELD = "jax_fused_bert"
 
-_ALL_FIELDS = [field.name for field in dataclasses.fields(BertConfig)]
-_FIELDS = [name for name in _ALL_FIELDS if name not in ("head", "other_fields")]
-_HEADS_BY_CLASS = {"Model": None, "ForPreTraining": "masked_lm"} | {
-    ending: head for head, ending in HEADS.items()
-}
+# The fields of `BertConfig` that are not fields of the file.
+_DERIVED = "head", "other_fields", "rope_factor"
 
 # The fields that must be off, and what we would need to honour each.
 _UNSUPPORTED = {
@@ -52,14 +50,19 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
     """The config that the fields of a model's file state, with those of `overrides` changed."""
     fields = fields | {"model_type": overrides.get("model_type", fields.get("model_type"))}
     family = _family(model, fields)
-    _check_supported(model, fields, family)
-    stated, others = dict(family.defaults), _without(fields, _REWRITTEN)
-    for name in (name for name in _FIELDS if name not in family.fixed):
+    _check_supported(model, fields | _only(overrides, ["is_causal"]), family)
+    stated, others = dict(family.file_defaults), _without(fields, _REWRITTEN)
+    stated |= {name: fields[x] for name, x in family.old_names.items() if fields.get(x) is not None}
+    longest = stated.get("max_position_embeddings")
+    for name in _stated_fields(family):
         for theirs in (family.renamed.get(name, name), *[name] * (name in _ALIASES)):
             if theirs in fields:
                 stated[name] = fields[theirs]
                 if fields[theirs] is not None:
                     others.pop(theirs, None)
+    # Nomic's newer files have the length that it was trained on too, which limits nothing.
+    if isinstance(longest, int) and isinstance(stated["max_position_embeddings"], int):
+        stated["max_position_embeddings"] = max(longest, stated["max_position_embeddings"])
     stated |= _labels(fields)
     # Labels that we would not write again as they are stay as the file has them.
     labels = {name: fields[name] for name in _LABELS if fields.get(name)}
@@ -72,8 +75,13 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
     elif overrides.get("num_labels", stated["num_labels"]) != stated["num_labels"]:
         stated["id2label"] = None
     stale = {*overrides, *(_LABELS if "id2label" in overrides else ())}
-    if _replaces_head(fields, stated["head"]):
+    if _replaces_head(fields, family, stated["head"]):
         stale.update(_OF_THE_HEAD)
+    if fields["model_type"] in OLD_MODEL_TYPES:
+        stale.add("auto_map")  # That code would misread the fields that we save.
+    if "rope_theta" in family.defaults:
+        stale.update(rope_fields.NAMES, ["layer_types"])
+        stated |= rope_fields.parse(model, fields, BertConfig(**stated | overrides))
     stated["other_fields"] = _without(others, stale)
     return BertConfig(**stated | overrides)
 
@@ -84,7 +92,7 @@ def with_new_head(
     """The config for a head whose last layer is drawn, less what the file says of the old one."""
     changes: dict[str, Any] = {}
     stale = set(_OF_THE_HEAD)
-    if _replaces_head(fields, config.head) and "id2label" not in overrides:
+    if _replaces_head(fields, config.family, config.head) and "id2label" not in overrides:
         changes |= {"id2label": None, "num_labels": overrides.get("num_labels")}
         stale.update(_LABELS)
     if "other_fields" not in overrides:
@@ -97,25 +105,34 @@ def head(model: str, fields: dict[str, Any]) -> str | None:
     family = _family(model, fields)
     if (name := _architecture(fields)) is None:
         return None
-    if (ending := _class_ending(name)) not in _HEADS_BY_CLASS:
+    if (ending := _class_ending(name)) not in (heads := _heads_by_class(family)):
         raise ValueError(
-            f"{model}: the architecture must be {family.name} and one of {list(_HEADS_BY_CLASS)}, "
+            f"{model}: the architecture must be {family.name} and one of {list(heads)}, "
             f"got {name!r}. Pass head=None to Bert.from_pretrained for its encoder alone."
         )
-    return _HEADS_BY_CLASS[ending]
+    return heads[ending]
 
 
 def fields_of(config: BertConfig, dtype: np.dtype) -> dict[str, Any]:
     """The fields of the file, for weights that are stored in `dtype`."""
     family, others = config.family, json.loads(config.other_fields)
-    values = {name: getattr(config, name) for name in _FIELDS if name not in family.fixed}
+    values = {name: getattr(config, name) for name in _stated_fields(family)}
+    values |= {old: values[name] for name, old in family.old_names.items() if old in others}
+    if config.rope_theta is not None:
+        values |= rope_fields.of(config)
+    if config.has("layer_types"):
+        values["layer_types"] = list(config.attention_types)
+    if config.has("num_key_value_heads"):
+        values["num_key_value_heads"] = config.layer_specs[0].key_heads
+    if config.pad_token_id == family.defaults.get("pad_token_id") == -1:
+        del values["pad_token_id"]
     values |= _label_fields(config.id2label)
     # Labels that were carried as they came are written only while the config agrees with them.
     carried = {name: others[name] for name in _LABELS if name in others}
     count = len(next(iter(carried.values()), ()))
     if count == config.num_labels and _labels(carried)["id2label"] == config.id2label:
         values |= carried
-    if config.classifier_dropout is None and "classifier_dropout" in family.defaults:
+    if config.classifier_dropout is None and "classifier_dropout" in family.file_defaults:
         values["classifier_dropout"] = config.hidden_dropout_prob
     return _without(others, (*_REWRITTEN, *_LABELS, *_ALIASES)) | {
         "architectures": [family.name + HEADS.get(config.head or "", "Model")],
@@ -128,28 +145,49 @@ def _without(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in names}
 
 
+def _only(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: fields[name] for name in names if name in fields}
+
+
 def _family(model: str, fields: dict[str, Any]) -> Family:
-    checks.choice(model, "model_type", fields.get("model_type"), FAMILIES)
-    return FAMILIES[fields["model_type"]]
+    checks.choice(model, "model_type", fields.get("model_type"), [*FAMILIES, *OLD_MODEL_TYPES])
+    return FAMILIES[OLD_MODEL_TYPES.get(fields["model_type"], fields["model_type"])]
+
+
+def _stated_fields(family: Family) -> list[str]:
+    """The fields of `BertConfig` that a family's file has, under whatever names."""
+    absent = {*_DERIVED, *family.fixed, *OPTIONS.difference(family.defaults)}
+    return [field.name for field in dataclasses.fields(BertConfig) if field.name not in absent]
+
+
+def _heads_by_class(family: Family) -> dict[str, str | None]:
+    pretraining = {"ForPreTraining": "masked_lm"} if "masked_lm" in family.heads else {}
+    return {"Model": None, **pretraining} | {HEADS[head]: head for head in family.heads}
 
 
 def _check_supported(model: str, fields: dict[str, Any], family: Family) -> None:
-    for name, what in _UNSUPPORTED.items():
+    for name, what in _without(_UNSUPPORTED, family.defaults).items():
         if fields.get(name):
             raise ValueError(f"{model}: {name} must be false or absent, as {what} are unsupported.")
-    position_type = fields.get("position_embedding_type") or "absolute"
-    checks.choice(model, "position_embedding_type", position_type, ["absolute"])
-    buckets = fields.get("relative_attention_num_buckets", RELATIVE_BUCKETS)
-    if family.relative_bias and buckets != RELATIVE_BUCKETS:
-        raise ValueError(
-            f"{model}: relative_attention_num_buckets must be {RELATIVE_BUCKETS}, got {buckets!r}."
-        )
-    classes = fields["auto_map"] if isinstance(fields.get("auto_map"), dict) else {}
-    for name in classes:
-        if name.startswith(("AutoModel", "AutoConfig")):
+    for name, value in family.required.items():
+        if fields.get(name) not in (None, "", value):
+            wanted = "null" if value is None else repr(value)
+            raise ValueError(f"{model}: {name} must be {wanted} or absent, got {fields[name]!r}.")
+    if "is_causal" in family.defaults:
+        if (types := fields.get("layer_types")) and types != [GLOBAL] * len(types):
+            raise ValueError(f"{model}: layer_types must all be {GLOBAL!r}, got {types!r}.")
+        if fields.get("use_bidirectional_attention") and fields.get("is_causal") is None:
             raise ValueError(
-                f"{model}: auto_map names the checkpoint's own code, {classes[name]!r}, which is "
-                f"never run. If it computes what {family.name} does, remove that field from {NAME}."
+                f"{model}: use_bidirectional_attention is set, but transformers ignores it and "
+                f'attends causally. State "is_causal" in {NAME} to say which is right.'
+            )
+    classes = fields["auto_map"] if isinstance(fields.get("auto_map"), dict) else {}
+    for name, code in classes.items():
+        is_known = str(code).rpartition(".")[2].startswith(family.published_code)
+        if name.startswith(("AutoModel", "AutoConfig")) and not is_known:
+            raise ValueError(
+                f"{model}: auto_map names the checkpoint's own code, {code!r}, which is never run. "
+                f"If it computes what {family.name} does, remove that field from {NAME}."
             )
 
 
@@ -161,14 +199,14 @@ def _architecture(fields: dict[str, Any]) -> str | None:
 
 def _class_ending(name: str) -> str:
     """XLM-R's checkpoints also name RoBERTa's classes, so any family's will do."""
-    starts = (family.name for family in FAMILIES.values() if name.startswith(family.name))
-    return next((name.removeprefix(start) for start in starts), "")
+    starts = (x for family in FAMILIES.values() for x in (family.name, *family.published_code))
+    return next((name.removeprefix(start) for start in starts if name.startswith(start)), "")
 
 
-def _replaces_head(fields: dict[str, Any], head: str | None) -> bool:
+def _replaces_head(fields: dict[str, Any], family: Family, head: str | None) -> bool:
     """Whether the file describes a head with labels, and `head` is of another kind."""
-    stored = _HEADS_BY_CLASS.get(_class_ending(_architecture(fields) or ""))
-    return head is not None and stored not in (None, "masked_lm", head)
+    stored = _heads_by_class(family).get(_class_ending(_architecture(fields) or ""))
+    return head is not None and stored not in (None, *LANGUAGE_MODELS, head)
 
 
 def _labels(fields: dict[str, Any]) -> dict[str, Any]:

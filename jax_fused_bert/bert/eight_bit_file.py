@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_fused_bert.bert import config_file, parameters
 from jax_fused_bert.bert.config import BertConfig
-from jax_fused_bert.bert.parameters import WEIGHTS, Layers
+from jax_fused_bert.bert.parameters import WEIGHTS
 from jax_fused_bert.bert.recipe import RECIPES
 from jax_fused_bert.bert.tensors import Tensors
 from jax_fused_bert.ops import checks
@@ -63,8 +63,8 @@ def read(
     stored: Tensors, config: BertConfig, float_dtype: np.dtype, dtype: np.dtype
 ) -> dict[str, Quantized]:
     shapes = parameters.shapes(config)
-    floats = Layers._make(
-        jax.ShapeDtypeStruct(shapes[name], float_dtype) for name in Layers._fields
+    _, floats, _ = parameters.group(
+        {name: jax.ShapeDtypeStruct(shape, float_dtype) for name, shape in shapes.items()}
     )
     expected = jax.eval_shape(RECIPES[dtype].quantize, floats)
     weights = {}

@@ -1,93 +1,17 @@
-"""The families of encoders as data: what each computes, and what transformers calls its parts."""
+"""The families of encoders, as data."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from jax_fused_bert.bert.family import Dropouts, Family, HeadLayout, Modules
 
-# Each kind of head, and the end of the name of transformers' class that has it.
-HEADS = {
-    "sequence_classification": "ForSequenceClassification",
-    "token_classification": "ForTokenClassification",
-    "question_answering": "ForQuestionAnswering",
-    "masked_lm": "ForMaskedLM",
-}
-_ENCODER_MODULES = "embeddings.", "encoder.", "transformer.", "pooler."
+# The distances that MPNet tells apart.
+RELATIVE_BUCKETS = 32
 
 
-class HeadLayout(NamedTuple):
-    """The modules of `out(dropout(norm(activation(dense(x)))))`, of which only `out` is needed.
-
-    Attributes:
-      activation: As in `linear`. None is the one of the model's layers.
-      bias: Where the bias of `out` is stored, if that has a name of its own.
-      dropout: The field of the config that has the rate, if there is dropout.
-      drops_input: Whether there is dropout before `dense` too.
-    """
-
-    out: str
-    dense: str | None = None
-    activation: str | None = None
-    norm: str | None = None
-    bias: str | None = None
-    dropout: str | None = None
-    drops_input: bool = False
-
-
-class Family(NamedTuple):
-    """The defaults are BERT's.
-
-    Attributes:
-      name: What the names of transformers' classes start with.
-      prefix: What the names of the encoder's tensors start with, if it has a head.
-      heads: The layout of each of `HEADS`.
-      layer: What the names of a layer's tensors start with, before its index.
-      qkv: The modules of a layer, as are the next five.
-      relative_bias: The tensor of a bias by distance, which all layers share.
-      counts_positions: Whether positions count the tokens other than the padding token, from
-        after its id.
-      drops_attention_output: Whether the output projection is followed by dropout.
-      pad_token_id: That of a config that states none.
-      renamed: What config.json calls fields of `BertConfig`.
-      defaults: Those of config.json, where they are not the ones of `BertConfig`.
-      fixed: The fields of `BertConfig` that this family has no choice of.
-    """
-
-    name: str
-    prefix: str
-    heads: Mapping[str, HeadLayout]
-    layer: str = "encoder.layer"
-    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
-    out: str = "attention.output.dense"
-    attention_norm: str = "attention.output.LayerNorm"
-    up: str = "intermediate.dense"
-    down: str = "output.dense"
-    output_norm: str = "output.LayerNorm"
-    relative_bias: str | None = None
-    counts_positions: bool = False
-    drops_attention_output: bool = True
-    pad_token_id: int = 0
-    renamed: Mapping[str, str] = {}
-    defaults: Mapping[str, Any] = {}
-    fixed: Mapping[str, Any] = {}
-
-    @property
-    def decoder(self) -> str:
-        """The name of the masked LM's last weight, which may be tied to the word table."""
-        return f"{self.heads['masked_lm'].out}.weight"
-
-    def plain_name(self, name: str) -> str:
-        """A tensor's name as a bare encoder of today spells it."""
-        name = name.removeprefix(f"{self.prefix}.")
-        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-    def prefixed_name(self, name: str) -> str:
-        """A tensor's name in a checkpoint that has a head."""
-        return f"{self.prefix}.{name}" if name.startswith(_ENCODER_MODULES) else name
+def _pooled_classifier(prefix: str) -> HeadLayout:
+    return HeadLayout("classifier", f"{prefix}.pooler.dense", "tanh", dropout="classifier_dropout")
 
 
 _BERT_HEADS = {
-    "sequence_classification": HeadLayout(
-        "classifier", "bert.pooler.dense", "tanh", dropout="classifier_dropout"
-    ),
+    "sequence_classification": _pooled_classifier("bert"),
     "token_classification": HeadLayout("classifier", dropout="classifier_dropout"),
     "question_answering": HeadLayout("qa_outputs"),
     "masked_lm": HeadLayout(
@@ -120,46 +44,343 @@ _DISTILBERT_HEADS = {
     "masked_lm": HeadLayout("vocab_projector", "vocab_transform", norm="vocab_layer_norm"),
 }
 
-_ROBERTA = Family("Roberta", "roberta", _ROBERTA_HEADS, counts_positions=True, pad_token_id=1)
+_ELECTRA_HEADS = _BERT_HEADS | {
+    "sequence_classification": _ROBERTA_HEADS["sequence_classification"]._replace(
+        activation="gelu"
+    ),
+    "masked_lm": HeadLayout(
+        "generator_lm_head",
+        "generator_predictions.dense",
+        "gelu",
+        "generator_predictions.LayerNorm",
+    ),
+    "replaced_token_detection": HeadLayout(
+        "discriminator_predictions.dense_prediction", "discriminator_predictions.dense"
+    ),
+}
 
-# By the model_type of config.json.
-FAMILIES = {
-    "bert": Family("Bert", "bert", _BERT_HEADS),
-    "roberta": _ROBERTA._replace(defaults={"vocab_size": 50265}),
-    "xlm-roberta": _ROBERTA._replace(name="XLMRoberta"),
-    "distilbert": Family(
-        "DistilBert",
-        "distilbert",
-        _DISTILBERT_HEADS,
+_MODERNBERT_CLASSIFIER = HeadLayout(
+    "classifier",
+    "head.dense",
+    norm="head.norm",
+    dropout="classifier_dropout",
+    has_dense_bias="classifier_bias",
+)
+
+_ROBERTA = Family(
+    "Roberta", ("roberta",), _ROBERTA_HEADS, counts_positions=True, defaults={"pad_token_id": 1}
+)
+
+_DISTILBERT = Family(
+    "DistilBert",
+    ("distilbert",),
+    _DISTILBERT_HEADS,
+    Modules(
         layer="transformer.layer",
         qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
         out="attention.out_lin",
         attention_norm="sa_layer_norm",
-        up="ffn.lin1",
+        up=("ffn.lin1",),
         down="ffn.lin2",
         output_norm="output_layer_norm",
-        drops_attention_output=False,
-        renamed={
-            "hidden_size": "dim",
-            "num_hidden_layers": "n_layers",
-            "num_attention_heads": "n_heads",
-            "intermediate_size": "hidden_dim",
-            "hidden_act": "activation",
-            "hidden_dropout_prob": "dropout",
-            "attention_probs_dropout_prob": "attention_dropout",
-            "classifier_dropout": "seq_classif_dropout",
-        },
-        defaults={"num_hidden_layers": 6, "classifier_dropout": 0.2},
-        fixed={"type_vocab_size": 0, "layer_norm_eps": 1e-12},
     ),
-    "mpnet": _ROBERTA._replace(
-        name="MPNet",
-        prefix="mpnet",
+    dropouts=Dropouts(attention=None),
+    fixed={"type_vocab_size": 0, "layer_norm_eps": 1e-12},
+    file_defaults={"num_hidden_layers": 6, "classifier_dropout": 0.2},
+    renamed={
+        "hidden_size": "dim",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+        "intermediate_size": "hidden_dim",
+        "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "classifier_dropout": "seq_classif_dropout",
+    },
+)
+
+_MPNET = _ROBERTA._replace(
+    name="MPNet",
+    prefixes=("mpnet",),
+    modules=Modules(
+        relative_table="encoder.relative_attention_bias",
         qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
         out="attention.attn.o",
         attention_norm="attention.LayerNorm",
-        relative_bias="encoder.relative_attention_bias.weight",
-        defaults={"vocab_size": 30527},
-        fixed={"type_vocab_size": 0, "pad_token_id": 1},
     ),
+    fixed={"type_vocab_size": 0, "pad_token_id": 1},
+    file_defaults={"vocab_size": 30527},
+    required={**_ROBERTA.required, "relative_attention_num_buckets": RELATIVE_BUCKETS},
+)
+
+_ELECTRA = Family(
+    "Electra",
+    ("electra",),
+    _ELECTRA_HEADS,
+    defaults={
+        "embedding_size": 128,
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "intermediate_size": 1024,
+    },
+)
+
+_MODERNBERT = Family(
+    "ModernBert",
+    ("model",),
+    {
+        "sequence_classification": _MODERNBERT_CLASSIFIER,
+        "token_classification": _MODERNBERT_CLASSIFIER,
+        "question_answering": _MODERNBERT_CLASSIFIER,
+        "masked_lm": _MODERNBERT_CLASSIFIER._replace(
+            out="decoder", dropout=None, has_bias="decoder_bias"
+        ),
+    },
+    Modules(
+        word_table="embeddings.tok_embeddings",
+        embedding_norm="embeddings.norm",
+        layer="layers",
+        qkv=("attn.Wqkv",),
+        out="attn.Wo",
+        attention_norm="mlp_norm",
+        up=("mlp.Wi",),
+        down="mlp.Wo",
+        output_norm="attn_norm",
+        final_norm="final_norm",
+    ),
+    layer={"pre_norm": True, "gated": True, "biases": ()},
+    dropouts=Dropouts(
+        "embedding_dropout", attention="attention_probs_dropout_prob", mlp=None, inner="mlp_dropout"
+    ),
+    poolings={"cls": "first", "mean": "mean"},
+    defaults={
+        "vocab_size": 50368,
+        "num_hidden_layers": 22,
+        "intermediate_size": 1152,
+        "max_position_embeddings": 8192,
+        "pad_token_id": 50283,
+        "layer_norm_eps": 1e-5,
+        "rope_theta": 160_000,
+        "rope_factor": 1,
+        "local_rope_theta": 10_000,
+        "local_attention": 128,
+        "global_attn_every_n_layers": 3,
+        "layer_types": None,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "norm_bias": False,
+        "classifier_bias": False,
+        "decoder_bias": True,
+        "classifier_activation": "gelu",
+        "classifier_pooling": "cls",
+        "attention_probs_dropout_prob": 0,
+        "embedding_dropout": 0,
+        "mlp_dropout": 0,
+        "classifier_dropout": 0,
+    },
+    fixed={"type_vocab_size": 0, "hidden_dropout_prob": 0.0},
+    renamed={
+        "hidden_act": "hidden_activation",
+        "layer_norm_eps": "norm_eps",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "rope_theta": "global_rope_theta",
+    },
+    # Its files give position_embedding_type several values, and nothing reads it.
+    required={},
+)
+
+_NOMIC_BERT = Family(
+    "NomicBert",
+    ("nomic_bert", "bert"),
+    {
+        "sequence_classification": _pooled_classifier("nomic_bert"),
+        "token_classification": _BERT_HEADS["token_classification"],
+        "masked_lm": _BERT_HEADS["masked_lm"]._replace(norm="cls.predictions.transform.layer_norm"),
+    },
+    Modules(
+        embedding_norm="emb_ln",
+        layer="encoder.layers",
+        qkv=("attn.Wqkv",),
+        out="attn.out_proj",
+        attention_norm="norm1",
+        up=("mlp.fc12", "mlp.fc11"),
+        down="mlp.fc2",
+        output_norm="norm2",
+    ),
+    layer={"gated": True, "biases": ()},
+    defaults={
+        "vocab_size": 30528,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "head_dim": None,
+        "rope_theta": 1000,
+        "rope_factor": 1,
+        "hidden_dropout_prob": 0,
+        "attention_probs_dropout_prob": 0,
+    },
+    old_names={
+        "hidden_size": "n_embd",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "intermediate_size": "n_inner",
+        "max_position_embeddings": "n_positions",
+        "layer_norm_eps": "layer_norm_epsilon",
+        "rope_theta": "rotary_emb_base",
+        "hidden_dropout_prob": "resid_pdrop",
+        "attention_probs_dropout_prob": "attn_pdrop",
+    },
+    required={
+        "activation_function": "swiglu",
+        "prenorm": False,
+        "parallel_block": False,
+        "causal": False,
+        "use_rms_norm": False,
+        "qkv_proj_bias": False,
+        "mlp_fc1_bias": False,
+        "mlp_fc2_bias": False,
+        "moe_every_n_layers": 0,
+        "rotary_emb_fraction": 1,
+        "rotary_emb_interleaved": False,
+        "rotary_emb_scale_base": None,
+        "rotary_scaling_factor": None,
+    },
+    published_code=("NomicBert",),
+)
+
+_GTE = Family(
+    "Gte",
+    ("gte", "new"),
+    {
+        "sequence_classification": _pooled_classifier("gte"),
+        "token_classification": _BERT_HEADS["token_classification"],
+        "masked_lm": HeadLayout("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.norm"),
+    },
+    Modules(
+        qkv=("attention.qkv_proj",),
+        out="attention.o_proj",
+        attention_norm="attn_ln",
+        up=("mlp.up_gate_proj",),
+        activates_second_half=True,
+        down="mlp.down_proj",
+        output_norm="mlp_ln",
+    ),
+    layer={"gated": True, "biases": ("qkv", "out", "down")},
+    dropouts=Dropouts(inner="hidden_dropout_prob"),
+    defaults={
+        "vocab_size": 250048,
+        "max_position_embeddings": 8192,
+        "type_vocab_size": 1,
+        "pad_token_id": 1,
+        "head_dim": None,
+        "rope_theta": 160_000,
+        "rope_factor": 1,
+        "attention_probs_dropout_prob": 0,
+    },
+    required={
+        "position_embedding_type": "rope",
+        "layer_norm_type": "layer_norm",
+        "pack_qkv": True,
+        "logn_attention_scale": False,
+    },
+    published_code=("New",),
+)
+
+_EUROBERT = Family(
+    "EuroBert",
+    ("model",),
+    {
+        "sequence_classification": HeadLayout("classifier", "dense", "gelu"),
+        "token_classification": HeadLayout("classifier"),
+        "masked_lm": HeadLayout("lm_head", has_bias="mlp_bias"),
+    },
+    Modules(
+        word_table="embed_tokens",
+        embedding_norm=None,
+        layer="layers",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        out="self_attn.o_proj",
+        attention_norm="post_attention_layernorm",
+        up=("mlp.gate_proj", "mlp.up_proj"),
+        down="mlp.down_proj",
+        output_norm="input_layernorm",
+        final_norm="norm",
+    ),
+    layer={"norm": "rms", "pre_norm": True, "gated": True, "biases": ()},
+    dropouts=Dropouts(None, attention=None, mlp=None),
+    poolings={"bos": "first", "mean": "mean", "late": "late"},
+    defaults={
+        "vocab_size": 128256,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "pad_token_id": 128001,
+        "layer_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "rope_theta": 10_000,
+        "rope_factor": 1,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "classifier_pooling": "late",
+        "attention_probs_dropout_prob": 0,
+    },
+    fixed={"type_vocab_size": 0, "hidden_dropout_prob": 0.0},
+    renamed={"layer_norm_eps": "rms_norm_eps", "attention_probs_dropout_prob": "attention_dropout"},
+    required={},
+    published_code=("EuroBert",),
+)
+
+_QWEN3 = _EUROBERT._replace(
+    name="Qwen3",
+    prefixes=("model", "transformer"),
+    heads={
+        "sequence_classification": HeadLayout("score", has_bias=False, pooling="last"),
+        "token_classification": HeadLayout("score", dropout="classifier_dropout"),
+        "question_answering": HeadLayout("qa_outputs", prefix="transformer"),
+        "causal_lm": HeadLayout("lm_head", has_bias=False),
+    },
+    modules=_EUROBERT.modules._replace(head_norms=("self_attn.q_norm", "self_attn.k_norm")),
+    layer={**_EUROBERT.layer, "head_norm": True},
+    poolings={},
+    defaults={
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "intermediate_size": 22016,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "pad_token_id": -1,
+        "layer_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "num_key_value_heads": None,
+        "head_dim": 128,
+        "rope_theta": 10_000,
+        "rope_factor": 1,
+        "is_causal": True,
+        "attention_bias": False,
+        "attention_probs_dropout_prob": 0,
+        "classifier_dropout": 0.1,
+    },
+    file_defaults={"num_key_value_heads": 32},
+    required={"use_sliding_window": False, "token_classification_bias": True},
+    published_code=(),
+)
+
+# By the model_type of config.json.
+FAMILIES = {
+    "bert": Family("Bert", ("bert",), _BERT_HEADS),
+    "roberta": _ROBERTA._replace(file_defaults={"vocab_size": 50265}),
+    "xlm-roberta": _ROBERTA._replace(name="XLMRoberta"),
+    "camembert": _ROBERTA._replace(name="Camembert"),
+    "distilbert": _DISTILBERT,
+    "mpnet": _MPNET,
+    "electra": _ELECTRA,
+    "modernbert": _MODERNBERT,
+    "nomic_bert": _NOMIC_BERT,
+    "gte": _GTE,
+    "eurobert": _EUROBERT,
+    "qwen3": _QWEN3,
 }
+# What model types were called before transformers had them.
+OLD_MODEL_TYPES = {"new": "gte"}

@@ -2,31 +2,25 @@
 
 import functools
 import math
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jax_fused_bert import _extension
-from jax_fused_bert._fusion import fuse
-from jax_fused_bert.bert import heads
+from jax_fused_bert.bert import encoder, heads
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.layer import Stream, layer
-from jax_fused_bert.bert.parameters import RELATIVE_BUCKETS, WEIGHTS, Layers, Model
-from jax_fused_bert.bert.recipe import FLOATS, Format, Recipe, without_fp8
+from jax_fused_bert.bert.layer import Stream
+from jax_fused_bert.bert.parameters import Model
+from jax_fused_bert.bert.sequences import Packed, Padded
 from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.dropout import split_keys
-from jax_fused_bert.ops.embedding import embed
-from jax_fused_bert.ops.numerics import widen
-from jax_fused_bert.ops.output import Output
-from jax_fused_bert.ops.quantization import INT8
 
 Outputs = tuple[jax.Array, jax.Array | None]
 
 
-@functools.partial(jax.jit, static_argnames=("max_seqlen", "remat"))
+@functools.partial(jax.jit, static_argnames=("max_seqlen", "remat", "first_token_only"))
 def packed(
     model: Model,
     ids: Ids,
@@ -34,43 +28,75 @@ def packed(
     key: jax.Array | None,
     max_seqlen: int | None,
     remat: bool,
+    first_token_only: bool = False,
 ) -> Outputs:
     """The states and the logits of `[..., tokens]`."""
-    tokens = ids.input_ids.shape[-1]
     key, head_key = _split(key)
     if ids.position_ids is None:
         ids = ids._replace(position_ids=_packed_positions(model, ids.input_ids, cu_seqlens))
-    real = packing.is_real(cu_seqlens, tokens)
-    states = _encode(
-        model, ids, cu_seqlens, key, remat=remat, max_seqlen=max_seqlen, zero_spare_rows=True
-    )
-    if model.config.head != "sequence_classification":
-        return states, heads.per_token(model, states, real, head_key)
-    begins = cu_seqlens[..., :-1]
-    first = jnp.where(begins < cu_seqlens[..., 1:], begins, tokens)
-    return states, heads.per_sequence(model, states, first, head_key)
+    sequences = Packed(cu_seqlens, ids.input_ids.shape[-1])
+    options = {"remat": remat, "max_seqlen": max_seqlen}
+    if first_token_only and not heads.needs_every_state(model):
+        states = _encode(model, ids, cu_seqlens, key, first_token_only=True, **options)
+        return _first_outputs(model, states, sequences, head_key)
+    states = _encode(model, ids, cu_seqlens, key, zero_spare_rows=True, **options)
+    return _outputs(model, states, ids.input_ids, sequences, head_key, first_token_only)
 
 
-@functools.partial(jax.jit, static_argnames="remat")
+@functools.partial(jax.jit, static_argnames=("remat", "first_token_only"))
 def padded(
-    model: Model, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+    model: Model,
+    ids: Ids,
+    mask: jax.Array | None,
+    key: jax.Array | None,
+    remat: bool,
+    first_token_only: bool = False,
 ) -> Outputs:
     """The states and the logits of `[batch, length]`."""
     key, head_key = _split(key)
-    columns = jnp.arange(length := ids.input_ids.shape[1], dtype=jnp.int32)
-    if (positions := ids.position_ids) is None:
-        positions = _padded_positions(model, ids.input_ids, columns)
-    if mask is not None and model.config.family.relative_bias:
+    words = ids.input_ids
+    if ids.position_ids is None:
+        columns = jnp.arange(words.shape[1], dtype=jnp.int32)
+        ids = ids._replace(position_ids=_padded_positions(model, words, columns))
+    if mask is not None and model.config.counts_distances:
         # Packing would shorten the distances across a hole. No table has a row -1.
-        positions = jnp.where(packing.has_holes(mask != 0)[:, None], -1, jnp.atleast_2d(positions))
-    states = _encode_padded(model, ids._replace(position_ids=positions), mask, key, remat)
-    if model.head is None:
-        return states, None
-    real = jnp.ones(ids.input_ids.shape, bool) if mask is None else mask.astype(bool)
-    if model.config.head != "sequence_classification":
-        return states, heads.per_token(model, states, real, head_key)
-    first = jnp.where(real, columns[None], length).min(1, keepdims=True, initial=length)
-    return states, heads.per_sequence(model, states, first, head_key)[:, 0]
+        ids = ids._replace(input_ids=jnp.where(packing.has_holes(mask != 0)[:, None], -1, words))
+    shortens = first_token_only and not heads.needs_every_state(model)
+    states = _encode_padded(model, ids, mask, key, remat, shortens)
+    sequences = Padded(jnp.ones(words.shape, bool) if mask is None else mask.astype(bool))
+    if shortens:
+        states, logits = _first_outputs(model, states, sequences, head_key)
+    else:
+        states, logits = _outputs(model, states, words, sequences, head_key, first_token_only)
+    if logits is not None and (first_token_only or heads.is_per_sequence(model)):
+        logits = logits[:, 0]
+    return states[:, 0] if first_token_only else states, logits
+
+
+def _outputs(
+    model: Model,
+    states: jax.Array,
+    words: jax.Array,
+    sequences: Packed | Padded,
+    key: jax.Array | None,
+    first_token_only: bool,
+) -> Outputs:
+    """Those for the states of all tokens."""
+    logits = None
+    if heads.is_per_sequence(model):
+        logits = heads.per_sequence(model, states, words, sequences, key)
+    elif model.config.head is not None:
+        logits = heads.per_row(model, states, sequences.real, key)
+    return heads.select(states, sequences.first()) if first_token_only else states, logits
+
+
+def _first_outputs(
+    model: Model, states: jax.Array, sequences: Packed | Padded, key: jax.Array | None
+) -> Outputs:
+    """Those for the first state of each sequence."""
+    exists = sequences.first() < sequences.real.shape[-1]
+    states = packing.zero_unless(exists, states)
+    return states, None if model.config.head is None else heads.per_row(model, states, exists, key)
 
 
 def _split(key: jax.Array | None) -> tuple[Any, ...]:
@@ -94,14 +120,20 @@ def _packed_positions(model: Model, words: jax.Array, cu_seqlens: jax.Array) -> 
 
 
 def _encode_padded(
-    model: Model, ids: Ids, mask: jax.Array | None, key: jax.Array | None, remat: bool
+    model: Model,
+    ids: Ids,
+    mask: jax.Array | None,
+    key: jax.Array | None,
+    remat: bool,
+    first_token_only: bool,
 ) -> jax.Array:
     like = ids.input_ids
     batch, length = like.shape
     pieces = _pieces(like)
     rows, width = batch // pieces, model.config.hidden_size
 
-    limit = length if pieces > 1 else None
+    options = {"remat": remat, "length_limit": length if pieces > 1 else None}
+    options["first_token_only"], kept = first_token_only, 1 if first_token_only else length
 
     # Where there is one piece, a reshape would otherwise take the rows for what is sharded.
     sharding = jax.typeof(like).sharding
@@ -121,14 +153,14 @@ def _encode_padded(
             ids, cu_seqlens, hint = jax.tree.map(plan.pack, ids), plan.cu_seqlens, None
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
-        states = _encode(
-            model, ids, cu_seqlens, own_key, remat=remat, max_seqlen=hint, length_limit=limit
-        )
-        return states.reshape(rows, length, width) if mask is None else plan.unpack(states)
+        states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=hint, **options)
+        if mask is None or first_token_only:
+            return states.reshape(rows, kept, width)
+        return plan.unpack(states)
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
     states = jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask, row_numbers)))
-    return states.reshape(batch, length, width, out_sharding=by_piece)
+    return states.reshape(batch, kept, width, out_sharding=by_piece)
 
 
 def _pieces(input_ids: jax.Array) -> int:
@@ -144,78 +176,9 @@ def _pieces(input_ids: jax.Array) -> int:
 def _encode(
     model: Model, ids: Ids, cu_seqlens: jax.Array, key: jax.Array | None, **options: Any
 ) -> jax.Array:
-    """The encoder on packed ids that have positions."""
+    """The encoder on packed ids that have positions. The options are those of `encoder.layers`."""
     embedding_key, key = _split(key)
-    keys = None if key is None else split_keys(key, (model.config.num_hidden_layers, 3))
-    stream = Stream.of(_embed(model, ids, embedding_key, cu_seqlens))
-    return _layers(model, stream, cu_seqlens, keys, **options)
-
-
-@fuse
-def _layers(
-    model: Model,
-    stream: Stream,
-    cu_seqlens: jax.Array,
-    keys: jax.Array | None,
-    *,
-    remat: bool,
-    zero_spare_rows: bool = False,
-    **lengths: int | None,
-) -> jax.Array:
-    specs, table = model.config.layer_specs, model.embeddings.relative_table
-    if isinstance(model.layers, list):
-        layers = [_rounded(own, model.dtype) for own in model.layers]
-    else:
-        layers = _rounded(model.layers, model.dtype).unstack()
-    # Widened, so that the layers' gradients of it are summed in float32.
-    bias = None if table is None else widen(table)[_relative_buckets()].T
-    for index, (spec, own) in enumerate(zip(specs, layers, strict=True)):
-        ending: dict[str, Any] = {"result": Recipe.of(own).qkv}
-        if index + 1 == len(specs):
-            ending = {"result": Format(), "zero_spare_rows": zero_spare_rows}
-        run = functools.partial(layer, spec=spec, **ending, **lengths)
-        own_keys = None if keys is None else keys[index]
-        stream = (jax.checkpoint(run) if remat else run)(stream, own, cu_seqlens, bias, own_keys)
-    return cast(jax.Array, stream.x)
-
-
-def _rounded(layers: Layers, dtype: np.dtype) -> Layers:
-    """The layers as their products take them."""
-    if layers.qkv_weight.dtype == INT8 and not _extension.multiplies_fp8():
-        return without_fp8(layers, dtype)
-    if Recipe.of(layers) != FLOATS:
-        return layers
-    return layers._replace(**{name: getattr(layers, name).astype(dtype) for name in WEIGHTS})
-
-
-# Fused, so that the kernel reads the token count in place. In one call with the layers, its
-# gradient would keep more memory alive.
-@fuse
-def _embed(model: Model, ids: Ids, key: jax.Array | None, cu_seqlens: jax.Array) -> Any:
-    p, (words, positions, types) = model.embeddings, ids
-    assert positions is not None
-    tables, indices = [p.word_table, p.position_table], [words, positions]
-    if p.type_table is not None:
-        tables.append(p.type_table)
-        # Zeros that come from the positions share their fusion. A constant needs its own kernel.
-        indices.append(jnp.minimum(positions, 0) if types is None else types)
-    to = Recipe.of(model.layers[0] if isinstance(model.layers, list) else model.layers).qkv
-    scale = None if to.scale is None else jnp.float32(to.scale)
-    return embed(
-        tables,
-        indices,
-        p.gamma,
-        p.beta,
-        model.config.layer_norm_eps,
-        Output(model.dtype, to.dtype, scale, to.hadamard, keep_floats=to.dtype is not None),
-        dropout_rate=0 if key is None else model.config.hidden_dropout_prob,
-        dropout_key=key,
-        token_count=cu_seqlens[..., -1],
-    )
-
-
-def _relative_buckets() -> np.ndarray:
-    """MPNet's bucket for each distance from -128 to 128: its own below 8, then two an octave."""
-    half = RELATIVE_BUCKETS // 2
-    by_size = [n if n < 8 else min((n * n).bit_length() + 1, half - 1) for n in range(129)]
-    return np.array([*by_size[::-1], *(half + bucket for bucket in by_size[1:])], np.int32)
+    sites = 4 if model.config.layer_specs[0].inner_dropout_rate else 3
+    keys = None if key is None else split_keys(key, (model.config.num_hidden_layers, sites))
+    stream = Stream.of(encoder.embeddings(model, ids, embedding_key, cu_seqlens))
+    return encoder.layers(model, stream, cu_seqlens, ids.position_ids, keys, **options)

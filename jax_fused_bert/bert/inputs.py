@@ -37,7 +37,7 @@ def padded(op: str, config: BertConfig, given: Ids, mask: Any) -> tuple[Ids, jax
         )
     if (known := checks.concrete(mask)) is not None:
         _check_ranges(op, config, given, known != 0)
-        if config.family.relative_bias and (holed := packing.has_holes(known != 0)).any():
+        if config.counts_distances and (holed := packing.has_holes(known != 0)).any():
             raise ValueError(
                 f"{op}: {config.model_type} takes no attention_mask with padding between real "
                 f"tokens, as in row {holed.argmax()}."

@@ -28,8 +28,8 @@ class BertOutput(NamedTuple):
       last_hidden_state: The shape of `input_ids` and then `hidden_size`, in the model's dtype.
         Padding and spare rows are zero.
       logits: float32, or None without a head. For sequence classification, `num_labels` for each
-        sequence. Otherwise `num_labels`, or `vocab_size` in a masked LM, for each token. They are
-        zero where there is no token.
+        sequence. Otherwise `num_labels`, or `vocab_size` in a language model, for each token.
+        They are zero where there is no token.
     """
 
     last_hidden_state: jax.Array
@@ -153,6 +153,7 @@ class Bert(parameters.Model):
         position_ids: ArrayLike | None = None,
         dropout_key: jax.Array | None = None,
         remat: bool = False,
+        first_token_only: bool = False,
     ) -> BertOutput:
         """Encodes a padded batch. It is packed on the device, so one compilation serves any mask.
 
@@ -167,14 +168,17 @@ class Bert(parameters.Model):
           position_ids: Each token's position; by default as in transformers.
           dropout_key: A PRNG key, which turns the config's dropout on.
           remat: Whether a gradient keeps only each layer's input, and computes the rest again.
+          first_token_only: Whether to return only each sequence's first state, which spares the
+            last layer most of its work. A head for tokens then gives only that token's logits.
 
         Returns:
-          A `BertOutput` with states of `[batch, length, hidden_size]`.
+          A `BertOutput` with states of `[batch, length, hidden_size]`, or `[batch, hidden_size]`.
         """
         given: tuple[Any, ...] = input_ids, position_ids, token_type_ids
         ids, mask = inputs.padded("Bert", self.config, Ids(*given), attention_mask)
         key = self._dropout_key("Bert", dropout_key)
-        return BertOutput(*forward.padded(self, ids, mask, key, bool(remat)))
+        flags = bool(remat), bool(first_token_only)
+        return BertOutput(*forward.padded(self, ids, mask, key, *flags))
 
     def packed(
         self,
@@ -186,11 +190,13 @@ class Bert(parameters.Model):
         max_seqlen: int | None = None,
         dropout_key: jax.Array | None = None,
         remat: bool = False,
+        first_token_only: bool = False,
     ) -> BertOutput:
         """Encodes sequences that lie end to end. One compilation serves any lengths that fit.
 
         A real token's id outside its table, or a sequence with more tokens than the model has
-        positions, is a ValueError if concrete, and otherwise makes that sequence NaN.
+        positions, is a ValueError if concrete. Otherwise it makes that sequence NaN, except that
+        rotary positions just count on.
 
         Args:
           input_ids: Integers, `[..., tokens]`. The other ids broadcast to this shape. Spare rows,
@@ -199,10 +205,11 @@ class Bert(parameters.Model):
           token_type_ids: Each token's segment; 0 by default.
           position_ids: Each token's position; by default from the first in each sequence.
           max_seqlen: The longest length expected. It helps choose a kernel, and never the answer.
-          dropout_key: As in the padded call, as is `remat`.
+          dropout_key: As in the padded call, as are `remat` and `first_token_only`.
 
         Returns:
-          A `BertOutput` with states of `[..., tokens, hidden_size]`.
+          A `BertOutput` with states of `[..., tokens, hidden_size]`, or with `first_token_only`
+          `[..., sequences, hidden_size]`.
 
         Example:
           >>> model.packed(jnp.array([101, 7592, 102, 101, 102]), jnp.array([0, 3, 5]))
@@ -213,7 +220,8 @@ class Bert(parameters.Model):
         if max_seqlen is not None:
             max_seqlen = checks.count(op, "max_seqlen", max_seqlen)
         key = self._dropout_key(op, dropout_key)
-        return BertOutput(*forward.packed(self, ids, offsets, key, max_seqlen, bool(remat)))
+        flags = bool(remat), bool(first_token_only)
+        return BertOutput(*forward.packed(self, ids, offsets, key, max_seqlen, *flags))
 
     def _dropout_key(self, op: str, key: Any) -> jax.Array | None:
         if key is None:

@@ -1,5 +1,6 @@
 """The arrays of a model: their shapes, and their values before training."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Collection
@@ -10,21 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
+from jax_fused_bert.bert.families import RELATIVE_BUCKETS
+from jax_fused_bert.bert.family import LANGUAGE_MODELS
 from jax_fused_bert.ops.quantization import Quantized
 
-RELATIVE_BUCKETS = 32
 # Three times as many as XLM-R XXL has.
 _MOST_PARAMETERS = 2**35
 
 
 class Embeddings(NamedTuple):
-    """Tables of `[rows, width]`, the norm of their sum, and MPNet's `[buckets, heads]` of bias."""
+    """Tables of `[rows, width]`, the norm of their sum, and MPNet's `[buckets, heads]` of bias.
+
+    In a family whose embeddings have no norm of their own, the norm is the first layer's.
+    """
 
     word_table: jax.Array
-    position_table: jax.Array
+    position_table: jax.Array | None
     type_table: jax.Array | None
     gamma: jax.Array
-    beta: jax.Array
+    beta: jax.Array | None
     relative_table: jax.Array | None
 
 
@@ -32,21 +37,23 @@ class Layers(NamedTuple):
     """The parameters of all layers, stacked: few arrays make a jitted call cheap to dispatch.
 
     `LayerSpec.shapes` has their shapes after the axis of the layers. The columns of `qkv_weight`
-    are in the order `[3, heads, head_size]`.
+    are the heads of the queries, then the keys, then the values. A gated `up_weight` has its
+    activated columns first. Each norm is the one that follows its branch, so in a pre-norm family
+    `attention_gamma` is in front of the MLP, and `output_gamma` in front of the next layer.
     """
 
     qkv_weight: jax.Array | Quantized
-    qkv_bias: jax.Array
+    qkv_bias: jax.Array | None
     out_weight: jax.Array | Quantized
-    out_bias: jax.Array
+    out_bias: jax.Array | None
     attention_gamma: jax.Array
-    attention_beta: jax.Array
+    attention_beta: jax.Array | None
     up_weight: jax.Array | Quantized
-    up_bias: jax.Array
+    up_bias: jax.Array | None
     down_weight: jax.Array | Quantized
-    down_bias: jax.Array
+    down_bias: jax.Array | None
     output_gamma: jax.Array
-    output_beta: jax.Array
+    output_beta: jax.Array | None
 
     def unstack(self) -> list["Layers"]:
         """Those of each layer. They are copies, unless a fused function's kernels read them."""
@@ -56,6 +63,20 @@ class Layers(NamedTuple):
 
 
 WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))
+
+
+def _extended(name: str, base: Any, *fields: str) -> Any:
+    """A subclass with more fields. Orbax would miss a new field of `base` even if it were None."""
+    wider = collections.namedtuple(name, [*base._fields, *fields])  # type: ignore[misc]
+    return type(name, (wider, base), {"__slots__": (), "__module__": __name__})
+
+
+# With the dense layer that widens ELECTRA's narrow embeddings.
+ProjectedEmbeddings = _extended(
+    "ProjectedEmbeddings", Embeddings, "projection_weight", "projection_bias"
+)
+# With the scales of the norms of the queries' heads and of the keys'.
+HeadNormLayers = _extended("HeadNormLayers", Layers, "head_gamma")
 
 
 class Head(NamedTuple):
@@ -69,7 +90,7 @@ class Head(NamedTuple):
     dense_gamma: jax.Array | None
     dense_beta: jax.Array | None
     logits_weight: jax.Array | None
-    logits_bias: jax.Array
+    logits_bias: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,27 +107,30 @@ class Model:
 def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
     """The shape of each field of `Embeddings`, `Layers` and `Head` that the model has."""
     depth, width = config.num_hidden_layers, config.hidden_size
-    layer = config.layer_specs[0].shapes
-    found = {
-        "word_table": (config.vocab_size, width),
-        "position_table": (config.max_position_embeddings, width),
-        **({"type_table": (config.type_vocab_size, width)} if config.type_vocab_size else {}),
-        "gamma": (width,),
-        "beta": (width,),
-        **{name: (depth, *layer[name]) for name in Layers._fields if name in layer},
-    }
-    if config.family.relative_bias:
+    spec, narrow = config.layer_specs[0], config.embedding_size or width
+    positions = config.max_position_embeddings if spec.rope_theta is None else 0
+    rows = {"word": config.vocab_size, "position": positions, "type": config.type_vocab_size}
+    found: dict[str, tuple[int, ...]] = {f"{x}_table": (n, narrow) for x, n in rows.items() if n}
+    found |= dict.fromkeys(spec.norm_parameters, (narrow,))
+    found |= {x: (depth, *spec.shapes[x]) for x in HeadNormLayers._fields if x in spec.shapes}
+    if config.family.modules.relative_table:
         found["relative_table"] = RELATIVE_BUCKETS, config.num_attention_heads
+    if narrow != width:
+        found |= {"projection_weight": (narrow, width), "projection_bias": (width,)}
     if config.head is not None:
-        layout, predicts_words = config.family.heads[config.head], config.head == "masked_lm"
-        labels = config.vocab_size if predicts_words else config.num_labels
+        layout, predicts_words = config.head_layout, config.head in LANGUAGE_MODELS
+        labels = 1 if config.head == "replaced_token_detection" else config.num_labels
+        inner, labels = (narrow, config.vocab_size) if predicts_words else (width, labels)
         if layout.dense:
-            found |= {"dense_weight": (width, width), "dense_bias": (width,)}
+            found["dense_weight"] = width, inner
+        if layout.dense and layout.has_dense_bias:
+            found["dense_bias"] = (inner,)
         if layout.norm:
-            found |= {"dense_gamma": (width,), "dense_beta": (width,)}
+            found |= {f"dense_{name}": (inner,) for name in spec.norm_parameters}
         if not (predicts_words and config.tie_word_embeddings):
-            found["logits_weight"] = width, labels
-        found["logits_bias"] = (labels,)
+            found["logits_weight"] = inner, labels
+        if layout.has_bias:
+            found["logits_bias"] = (labels,)
     if (count := sum(map(math.prod, found.values()))) > _MOST_PARAMETERS:
         name = max(found, key=lambda name: math.prod(found[name]))
         raise ValueError(
@@ -118,11 +142,13 @@ def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
 
 def group(arrays: dict[str, Any]) -> tuple[Embeddings, Layers, Head | None]:
     """Sorts arrays that are named as in `shapes` into the model's parts."""
-    return (
-        Embeddings._make(map(arrays.get, Embeddings._fields)),
-        Layers._make(map(arrays.get, Layers._fields)),
-        Head._make(map(arrays.get, Head._fields)) if "logits_bias" in arrays else None,
+    kinds = (
+        ProjectedEmbeddings if "projection_weight" in arrays else Embeddings,
+        HeadNormLayers if "head_gamma" in arrays else Layers,
+        Head,
     )
+    embeddings, layers, head = (kind._make(map(arrays.get, kind._fields)) for kind in kinds)
+    return embeddings, layers, head if arrays.keys() & Head._fields else None
 
 
 def by_name(model: Model) -> dict[str, Any]:

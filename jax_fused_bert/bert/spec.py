@@ -12,12 +12,15 @@ class LayerSpec:
       pre_norm: Whether the residual is the sum before the last norm, and not that norm's result.
         Each norm is then the one in front of the next branch, or the model's final one.
       biases: The products that have one.
+      norm_bias: Whether a layer norm has a beta. An RMS norm never has.
       scale: That of attention's scores; `1 / sqrt(head_size)` if None.
       window: How many tokens each one sees to its left and to its right; all if None.
       head_norm: Whether each head of the queries and keys has an RMS norm.
       rope_theta: The base of rotary positions, if there are any.
+      rope_factor: What those positions are divided by.
       gated: Whether the MLP multiplies the activation of half its columns by the other half.
       dropout_rates: Of the probabilities, of attention's result and of the MLP's.
+      inner_dropout_rate: Of the MLP's activations.
     """
 
     width: int
@@ -30,18 +33,20 @@ class LayerSpec:
     norm: Literal["layer", "rms"] = "layer"
     pre_norm: bool = False
     biases: tuple[str, ...] = ("qkv", "out", "up", "down")
+    norm_bias: bool = True
     scale: float | None = None
     is_causal: bool = False
     window: tuple[int, int] | None = None
     head_norm: bool = False
     rope_theta: float | None = None
+    rope_factor: float = 1.0
     gated: bool = False
     dropout_rates: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    inner_dropout_rate: float = 0.0
 
-    def __post_init__(self) -> None:
-        for name in ("norm", "head_norm", "rope_theta", "gated"):
-            if (value := getattr(self, name)) != getattr(LayerSpec, name):
-                raise NotImplementedError(f"LayerSpec: no op computes {name}={value!r}.")
+    @property
+    def norm_parameters(self) -> tuple[str, ...]:
+        return ("gamma", "beta") if self.norm == "layer" and self.norm_bias else ("gamma",)
 
     @property
     def qkv_columns(self) -> tuple[slice, slice, slice]:
@@ -56,10 +61,11 @@ class LayerSpec:
         products = {
             "qkv": (self.width, values.stop),
             "out": (queries.stop, self.width),
-            "up": (self.width, self.inner),
+            "up": (self.width, self.inner * (2 if self.gated else 1)),
             "down": (self.inner, self.width),
         }
         found: dict[str, tuple[int, ...]] = {f"{x}_weight": own for x, own in products.items()}
         found |= {f"{name}_bias": products[name][1:] for name in self.biases}
-        norms = (f"{norm}_{x}" for norm in ("attention", "output") for x in ("gamma", "beta"))
-        return found | dict.fromkeys(norms, (self.width,))
+        norms = (f"{norm}_{x}" for norm in ("attention", "output") for x in self.norm_parameters)
+        found |= dict.fromkeys(norms, (self.width,))
+        return found | ({"head_gamma": (2, self.head_size)} if self.head_norm else {})

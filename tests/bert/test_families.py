@@ -182,7 +182,14 @@ def test_a_new_head_needs_a_key_and_a_kind(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "modernbert"}, "model_type must be one of .* 'modernbert'"),
+        ({"model_type": "albert"}, "model_type must be one of .* 'albert'"),
+        ({"rope_theta": 1e4}, "bert has no option rope_theta"),
+        ({"model_type": "qwen3", "head": "masked_lm"}, "head must be one of"),
+        ({"model_type": "qwen3", "num_key_value_heads": 5}, "must divide num_attention_heads"),
+        ({"model_type": "qwen3", "head_dim": 5}, "need heads of an even size, got 5"),
+        ({"model_type": "gte", "rope_theta": 0}, "rope_theta must be"),
+        ({"model_type": "modernbert", "layer_types": ["full_attention"]}, "list the 22 layers"),
+        ({"model_type": "modernbert", "classifier_pooling": "late"}, "classifier_pooling must"),
         ({"head": "pooler"}, "head must be one of"),
         ({"num_labels": 3, "id2label": ["a"]}, "must name the 3 labels of num_labels, got 1"),
         ({"id2label": {1: "a", 2: "b"}}, "ids of id2label must count from 0"),

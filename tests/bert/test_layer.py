@@ -59,20 +59,3 @@ def test_the_reference_with_all_options():
     ahead, behind = (sum(formula(x + h * direction, *rest)) for h in (step, -step))
     expected = np.vdot(ahead - behind, places.cotangent_of(x)) / (2 * step)
     assert np.vdot(d_x, direction) == pytest.approx(expected, rel=1e-4)
-
-
-@harness.cases(
-    "fields",
-    {
-        name: {name: value}
-        for name, value in [
-            ("norm", "rms"),
-            ("head_norm", True),
-            ("rope_theta", 1),
-            ("gated", True),
-        ]
-    },
-)
-def test_what_no_op_computes_is_refused(fields):
-    with pytest.raises(NotImplementedError, match=f"no op computes {next(iter(fields))}="):
-        layers.spec_of(2, 32, **fields)

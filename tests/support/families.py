@@ -1,6 +1,5 @@
 """Tiny checkpoints of every family as transformers writes them, and what it computes for them."""
 
-import itertools
 import json
 import zlib
 from pathlib import Path
@@ -18,8 +17,52 @@ CLASSES = {
     "question_answering": "ForQuestionAnswering",
     "masked_lm": "ForMaskedLM",
     "untied_masked_lm": "ForMaskedLM",
+    "causal_lm": "ForCausalLM",
+    "untied_causal_lm": "ForCausalLM",
+    "replaced_token_detection": "ForPreTraining",
 }
-CASES = list(itertools.product(MODEL_TYPES, CLASSES))
+_NONE, _SEQUENCES, _TOKENS, _ANSWERS, *_MASKED = _USUAL = list(CLASSES)[:6]
+_LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 1.5}
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
+_BIASES = {"attention_bias": True, "mlp_bias": True}
+
+# For each kind of model: the fields of its config, and its heads. Its name starts with its type.
+KINDS = {
+    **dict.fromkeys(MODEL_TYPES, ({}, _USUAL)),
+    "camembert": ({}, [_NONE, _SEQUENCES, "masked_lm"]),
+    "electra": ({"embedding_size": 8}, [*_USUAL, "replaced_token_detection"]),
+    "electra, wide": ({"embedding_size": 16}, [_NONE]),
+    "modernbert": ({"num_hidden_layers": 3, "local_attention": 8}, _USUAL),
+    "modernbert, with options": (
+        _BIASES
+        | {
+            "norm_bias": True,
+            "classifier_bias": True,
+            "decoder_bias": False,
+            "classifier_pooling": "mean",
+            "classifier_activation": "silu",
+            "local_attention": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "full_attention": _LINEAR,
+                "sliding_attention": _LINEAR | {"rope_theta": 7.0},
+            },
+        },
+        [_SEQUENCES, "masked_lm"],
+    ),
+    "nomic_bert": ({}, [_NONE, _SEQUENCES, _TOKENS, *_MASKED]),
+    "gte": ({"type_vocab_size": 2}, [_NONE, _SEQUENCES, _TOKENS, *_MASKED]),
+    "gte, scaled": ({"type_vocab_size": 0, "rope_parameters": _LINEAR}, [_NONE]),
+    "eurobert": ({}, [_NONE, _SEQUENCES, _TOKENS, *_MASKED]),
+    "eurobert, with options": (
+        _BIASES | _GROUPED | {"classifier_pooling": "mean"},
+        [_SEQUENCES, "masked_lm"],
+    ),
+    "qwen3": (_GROUPED, [_NONE, _SEQUENCES, _TOKENS, _ANSWERS, "causal_lm", "untied_causal_lm"]),
+    "qwen3, bidirectional": (_GROUPED | {"is_causal": False, "attention_bias": True}, [_NONE]),
+}
+CASES = [(kind, head) for kind, (_, heads) in KINDS.items() for head in heads]
+ROTARY = ["modernbert", "nomic_bert", "gte", "eurobert", "qwen3"]
 
 # The first sequence reaches every bucket of MPNet's distances.
 REAL = np.arange(140) < np.array([[140], [9], [1]])
@@ -30,9 +73,22 @@ def batch(model_type):
     random = np.random.RandomState(0)
     ids = np.where(REAL, random.randint(VOCABULARY, size=REAL.shape), 1)
     arrays = {"input_ids": ids, "attention_mask": REAL}
-    if model_type not in ("distilbert", "mpnet"):
+    if model_type.split(",")[0] in ("modernbert", "eurobert", "qwen3"):
+        ids[1, 7:9] = 1  # Qwen3's classifier reads the last token that is not this one.
+    elif model_type not in ("distilbert", "mpnet"):
         arrays["token_type_ids"] = random.randint(2, size=REAL.shape)
     return {name: x.astype(np.int32) for name, x in arrays.items()}
+
+
+def scattered(model_type):
+    """A batch with padding on the left, and between real tokens too unless there are windows."""
+    mask = np.ones((2, 30), np.int32)
+    mask[0, :11] = 0
+    mask[1, 4:9] = model_type == "modernbert"
+    return {
+        "input_ids": batch(model_type)["input_ids"][0, :60].reshape(2, 30),
+        "attention_mask": mask,
+    }
 
 
 def sample(result, head):
@@ -58,6 +114,12 @@ def stored(model_type, head):
     with np.load(PATH) as file:
         name = f"{model_type} {head}"
         return json.loads(str(file[f"{name} recipe"])), file[name]
+
+
+def stored_scattered(model_type):
+    """The states of the real tokens of `scattered`, without a head."""
+    with np.load(PATH) as file:
+        return file[f"{model_type} scattered"]
 
 
 def checkpoint(folder, model_type, head="none"):

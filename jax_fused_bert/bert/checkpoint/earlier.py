@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint import layout
-from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, places
+from jax_fused_bert.bert.checkpoint.places import places
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.tensors import INDEX, PICKLE, WEIGHTS, Tensors, open_tensors, shard_names
@@ -78,15 +78,16 @@ def _own_names(config: BertConfig) -> Iterator[str]:
 def _same_architecture(tensors: Tensors, config: BertConfig) -> bool:
     """Goes by the layers' names and widths, since depth and tables may be changed after loading."""
     shapes = parameters.shapes(config)
-    held = [x for x in places(config, ["qkv_bias", "up_bias"]) if x.name_in(tensors) in tensors]
-    return any(x.field == "qkv_bias" for x in held) and all(
+    fields = shapes.keys() & {"attention_gamma", "qkv_weight", "qkv_bias", "up_weight", "up_bias"}
+    held = [x for x in places(config, fields) if x.name_in(tensors) in tensors]
+    return any(x.field == "attention_gamma" for x in held) and all(
         tensors.shape(x.name_in(tensors)) == x.shape(shapes[x.field]) for x in held
     )
 
 
 def _has_tied_copy(tensors: Tensors, config: BertConfig) -> bool:
     """Whether the decoder is the word table. Kept beside a trained table, it would untie them."""
-    name = config.family.decoder
+    name, words = config.family.decoder, config.family.word_table
     if not config.tie_word_embeddings or name not in tensors:
         return False
-    return WORD_TABLE not in tensors or tensors.equal(WORD_TABLE, name)
+    return words not in tensors or tensors.equal(words, name)

@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint import layout
-from jax_fused_bert.bert.checkpoint.places import WORD_TABLE, places
+from jax_fused_bert.bert.checkpoint.places import places
 from jax_fused_bert.bert.config import BertConfig
+from jax_fused_bert.bert.family import LANGUAGE_MODELS
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.parameters import Head
 from jax_fused_bert.bert.tensors import Tensors, open_tensors, weight_files
@@ -31,7 +32,7 @@ def read(
     filenames = weight_files(files, layout.weights_name(files.name, fields))
     with open_tensors(files, filenames, config.family.plain_name) as tensors:
         # Many sentence encoders still name the class that they were pretrained as.
-        if config.head == "masked_lm" and "head" not in overrides and _lacks_head(tensors, config):
+        if "head" not in overrides and _lacks_head(tensors, config):
             config = dataclasses.replace(config, head=None)
         config = _follow_ties(files.name, tensors, config, overrides)
         drawn: set[str] = set()
@@ -49,8 +50,7 @@ def read(
         for field, shape in shapes.items():
             array = np.empty(shape, dtype)
             for place in places(config, [field]):
-                part = place.of(array)
-                part[...] = tensors.read(place.name_in(tensors), part.shape)
+                place.put(array, tensors.read(place.name_in(tensors), place.shape(shape)))
             arrays[field] = jnp.asarray(array)
     if key is not None:
         arrays |= parameters.initialize(config, key, dtype, without=arrays)
@@ -58,22 +58,30 @@ def read(
 
 
 def _lacks_head(tensors: Tensors, config: BertConfig) -> bool:
-    return not any(place.name_in(tensors) in tensors for place in places(config, Head._fields))
+    """Whether the head is one of pretraining, and the files were saved without it."""
+    if config.head not in (*LANGUAGE_MODELS, "replaced_token_detection"):
+        return False
+    if any(place.name_in(tensors) in tensors for place in places(config, Head._fields)):
+        return False
+    # A head that is only the tied word table leaves no trace but the prefix of the other tensors.
+    has_own_tensors = not parameters.shapes(config).keys().isdisjoint(Head._fields)
+    words = config.family.word_table
+    return has_own_tensors or tensors.names().get(words) == words
 
 
 def _follow_ties(
     model: str, tensors: Tensors, config: BertConfig, overrides: dict[str, Any]
 ) -> BertConfig:
     """As in transformers, either name serves for a tied tensor, and two that differ are untied."""
-    name = config.family.decoder
+    name, words = config.family.decoder, config.family.word_table
     if not config.tie_word_embeddings or name not in tensors:
         return config
-    if WORD_TABLE not in tensors:
-        tensors.alias(WORD_TABLE, name)
-    elif config.head == "masked_lm" and not tensors.equal(WORD_TABLE, name):
+    if words not in tensors:
+        tensors.alias(words, name)
+    elif config.head in LANGUAGE_MODELS and not tensors.equal(words, name):
         if "tie_word_embeddings" in overrides:
             raise ValueError(
-                f"{model}: tie_word_embeddings cannot be set, as {name} differs from {WORD_TABLE}."
+                f"{model}: tie_word_embeddings cannot be set, as {name} differs from {words}."
             )
         return dataclasses.replace(config, tie_word_embeddings=False)
     return config

@@ -13,6 +13,7 @@ from jax_fused_bert.bert import config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.checkpoint.earlier import Earlier
 from jax_fused_bert.bert.checkpoint.places import places
 from jax_fused_bert.bert.config import BertConfig
+from jax_fused_bert.bert.family import ENCODER_MODULES
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.bert.tensors import WEIGHTS
 from jax_fused_bert.ops.quantization import Quantized
@@ -71,12 +72,11 @@ def _tensors(
     for place in places(config, floats):
         # transformers finds a tied tensor by its usual name, and wants an untied one under both.
         for name in place.names[-1:] if config.tie_word_embeddings else place.names:
-            tensors[name] = np.ascontiguousarray(place.of(floats[place.field]))
+            tensors[name] = place.take(floats[place.field])
     # The encoder's tensors all have the prefix if there is a head, be it ours or a kept one.
-    family = config.family
-    if config.head is None and all(family.prefixed_name(name) != name for name in kept):
+    if config.head is None and all(name.startswith(ENCODER_MODULES) for name in kept):
         return tensors
-    return {family.prefixed_name(name): tensor for name, tensor in tensors.items()}
+    return {config.family.prefixed_name(name, config.head): x for name, x in tensors.items()}
 
 
 def _check_shapes(config: BertConfig, floats: dict[str, Any], quantized: dict[str, Any]) -> None:
