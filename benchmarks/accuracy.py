@@ -50,8 +50,8 @@ def _states(model: fb.Bert, tokens: Tokens) -> np.ndarray:
     on_gpu = jax.default_backend() == "gpu"
     largest = batching.capacities(on_gpu, model.config.max_length)[-1]
     parts = [
-        np.asarray(_encode(model, batch))[: batch.cu_seqlens[-1]]
-        for batch, _ in batching.batches(tokens, [largest])
+        np.asarray(_encode(model, batching.fields(batch.buffer, largest)[0]))[: batch.tokens]
+        for batch in batching.batches(tokens, [largest])
     ]
     return np.concatenate(parts).astype(np.float32)
 

@@ -1,6 +1,7 @@
 """The checkpoint that an encoder's model came from, which may hold more digits than the model."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,25 @@ from jax_fused_bert.ops.quantization import Quantized
 from jax_fused_bert.text.settings import SENTENCE_TRANSFORMER
 
 CLASSIFIER = "sequence_classification"
+# Where sentence-transformers looks for a name that has no owner.
+_OWNERS = "sentence-transformers", "cross-encoder"
+
+
+def find_files(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
+    """A folder or a model on the Hub. A short name that is neither is tried with each owner."""
+    files = ModelFiles(name_or_folder, revision)
+    if files.folder is not None or "/" in files.name:
+        return files
+    errors = []
+    for candidate in (files, *(ModelFiles(f"{x}/{files.name}", revision) for x in _OWNERS)):
+        try:
+            candidate.path(config_file.NAME)
+        except FileNotFoundError as error:
+            errors.append(error)
+        else:
+            return candidate
+    errors[0].add_note(f"It was not found under {' or '.join(_OWNERS)} either.")
+    raise errors[0]
 
 
 class Origin(NamedTuple):
@@ -28,20 +48,21 @@ class Origin(NamedTuple):
         """One that still holds after the working directory has changed."""
         return cls(files.name if files.folder is None else files.folder.absolute(), revision, kind)
 
-    def load(self, dtype: DTypeLike) -> Bert:
+    def load(self, dtype: DTypeLike, param_dtype: DTypeLike | None = None) -> Bert:
         """The model with its head, or without one that is unusable and that no result needs.
 
         Many sentence encoders still name the class that they were trained as, and lack its head.
         """
+        options: dict[str, Any] = {"param_dtype": param_dtype, "revision": self.revision}
         try:
-            return Bert.from_pretrained(self.name, dtype, revision=self.revision)
+            return Bert.from_pretrained(self.name, dtype, **options)
         except ValueError:
             files = ModelFiles(self.name, self.revision)
             if self.kind != SENTENCE_TRANSFORMER and (
                 config_file.head(files.name, files.json(config_file.NAME)) in (None, CLASSIFIER)
             ):
                 raise
-        return Bert.from_pretrained(self.name, dtype, revision=self.revision, head=None)
+        return Bert.from_pretrained(self.name, dtype, head=None, **options)
 
 
 def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:

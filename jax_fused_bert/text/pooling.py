@@ -85,7 +85,8 @@ class Normalize:
     """Scales each vector to length 1."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+        # The floor is inside the root, whose derivative at an empty text's zeros would be infinite.
+        return x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
 
 
 @jax.tree_util.register_dataclass
@@ -112,7 +113,7 @@ class Pooler:
         return lengths[-1] if lengths else len(self.modes) * width
 
     def __call__(
-        self, states: jax.Array, cu_seqlens: jax.Array, prompt_length: int = 0
+        self, states: jax.Array, cu_seqlens: jax.Array, prompt_length: jax.Array | int = 0
     ) -> jax.Array:
         """`[tokens, width]`, with zeros in its spare rows, as `[texts, dimension]`."""
         texts = _Texts(cu_seqlens, cu_seqlens[:-1] + (0 if self.includes_prompt else prompt_length))

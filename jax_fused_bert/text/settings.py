@@ -75,7 +75,7 @@ class Settings(NamedTuple):
     model_config: Mapping[str, Any] = {}
     transformer_config: Mapping[str, Any] = {}
 
-    def prompt(self, prompt: str | None, name: str | None, kind: str) -> str:
+    def prompt(self, prompt: str | None, name: str | None, kind: str | None) -> str:
         """What goes before each text. The default prompt is only for the files' own kind."""
         if prompt is not None:
             if name is not None or not isinstance(prompt, str):

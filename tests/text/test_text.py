@@ -13,7 +13,6 @@ from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
 from jax_fused_bert.text import batching, chunks, runner
-from jax_fused_bert.text import encoder as encoder_module
 from jax_fused_bert.text import pooling as pooling_module
 from jax_fused_bert.text.tokenizer import Tokens
 from support import models
@@ -136,8 +135,11 @@ def test_batches_hold_every_text_in_few_shapes(on_gpu, longest):
     lengths = np.append(np.random.default_rng(0).integers(0, min(longest, 600) + 1, 3000), longest)
     tokens = Tokens(np.arange(lengths.sum(), dtype=np.int32), np.cumsum([0, *lengths]))
     capacities = batching.capacities(on_gpu, longest)
-    batches = list(batching.batches(tokens, capacities))
-    assert len(capacities) <= (2 if on_gpu else 7)
+    batches = [
+        (batching.fields(batch.buffer, batch.capacity)[0], batch.texts)
+        for batch in batching.batches(tokens, capacities)
+    ]
+    assert len(capacities) <= (4 if on_gpu else 7)
     shapes = {(len(ids), len(offsets) - 1) for (ids, offsets, _), _ in batches}
     assert shapes <= {capacity[:2] for capacity in capacities}
     assert_array_equal(np.concatenate([ids[: cu[-1]] for (ids, cu, _), _ in batches]), tokens[0])
@@ -152,11 +154,11 @@ def test_only_long_work_shows_a_progress_bar(load, capsys, monkeypatch):
     encoder.encode(TEXTS, show_progress_bar=False)  # Compiling may count as long work.
     encoder.encode(TEXTS)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(encoder_module, "_SECONDS_BEFORE_PROGRESS_BAR", 0)
-    encoder.encode(TEXTS, show_progress_bar=False)
+    monkeypatch.setattr(runner, "_SECONDS_BEFORE_PROGRESS_BAR", 0)
+    encoder.encode(TEXTS * 60, show_progress_bar=False)
     assert capsys.readouterr().err == ""
-    encoder.encode(TEXTS)
-    assert "5/5" in capsys.readouterr().err
+    encoder.encode(TEXTS * 60)
+    assert "300/300" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -358,13 +360,13 @@ def test_a_vocabulary_in_place_of_tokenizer_json(load, tmp_path, lower_case):
 
 
 def test_every_device_takes_its_turn_and_a_new_model_reaches_them(load, monkeypatch):
-    def watched(*args, **kwargs):
-        result = embed(*args, **kwargs)
+    def watched(*args):
+        result = launch(*args)
         used.extend(result.devices())
         return result
 
-    used, embed, devices = [], runner.embed, jax.devices("cpu")[1:3]
-    monkeypatch.setattr(runner, "embed", watched)
+    used, launch, devices = [], runner.Runner._launch, jax.devices("cpu")[1:3]
+    monkeypatch.setattr(runner.Runner, "_launch", watched)
     monkeypatch.setattr(chunks, "_TEXTS_PER_CHUNK", 2)
     encoder = load({}, devices=devices)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):

@@ -1,9 +1,13 @@
 """Runs a pipeline with the `tokenizers` package, whose interface changed with release 1.0."""
 
+import array
 import functools
 import json
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.text.tokenizer.classes import Json
@@ -33,6 +37,17 @@ class Backend:
     def ids(self, *texts: str) -> list[list[int]]:
         """All the tokens of each text, with no special ones around them."""
         return [encoding.ids for encoding in self.encode(texts, add_special_tokens=False)]
+
+    def joined(self, encodings: Sequence[Any], field: str) -> np.ndarray:
+        """The `ids` or the `type_ids` of all encodings end to end, as int32."""
+        if self._is_compiled:
+            # No id becomes a Python int, which would keep other threads from the interpreter.
+            arrays = map(np.from_dlpack, map(operator.attrgetter(f"{field}_dlpack"), encodings))
+            return np.frombuffer(b"".join(arrays), np.int64).astype(np.int32)
+        values = array.array("I")
+        for encoding in encodings:
+            values.fromlist(getattr(encoding, field))
+        return np.frombuffer(values, np.int32)
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab(with_added_tokens=False)

@@ -8,13 +8,18 @@ no safe cut stays whole.
 import functools
 import itertools
 import re
-import string
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jax_fused_bert.text.tokenizer import classes
 from jax_fused_bert.text.tokenizer.backend import Backend
+from jax_fused_bert.text.tokenizer.characters import (
+    BYTE_SPELLING,
+    WHITESPACE,
+    Normalizer,
+    is_punctuation,
+)
 from jax_fused_bert.text.tokenizer.classes import Json
 
 _LONGEST_PIECE = 1 << 15
@@ -40,12 +45,6 @@ _TRIES = 24
 # after normalising.
 _ATTEMPTS = (False, 2), (True, 2), (False, 32)
 _WORD_EDGE = re.compile(r"\b")
-# Unlike Python, `tokenizers` does not take the four separators from U+001C for whitespace.
-_WHITESPACE = re.compile(r"[^\S\x1c-\x1f]")
-
-# A byte-level vocabulary spells each byte that is not printable as a character from U+0100.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_SPELLING = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Piece(NamedTuple):
@@ -90,7 +89,7 @@ class Cutter:
         self._model = {k: x for k, x in pipeline["model"].items() if k not in ("vocab", "merges")}
         self._has_normalizer = pipeline["normalizer"] is not None
         self._is_local = all(map(_is_local, classes.steps(pipeline["normalizer"])))
-        self._normalizer = _normalizer_alone(pipeline["normalizer"])
+        self._normalize = Normalizer(pipeline["normalizer"])
         self._steps = classes.steps(pipeline["pre_tokenizer"])
         self._names = tuple(map(_name, self._steps))
         self._drops_whitespace = bool(self._names) and self._names[0] in _DROP_WHITESPACE
@@ -164,10 +163,10 @@ class Cutter:
         if not self._steps:
             return False
         name, step = self._names[0], self._steps[0]
-        if name == "BertPreTokenizer" and any(map(_is_punctuation, (last, following))):
+        if name == "BertPreTokenizer" and any(map(is_punctuation, (last, following))):
             return True
         if self._drops_whitespace:
-            return bool(_WHITESPACE.search(last + following))
+            return bool(WHITESPACE.search(last + following))
         splits = step.get("use_regex", True) and step.get("split", True)
         at_spaces = name in ("ByteLevel", "Metaspace", "Qwen2") and splits
         return at_spaces and following == " " and not last.isspace()
@@ -176,7 +175,7 @@ class Cutter:
         """Whether the model's tokens up to a cut inside a word are the same whatever follows."""
         if self._model["type"] == "WordPiece":
             # A word that is too long already is one unknown token, wherever it ends.
-            is_one_word = not _WHITESPACE.search(before) and len(*self._backend.ids(left)) == 1
+            is_one_word = not WHITESPACE.search(before) and len(*self._backend.ids(left)) == 1
             return self._drops_whitespace and len(self._names) == 1 and is_one_word
         if (vocabulary := self._vocabulary) is None:
             return False
@@ -204,9 +203,9 @@ class Cutter:
     def _for_model(self, text: str) -> str:
         """Normalised text as the vocabulary spells it."""
         if "ByteLevel" in self._names:
-            return text.encode().decode("latin-1").translate(_BYTE_SPELLING)
+            return text.encode().decode("latin-1").translate(BYTE_SPELLING)
         if "Metaspace" in self._names:
-            spaced = _WHITESPACE.sub(" ", text) if self._drops_whitespace else text
+            spaced = WHITESPACE.sub(" ", text) if self._drops_whitespace else text
             return spaced.replace(" ", self._steps[-1]["replacement"])
         return text
 
@@ -222,24 +221,6 @@ class Cutter:
         one = f"[{re.escape(removed)}]"
         return re.sub(f"({one}{{{_REACH}}}){one}+", r"\1", text)
 
-    def _normalize(self, *texts: str) -> list[str]:
-        if not self._has_normalizer:
-            return list(texts)
-        return [bytes(ids).decode() for ids in self._normalizer.ids(*texts)]
-
-
-def _normalizer_alone(normalizer: Json | None) -> Backend:
-    """A tokenizer whose ids are the normalised text's bytes. Release 1.0 shows it no other way."""
-    vocabulary = {chr(_BYTE_SPELLING.get(byte, byte)): byte for byte in range(256)}
-    return Backend(
-        {
-            "version": "1.0",
-            "normalizer": normalizer,
-            "pre_tokenizer": classes.byte_level(add_prefix_space=False, use_regex=False),
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-        }
-    )
-
 
 def _is_local(normalizer: Json) -> bool:
     if normalizer["type"] == "Replace":
@@ -252,9 +233,3 @@ def _is_local(normalizer: Json) -> bool:
 
 def _name(pre_tokenizer: Json) -> str:
     return "Qwen2" if pre_tokenizer == classes.QWEN2_SPLIT else pre_tokenizer["type"]
-
-
-def _is_punctuation(character: str) -> bool:
-    """True only where old and new releases of Unicode agree, since `tokenizers` has its own."""
-    categories = (x.category(character) for x in (unicodedata, unicodedata.ucd_3_2_0))
-    return character in string.punctuation or all(x.startswith("P") for x in categories)

@@ -15,14 +15,15 @@ from jax_fused_bert.text.tokenizer.spec import Spec
 # Enough for prose to fill the limit from its first piece.
 _CHARACTERS_PER_TOKEN = 6
 _SHORTEST_PIECE = 256
+_PIECE_OF_WHOLE = 1 << 15
 
 
 class Encoding(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
+    ids: Sequence[int]
+    type_ids: Sequence[int]
 
 
-class _Template:
+class Template:
     """The special tokens and the token types that a post-processor gives one text, or a pair."""
 
     def __init__(self, post_processor: Json | None, texts: int):
@@ -37,13 +38,22 @@ class _Template:
         one, other = encode({"A": 0, "B": 1}, "AB"), encode({"A": 1, "B": 0}, "AB")
         self._slots = [(x, x != y, kind) for x, kind, y in zip(*one, other.ids, strict=True)]
 
-    def fill(self, texts: Sequence[list[int]]) -> Encoding:
-        encoding = Encoding([], [])
+    def fill(self, texts: Sequence[Sequence[int]]) -> Encoding:
+        ids: list[int] = []
+        types: list[int] = []
         for token, is_text, token_type in self._slots:
-            ids = texts[token] if is_text else [token]
-            encoding.ids.extend(ids)
-            encoding.type_ids.extend([token_type] * len(ids))
-        return encoding
+            ids += texts[token] if is_text else [token]
+            types += [token_type] * (len(ids) - len(types))
+        return Encoding(ids, types)
+
+    def start_of_last(self, earlier: Sequence[int]) -> int:
+        """Where the last text starts, after texts of these lengths."""
+        start = 0
+        for token, is_text, _ in self._slots:
+            if is_text and token == len(earlier):
+                break
+            start += earlier[token] if is_text else 1
+        return start
 
 
 class _Reader:
@@ -77,26 +87,27 @@ class LongTexts:
         self._backend = backend
         self._keeps_end = spec.keeps_end
         self._cutter = Cutter(spec.pipeline, backend, spec.splits_special)
-        self._templates = {n: _Template(spec.pipeline["post_processor"], n) for n in (1, 2)}
+        self.templates = {n: Template(spec.pipeline["post_processor"], n) for n in (1, 2)}
 
-    def special_tokens(self, texts: int) -> int:
-        """How many go with one text, or with two."""
-        return self._templates[texts].special
+    def whole(self, text: str, most: int) -> list[int]:
+        reader = _Reader(self._cutter.pieces(text, _PIECE_OF_WHOLE, from_end=False), most)
+        self._read([reader], from_end=False)
+        return reader.kept
 
     def encode(self, rows: Sequence[Sequence[str]], limit: int) -> list[Encoding]:
         """Each row holds one text or two."""
         readers = [self._readers(row, limit) for row in rows]
-        self._read(list(dict.fromkeys(reader for row in readers for reader in row)))
+        self._read(list(dict.fromkeys(x for row in readers for x in row)), self._keeps_end)
         order = -1 if self._keeps_end else 1
         encodings = []
         for row in readers:
             shares = _longest_first([reader.count for reader in row], row[0].budget)
             texts = [x.kept[:share][::order] for x, share in zip(row, shares, strict=True)]
-            encodings.append(self._templates[len(row)].fill(texts))
+            encodings.append(self.templates[len(row)].fill(texts))
         return encodings
 
     def _readers(self, row: Sequence[str], limit: int) -> list[_Reader]:
-        budget = limit - self.special_tokens(len(row))
+        budget = limit - self.templates[len(row)].special
         size = max(_CHARACTERS_PER_TOKEN * limit, _SHORTEST_PIECE)
         readers = {x: _Reader(self._cutter.pieces(x, size, self._keeps_end), budget) for x in row}
         if len(readers) == 2 and budget % 2:
@@ -104,7 +115,7 @@ class LongTexts:
             first.rival, second.rival = second, first
         return [readers[text] for text in row]
 
-    def _read(self, readers: list[_Reader]) -> None:
+    def _read(self, readers: list[_Reader], from_end: bool) -> None:
         """Reads a piece of every text at a time, since the tokenizer spreads a batch over cores."""
         while hungry := [reader for reader in readers if reader.needs_more()]:
             pieces = {reader: next(reader.pieces, None) for reader in hungry}
@@ -113,7 +124,7 @@ class LongTexts:
             ids = self._backend.ids(*(text for piece in read.values() for text in piece))
             for reader, whole, context in zip(read, ids[::2], ids[1::2], strict=True):
                 new = whole[len(context) :]
-                reader.add(new[::-1] if self._keeps_end else new)
+                reader.add(new[::-1] if from_end else new)
 
 
 def _longest_first(counts: list[int], budget: int) -> list[int]:

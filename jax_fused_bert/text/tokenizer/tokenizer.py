@@ -1,15 +1,18 @@
 """Turns texts, or pairs of them, into token ids with no padding."""
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.text.settings import Settings
 from jax_fused_bert.text.tokenizer.backend import Backend
-from jax_fused_bert.text.tokenizer.long_texts import LongTexts
+from jax_fused_bert.text.tokenizer.long_texts import Encoding, LongTexts, Template
+from jax_fused_bert.text.tokenizer.offsets import Aligner
 from jax_fused_bert.text.tokenizer.spec import read_spec
 
 Text = str | tuple[str, str]
@@ -27,6 +30,20 @@ class Tokens(NamedTuple):
     cu_seqlens: np.ndarray
     token_type_ids: np.ndarray | None = None
 
+    @classmethod
+    def of(cls, rows: Sequence[Encoding], with_types: bool) -> "Tokens":
+        ids = [row.ids for row in rows]
+        types = _joined(row.type_ids for row in rows) if with_types else None
+        return cls(_joined(ids), _offsets(map(len, ids)), types)
+
+
+def _joined(rows: Iterable[Sequence[int]]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+
+
+def _offsets(lengths: Iterable[int]) -> np.ndarray:
+    return np.fromiter(itertools.accumulate(lengths, initial=0), np.int32)
+
 
 class Tokenizer:
     """A checkpoint's tokenizer, set to cut texts as sentence-transformers does.
@@ -34,6 +51,7 @@ class Tokenizer:
     Attributes:
       max_length: The tokens that a text is cut to: at most the model's `positions`. It may be
         assigned.
+      gives_types: Whether the model gets token types.
       files: The contents of the tokenizer's files, by name. Written to a folder that has no other
         of `FILES`, they give the same tokenizer. They hold the checkpoint's own length limit.
     """
@@ -44,8 +62,8 @@ class Tokenizer:
             spec = read_spec(files, settings.lower_case)
         except (AttributeError, KeyError, TypeError, UnicodeError) as error:
             raise ValueError(f"{files.name}: a tokenizer file is malformed: {error!r}.") from error
-        self.files = spec.files
-        self._gives_types, self._keeps_end = spec.gives_types, spec.keeps_end
+        self.files, self._pipeline = spec.files, spec.pipeline
+        self.gives_types, self._keeps_end = spec.gives_types, spec.keeps_end
         self._backend = Backend(spec.pipeline, spec.splits_special)
         self._long_texts = LongTexts(spec, self._backend)
         stated = settings.max_length or spec.max_length or positions
@@ -64,33 +82,45 @@ class Tokenizer:
         self._max_length = limit
 
     def __call__(self, texts: Sequence[Text], with_types: bool = False) -> Tokens:
-        encodings = self._encode(texts)
-        ids = [encoding.ids for encoding in encodings]
-        cu_seqlens = np.cumsum([0, *map(len, ids)], dtype=np.int32)
-
-        def flat(rows: Any) -> np.ndarray:
-            return np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(cu_seqlens[-1]))
-
-        if with_types and self._gives_types:
-            return Tokens(flat(ids), cu_seqlens, flat(encoding.type_ids for encoding in encodings))
-        return Tokens(flat(ids), cu_seqlens)
+        with_types &= self.gives_types
+        if long := self._long(texts):
+            short = iter(self._truncate([x for index, x in enumerate(texts) if index not in long]))
+            read = iter(self._long_texts.encode(list(long.values()), self._max_length))
+            rows = [next(read if index in long else short) for index in range(len(texts))]
+            return Tokens.of(rows, with_types)
+        encodings = self._truncate(texts)
+        ids = self._backend.joined(encodings, "ids")
+        types = self._backend.joined(encodings, "type_ids") if with_types else None
+        return Tokens(ids, _offsets(map(len, encodings)), types)
 
     def prompt_length(self, prompt: str) -> int:
         """The tokens that a prompt puts before a text, with the special ones that open it."""
         if not prompt:
             return 0
-        alone, empty = (encoding.ids for encoding in self._encode([prompt, ""]))
-        return len(alone) - (bool(empty) and alone[-1] == empty[-1])
+        ids, (_, alone, both), _ = self([prompt, ""])
+        return int(alone - (alone < both and ids[alone - 1] == ids[-1]))
 
-    def _encode(self, texts: Sequence[Text]) -> list[Any]:
+    def whole(self, text: str, most: int = sys.maxsize) -> list[int]:
+        """A text's tokens from its start, with no special ones and whatever the length limit."""
+        return self._long_texts.whole(text, most)
+
+    def template(self, texts: int) -> Template:
+        """The special tokens around one text, or around two."""
+        return self._long_texts.templates[texts]
+
+    @functools.cached_property
+    def aligner(self) -> Aligner:
+        return Aligner(self._pipeline)
+
+    def _long(self, texts: Sequence[Text]) -> dict[int, Sequence[str]]:
+        """The texts and pairs that are better read in pieces, by their indices."""
         limit = self._max_length
         most = max(_LONG_CHARACTERS_PER_TOKEN * limit, _LONG_CHARACTERS)
-        if tuple in map(type, texts):
+        long: dict[int, Sequence[str]] = {}
+        if tuple in set(map(type, texts)):
             self._check_limit(limit, texts=2)
         elif max(map(len, texts), default=0) <= most:
-            return self._truncate(texts)
-
-        long: dict[int, Sequence[str]] = {}
+            return long
         for index, text in enumerate(texts):
             if isinstance(text, str):
                 if len(text) > most:
@@ -98,13 +128,11 @@ class Tokenizer:
             # A pair is costly much sooner if both of its texts lose tokens.
             elif (a := len(text[0])) + (b := len(text[1])) > most or (a > limit and b > limit):
                 long[index] = text
-        short = iter(self._truncate([x for index, x in enumerate(texts) if index not in long]))
-        read = iter(self._long_texts.encode(list(long.values()), limit))
-        return [next(read if index in long else short) for index in range(len(texts))]
+        return long
 
     def _check_limit(self, limit: int, texts: int) -> None:
         """With less room than its special tokens take, `tokenizers` would not truncate at all."""
-        if limit < (least := max(self._long_texts.special_tokens(texts), 1)):
+        if limit < (least := max(self.template(texts).special, 1)):
             what = "a text" if texts == 1 else "a pair"
             raise ValueError(
                 f"{self._source}: {what} needs a length limit of at least {least}, got {limit}."
