@@ -7,16 +7,16 @@ fails a case or disagrees with another contender.
 """
 
 import argparse
+import collections
 import dataclasses
 import fnmatch
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import torch_process
-from benchmarks.cases import Case
+from benchmarks.cases import Case, Encoder
 from benchmarks.suites import SUITES
 from benchmarks.torch_process import TorchProcess
 from benchmarks.training.cases import Train
@@ -80,18 +80,22 @@ def _chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dic
     return {x: [adjusted(case) for case in SUITES[x] if case.name in matches] for x in suites}
 
 
-def _torch_groups(suites: dict[str, list[Case]]) -> Iterator[list[Case]]:
+def _torch_groups(suites: dict[str, list[Case]]) -> list[list[Case]]:
     """The cases of each PyTorch process. These compile side by side while JAX starts."""
+    groups = collections.defaultdict(list)
     for suite, cases in suites.items():
-        chosen = [case for case in cases if case.wants(*torch_process.CONTENDERS)]
-        if suite == "training":  # Gradients are slow to compile, and a model's most of all.
-            groups: dict[object, list[Case]] = {}
-            for case in chosen:
-                group = case.name if isinstance(case, Train) else type(case)
-                groups.setdefault(group, []).append(case)
-            yield from groups.values()
-        elif chosen and suite != "sweep":  # It has too many shapes for torch.compile.
-            yield chosen
+        for case in cases:
+            # The sweep has too many shapes for torch.compile.
+            if suite != "sweep" and case.wants(*torch_process.CONTENDERS):
+                groups[suite, _torch_group(suite, case)].append(case)
+    return list(groups.values())
+
+
+def _torch_group(suite: str, case: Case) -> object:
+    """Gradients are slow to compile, and a model's most of all. Models of a size share weights."""
+    if isinstance(case, Encoder) and "smoke" not in suite:
+        return case.name if isinstance(case, Train) else case.size
+    return type(case) if suite == "training" else None
 
 
 def main() -> int:

@@ -34,6 +34,12 @@ class Batch(NamedTuple):
         lengths = np.random.default_rng(seed).lognormal(np.log(median), 0.6, sequences)
         return cls(lengths.round().clip(shortest, padded).astype(np.int32), padded)
 
+    @classmethod
+    def totalling(cls, tokens: int) -> "Batch":
+        """Sequences of median length 48, the last of which is cut to give so many tokens."""
+        ends = cls.ragged(tokens, median=48, shortest=6, padded=256, seed=tokens).cu_seqlens
+        return cls(np.diff(np.append(ends[ends < tokens], tokens)).astype(np.int32), 256)
+
     @property
     def tokens(self) -> int:
         return int(self.lengths.sum())
@@ -178,6 +184,11 @@ class Encoder(Case):
     size: Size
 
     @property
+    def is_awaited(self) -> bool:
+        """Whether its latency is timed too. On more tokens, that is the back-to-back time."""
+        return self.batch.tokens <= 8192
+
+    @property
     def param_dtype(self) -> np.dtype:
         return self.dtype
 
@@ -212,7 +223,14 @@ class Encoder(Case):
 
 
 class Encoder8(Encoder):
-    """Also in int8 and fp8. As in the next two, the peers stay in floats."""
+    """Also in int8 and fp8. As in `Linear8` and `PackedAttention8`, the peers stay in floats."""
+
+
+@dataclass(frozen=True)
+class SpareEncoder(Encoder):
+    """With the same tokens in buffers of so many rows."""
+
+    buffers: tuple[int, ...]
 
 
 class Linear8(Linear):
@@ -273,8 +291,13 @@ BATCHES = {
     "full384": Batch.full(64, 384),
     "single": Batch.full(1, 128),
 }
+# What a service sees.
+FEW = {
+    f"few{count}": Batch.ragged(count, median=48, shortest=6, padded=256, seed=count)
+    for count in (1, 4, 8, 16, 32, 64, 128)
+}
 MODEL_BATCHES = BATCHES | {
-    "few16": Batch.ragged(16, median=48, shortest=6, padded=256, seed=16),
+    "few16": FEW["few16"],
     "batch8": Batch.full(8, 128),
     "batch32": Batch.full(32, 128),
 }

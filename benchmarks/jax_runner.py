@@ -129,11 +129,14 @@ class Job:
         compiled, sets = self.compiled.result(), self._input_sets()
         sample = self._sample(compiled(sets)[-1])
         result = Result(self.program.name, sample=sample, dtype=self.program.dtype)
+        call = functools.partial(compiled, sets)
         if self.wall:
-            total = method.wall_microseconds(lambda: compiled(sets), jax.block_until_ready)
+            total = method.wall_microseconds(call, jax.block_until_ready)
         else:
             total = sum(microseconds for _, microseconds in _launches(compiled, sets))
         result.microseconds = total / self.sets
+        if isinstance(self.case, Encoder) and self.case.is_awaited:
+            result.details["awaited_us"] = method.awaited_microseconds(call, jax.block_until_ready)
         if isinstance(self.case, Encoder) and (memory := compiled.memory_analysis()):
             result.details["compile_s"] = round(self.compile_seconds, 2)
             result.details["temp_mb"] = round(memory.temp_size_in_bytes / 1e6, 1)

@@ -19,8 +19,10 @@ _SAMPLES, _SAMPLE_SECONDS = 5, 0.04
 _BRIEF_SECONDS, _MOST_SECONDS, _RATIO_ERROR = 0.004, 0.6, 0.02
 # One call that takes so long is sample enough.
 _SLOW_SECONDS = 0.3
-# A GPU at its power limit slows as it heats, so every contender starts from rest.
-_REST_SECONDS = 0.5
+# A GPU at its power limit slows as it heats, so every contender starts from rest. The
+# briefest calls are bound by latency, and stay far below that limit.
+_REST_SECONDS, _LIGHT_SECONDS = 0.5, 0.001
+_AWAITED_SECONDS, _FEWEST_AWAITED = 0.1, 3
 
 Call = Callable[[], Any]
 Wait = Callable[[Any], Any]
@@ -99,10 +101,20 @@ def _sampler(call: Call, wait: Wait, seconds: float, fewest: int) -> Callable[[]
 
 def wall_microseconds(call: Call, wait: Wait) -> float:
     """The sustained time of `call`, which may return before `wait` finds its work done."""
-    time.sleep(_REST_SECONDS)
     wait(call())
+    if _seconds_each(call, wait, 1) > _LIGHT_SECONDS:
+        time.sleep(_REST_SECONDS)
+        wait(call())
     sample = _sampler(call, wait, _SAMPLE_SECONDS, fewest=3)
     return statistics.median(sample() for _ in range(_SAMPLES))
+
+
+def awaited_microseconds(call: Call, wait: Wait) -> float:
+    """The median latency of `call` if each is awaited before the next, as a service awaits it."""
+    times: list[float] = []
+    while len(times) < _FEWEST_AWAITED or sum(times) < _AWAITED_SECONDS:
+        times.append(_seconds_each(call, wait, 1))
+    return 1e6 * statistics.median(times)
 
 
 def paired_microseconds(calls: Sequence[Call], wait: Wait) -> tuple[float, float]:

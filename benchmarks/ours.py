@@ -11,6 +11,7 @@ import numpy as np
 import jax_fused_bert as fb
 from benchmarks import cases, data, equinox_model
 from benchmarks.jax_runner import Converted, Program, bound
+from benchmarks.method import Sample
 
 _MODES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
@@ -133,6 +134,18 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
     )
     own = equinox_model.Encoder.of(case)
     yield Program("ours_equinox", equinox_model.Encoder.__call__, (own, ids, batch.cu_seqlens))
+
+
+@programs.register
+def _spare_encoder(case: cases.SpareEncoder) -> Iterator[Program]:
+    packed, tokens = next(_encoder(case)), case.batch.tokens
+    model, ids, cu_seqlens = packed.args
+    for rows in case.buffers:
+        yield packed._replace(
+            name=f"ours_in_{rows}",
+            args=(model, np.pad(ids, (0, rows - tokens)), cu_seqlens),
+            sample=lambda out: Sample.of({"out": out[:tokens]}),
+        )
 
 
 @programs.register

@@ -24,7 +24,8 @@ _LABELS = {"difference": "diff", "norm_difference": "norms", "inconsistency": "s
 LEGEND = (
     "Times in us. (N) is a time over the first. diff: the outputs' largest relative distance to "
     "the first, or in 8 bits each one's. norms: the same of their norms, where dropout masks "
-    "differ. self: by how much a result and its gradients miss identities between them."
+    "differ. self: by how much a result and its gradients miss identities between them. "
+    "awaited: a model's latency if each call is awaited before the next, not run back to back."
 )
 
 
@@ -61,7 +62,12 @@ class Report:
                 cells.append(" ".join([label, *(f"{x:.1e}" for x in values)]))
             elif values:
                 cells.append(f"{label} {np.max(values):.0e}")
-        lines = [f"{case.name:<32} " + "  ".join(cells), *(f"  {fault}" for fault in faults)]
+        lines = [f"{case.name:<32} " + "  ".join(cells)]
+        if awaited := [
+            _time(name, x, "awaited_") for name, x in entries.items() if "awaited_us" in x
+        ]:
+            lines.append(f"{'  awaited':<32} " + "  ".join(awaited))
+        lines += [f"  {fault}" for fault in faults]
         return lines + [line[:_LINE_LIMIT] for result in results for line in _notes(result)]
 
 
@@ -105,6 +111,8 @@ def _entry(result: Result, ours: Result) -> dict[str, Any]:
         entry["inconsistency"] = result.sample.inconsistency
     if result is not ours and ours.microseconds is not None and ours.sample is not None:
         entry["ratio"] = result.microseconds / ours.microseconds
+        if "awaited_us" in entry:
+            entry["awaited_ratio"] = entry["awaited_us"] / ours.details["awaited_us"]
         entry |= _comparison(ours.sample, result.sample)
     return entry
 
@@ -138,9 +146,14 @@ def _faults(case: Case, result: Result, ours: Result, entry: dict[str, Any]) -> 
         yield f"NOT FINITE in {result.name}: {', '.join(entry['not_finite'])}"
 
 
+def _time(name: str, entry: dict[str, Any], prefix: str = "") -> str:
+    microseconds, ratio = entry[f"{prefix}us"], entry.get(f"{prefix}ratio")
+    time = f"{microseconds:.{1 if microseconds < 1000 else 0}f}"
+    return f"{name} {time} ({ratio:.2f})" if ratio else f"{name} {time:>6}"
+
+
 def _cell(name: str, entry: dict[str, Any]) -> str:
-    time = f"{entry['us']:.{1 if entry['us'] < 1000 else 0}f}"
-    cell = f"{name} {time} ({entry['ratio']:.2f})" if "ratio" in entry else f"{name} {time:>6}"
+    cell = _time(name, entry)
     if "peak_mb" in entry:
         return f"{cell} {entry['peak_mb'] / 1e3:.2f} GB"
     return f"{cell} {entry['tb_per_s']:.2f} TB/s" if "tb_per_s" in entry else cell

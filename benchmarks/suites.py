@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from benchmarks import cases, data
 from benchmarks.cases import BATCHES, SIZES, Batch, Case, Encoder
 from benchmarks.training import cases as training
@@ -68,9 +70,31 @@ def _float32() -> Iterator[Case]:
         yield _variant(f"float32/{name}", of, "ours", "ours_padded", dtype=data.FLOAT32)
 
 
+def _latency() -> Iterator[Case]:
+    base = [("base", batch) for batch in ("single", *cases.FEW)]
+    for size, batch in (*base, ("minilm", "few1"), ("minilm", "few16")):
+        own = (BATCHES | cases.FEW)[batch], SIZES[size]
+        yield Encoder(f"latency/{size}/{batch}", *own, contenders=("ours", "expert_torch"))
+    for tokens, buffers in ((40, (64, 1024)), (300, (320, 4096))):
+        for size in ("minilm", "base"):
+            own = Batch.totalling(tokens), SIZES[size], buffers
+            yield cases.SpareEncoder(f"spare/{size}/{tokens}", *own, contenders=("ours*",))
+
+
+def _tokens() -> Iterator[Case]:
+    """Few of these counts are multiples of any tile."""
+    contenders = "ours_int8", "ours_bf16", "ours_fp16", "expert_torch"
+    for name in ("minilm", "base", "large"):
+        for tokens in map(round, np.geomspace(16, 8192, 13)):
+            own = Batch.totalling(tokens), SIZES[name]
+            yield cases.Encoder8(f"tokens/{name}/{tokens}", *own, contenders=contenders)
+
+
 SUITES |= {
     "summary": list(_summary()),
     "sm80": list(_sm80()),
     "sm100": list(_sm100()),
     "float32": list(_float32()),
+    "latency": list(_latency()),
+    "tokens": list(_tokens()),
 }

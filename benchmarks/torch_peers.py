@@ -17,6 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import cases
 from benchmarks.method import Sample
 
+Tensors = dict[str, Tensor]
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 torch._dynamo.config.recompile_limit = 64  # One for each shape.
@@ -143,14 +145,29 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
         yield Program("triton", _triton_linear, (x, weight, *rest))
 
 
+_parameters: dict[tuple[cases.Size, np.dtype], tuple[Tensors, list[Tensors]]] = {}
+
+
+def parameters(case: cases.Encoder) -> tuple[Tensors, list[Tensors]]:
+    """The embedding's and each layer's, with weights as `[out, in]`. Batches share them."""
+    if (key := (case.size, case.param_dtype)) not in _parameters:
+        stacked = {name: tensor(array) for name, array in case.layers().items()}
+        _parameters[key] = (
+            {name: tensor(array) for name, array in case.embedding().items()},
+            [
+                {name: x[index].t().contiguous() for name, x in stacked.items()}
+                for index in range(case.size.layers)
+            ],
+        )
+    return _parameters[key]
+
+
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
-    batch, (width, heads, _, depth) = case.batch, case.size
-    attend = fastest_attention(batch)
-    words, positions, token_types, *embedding_norm = map(tensor, case.embedding().values())
+    batch, width, heads = case.batch, case.size.width, case.size.heads
+    attend, (embedding, layers) = fastest_attention(batch), parameters(case)
+    words, positions, token_types, *embedding_norm = embedding.values()
     positions = positions + token_types[0]
-    stacked = {name: tensor(array) for name, array in case.layers().items()}
-    layers = [{name: x[i].t().contiguous() for name, x in stacked.items()} for i in range(depth)]
 
     def encode(ids: Tensor, position_ids: Tensor) -> Tensor:
         x = _normalize(*embedding_norm, words[ids], positions[position_ids])

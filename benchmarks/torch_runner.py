@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import benchmarks.training.torch_peers  # noqa: F401 (registers its programs)
 from benchmarks import data, method, torch_peers
-from benchmarks.cases import Case
+from benchmarks.cases import Case, Encoder
 from benchmarks.method import Result, Sample
 from benchmarks.training.cases import Train
 
@@ -40,14 +40,15 @@ def measure(case: Case, wall: bool) -> list[Result]:
     results = []
     for program in _prepared.pop(case.name):
         try:
-            results.append(_run(program, method.input_sets(case), wall))
+            results.append(_run(case, program, wall))
         except Exception as error:
             results.append(Result.failure(program.name, error))
     torch.cuda.empty_cache()
     return results
 
 
-def _run(program: torch_peers.Program, input_sets: int, wall: bool) -> Result:
+def _run(case: Case, program: torch_peers.Program, wall: bool) -> Result:
+    input_sets = method.input_sets(case)
     sets = [[x.clone() for x in program.args] for _ in range(input_sets)]
 
     def call() -> list[Any]:
@@ -55,10 +56,14 @@ def _run(program: torch_peers.Program, input_sets: int, wall: bool) -> Result:
 
     sample = (program.sample or _sample)(call()[-1])
     if not wall:
-        total = _kernel_microseconds(call)
-    else:
-        total = method.wall_microseconds(_graphed(call), _synchronize)
-    return Result(program.name, total / input_sets, sample)
+        return Result(program.name, _kernel_microseconds(call) / input_sets, sample)
+    replay = _graphed(call)
+    result = Result(
+        program.name, method.wall_microseconds(replay, _synchronize) / input_sets, sample
+    )
+    if isinstance(case, Encoder) and case.is_awaited:
+        result.details["awaited_us"] = method.awaited_microseconds(replay, _synchronize)
+    return result
 
 
 def _sample(output: torch.Tensor) -> Sample:

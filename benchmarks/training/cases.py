@@ -88,6 +88,10 @@ class Train(cases.Encoder):
     dropout_rate: float = RATE
 
     @property
+    def is_awaited(self) -> bool:
+        return False
+
+    @property
     def param_dtype(self) -> np.dtype:
         return data.FLOAT32
 

@@ -15,11 +15,9 @@ from torch.nn import functional
 from benchmarks import torch_peers as forward
 from benchmarks.cases import Case
 from benchmarks.method import Sample
-from benchmarks.torch_peers import Program, programs, sum_and_normalize, tensor
+from benchmarks.torch_peers import Program, Tensors, programs, sum_and_normalize, tensor
 from benchmarks.training import cases, checks
 from benchmarks.training.cases import RATE, TABLES, Arrays
-
-Tensors = dict[str, Tensor]
 
 _compiled = torch.compile(dynamic=False)
 
