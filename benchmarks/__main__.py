@@ -92,9 +92,11 @@ def _torch_groups(suites: dict[str, list[Case]]) -> list[list[Case]]:
 
 
 def _torch_group(suite: str, case: Case) -> object:
-    """Gradients are slow to compile, and a model's most of all. Models of a size share weights."""
+    """Gradients and rotary models are slow to compile. BERTs of one size share their weights."""
     if isinstance(case, Encoder) and "smoke" not in suite:
-        return case.name if isinstance(case, Train) else case.size
+        if isinstance(case, Train):
+            return case.name
+        return (case.size, case.batch.tokens) if case.size.family else case.size
     return type(case) if suite == "training" else None
 
 

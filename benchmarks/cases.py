@@ -1,4 +1,4 @@
-"""What is timed: the batches, the model sizes and each suite's cases, with their inputs.
+"""What is timed: the batches and each suite's cases, with their inputs.
 
 Nothing here imports a framework, so JAX and PyTorch get the same values from the same code.
 """
@@ -12,9 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from benchmarks import data
-
-VOCABULARY, POSITIONS, TOKEN_TYPES = 30522, 512, 2
-EPSILON = 1e-12
+from benchmarks.architectures import POSITIONS, SIZES, TOKEN_TYPES, VOCABULARY, Size
 
 
 class Batch(NamedTuple):
@@ -29,9 +27,15 @@ class Batch(NamedTuple):
 
     @classmethod
     def ragged(
-        cls, sequences: int, median: int, shortest: int, padded: int, seed: int = 0
+        cls,
+        sequences: int,
+        median: int,
+        shortest: int,
+        padded: int,
+        seed: int = 0,
+        spread: float = 0.6,
     ) -> "Batch":
-        lengths = np.random.default_rng(seed).lognormal(np.log(median), 0.6, sequences)
+        lengths = np.random.default_rng(seed).lognormal(np.log(median), spread, sequences)
         return cls(lengths.round().clip(shortest, padded).astype(np.int32), padded)
 
     @classmethod
@@ -65,15 +69,6 @@ class Batch(NamedTuple):
         padded = np.zeros(self.mask.shape + packed.shape[1:], packed.dtype)
         padded[self.mask] = packed
         return padded
-
-
-class Size(NamedTuple):
-    """The dimensions of a model."""
-
-    width: int
-    heads: int
-    inner: int
-    layers: int
 
 
 @dataclass(frozen=True)
@@ -194,31 +189,40 @@ class Encoder(Case):
 
     def input_ids(self) -> np.ndarray:
         """Packed, `[tokens]`."""
-        return data.ids(self.batch.tokens, VOCABULARY)
+        return data.ids(self.batch.tokens, self.size.vocabulary)
 
     def embedding(self) -> dict[str, np.ndarray]:
-        width, dtype = self.size.width, self.param_dtype
-        heights = {"word_table": VOCABULARY, "position_table": POSITIONS, "type_table": TOKEN_TYPES}
-        tables = {
-            name: data.normal(name, height, width, dtype=dtype) for name, height in heights.items()
-        }
-        return tables | dict(zip(("gamma", "beta"), _norm(width, dtype), strict=True))
+        """The tables, and the norm in front of the first layer."""
+        size, dtype = self.size, self.param_dtype
+        heights = {"word_table": size.vocabulary}
+        if not size.family:
+            heights |= {"position_table": POSITIONS, "type_table": TOKEN_TYPES}
+        arrays = {x: data.normal(x, rows, size.width, dtype=dtype) for x, rows in heights.items()}
+        gamma, beta = _norm(size.width, dtype)
+        return arrays | {"gamma": gamma} | ({} if size.family else {"beta": beta})
 
     def layers(self) -> dict[str, np.ndarray]:
-        """The parameters of all layers, stacked. Weights are `[layers, in, out]`."""
-        width, _, inner, layers = self.size
+        """The parameters of all layers, stacked. Weights are `[layers, in, out]`.
+
+        Each norm is named for the branch that it follows, in a pre-norm family too.
+        """
+        width, heads, inner, layers, family, *_ = size = self.size
         dtype, arrays = self.param_dtype, {}
         for name, (k, n) in {
-            "qkv": (width, 3 * width),
-            "out": (width, width),
-            "up": (width, inner),
+            "qkv": (width, sum(size.qkv_heads) * size.head_width),
+            "out": (heads * size.head_width, width),
+            "up": (width, 2 * inner if family else inner),
             "down": (inner, width),
         }.items():
             arrays[f"{name}_weight"] = data.weight(name, layers, k, n, dtype=dtype)
-            arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n, dtype=dtype)
+            if not family:
+                arrays[f"{name}_bias"] = data.weight(f"{name}_bias", layers, n, dtype=dtype)
         for name in ("attention", "output"):
             arrays[f"{name}_gamma"] = data.gain(name, layers, width, dtype=dtype)
-            arrays[f"{name}_beta"] = data.weight(name, layers, width, dtype=dtype)
+            if not family:
+                arrays[f"{name}_beta"] = data.weight(name, layers, width, dtype=dtype)
+        if family and family.head_norm:  # That of the queries, then that of the keys.
+            arrays["head_gamma"] = data.gain("head", layers, 2, size.head_width, dtype=dtype)
         return arrays
 
 
@@ -291,6 +295,7 @@ BATCHES = {
     "full384": Batch.full(64, 384),
     "single": Batch.full(1, 128),
 }
+DOCUMENTS = Batch.ragged(16, median=1500, shortest=200, padded=8192, spread=0.9)
 # What a service sees.
 FEW = {
     f"few{count}": Batch.ragged(count, median=48, shortest=6, padded=256, seed=count)
@@ -300,11 +305,6 @@ MODEL_BATCHES = BATCHES | {
     "few16": FEW["few16"],
     "batch8": Batch.full(8, 128),
     "batch32": Batch.full(32, 128),
-}
-SIZES = {
-    "minilm": Size(width=384, heads=12, inner=1536, layers=6),
-    "base": Size(width=768, heads=12, inner=3072, layers=12),
-    "large": Size(width=1024, heads=16, inner=4096, layers=24),
 }
 _BASE = SIZES["base"]
 ROWS = 16384

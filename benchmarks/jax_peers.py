@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import cases, data, machine
+from benchmarks.architectures import EPSILON
 from benchmarks.jax_runner import Program
 
 
@@ -39,7 +40,7 @@ def attend(query: Any, key: Any, value: Any, lengths: Any, mask: Any = None) -> 
 
 def sum_and_normalize(terms: list[jax.Array], gamma: jax.Array, beta: jax.Array) -> jax.Array:
     z = functools.reduce(jnp.add, [term.astype(jnp.float32) for term in terms])
-    scale = jax.lax.rsqrt(z.var(-1, keepdims=True) + cases.EPSILON)
+    scale = jax.lax.rsqrt(z.var(-1, keepdims=True) + EPSILON)
     return ((z - z.mean(-1, keepdims=True)) * scale * gamma + beta).astype(gamma.dtype)
 
 
@@ -151,6 +152,8 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
 
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
+    if case.size.family:
+        return
     layer = jax.jit(functools.partial(encoder_layer, heads=case.size.heads))
 
     def encode(embedding: Any, layers: Any, ids: jax.Array, lengths: Any) -> jax.Array:

@@ -132,8 +132,9 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
     yield Program(
         "ours_padded", padded, (model, batch.pad(ids), batch.mask.astype(np.int32)), batch
     )
-    own = equinox_model.Encoder.of(case)
-    yield Program("ours_equinox", equinox_model.Encoder.__call__, (own, ids, batch.cu_seqlens))
+    if not case.size.family:
+        own = equinox_model.Encoder.of(case)
+        yield Program("ours_equinox", equinox_model.Encoder.__call__, (own, ids, batch.cu_seqlens))
 
 
 @programs.register
@@ -158,7 +159,7 @@ def _encoder8(case: cases.Encoder8) -> Iterator[Program]:
             dtype=_MODES[mode],
         )
 
-    packed, padded, _ = _encoder(case)
+    packed, padded, *_ = _encoder(case)
     yield from (quantized(packed, mode) for mode in _MODES)
     yield _in_floats(case, packed)
     yield quantized(padded, "int8")
@@ -290,14 +291,7 @@ def model_of(case: cases.Encoder, **options: Any) -> fb.Bert:
 
     `options` are further fields of its config.
     """
-    config = fb.BertConfig(
-        vocab_size=cases.VOCABULARY,
-        hidden_size=case.size.width,
-        num_attention_heads=case.size.heads,
-        intermediate_size=case.size.inner,
-        num_hidden_layers=case.size.layers,
-        **options,
-    )
+    config = fb.BertConfig(**case.size.config(), **options)
     skeleton = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), dtype=case.dtype))
     arrays = case.embedding() | case.layers()
     return jax.tree.map_with_path(lambda path, _: arrays[path[-1].name], skeleton)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases, data
-from benchmarks.cases import BATCHES, SIZES, Batch, Case, Encoder
+from benchmarks.architectures import ROTARY_SIZES, SIZES
+from benchmarks.cases import BATCHES, Batch, Case, Encoder
 from benchmarks.training import cases as training
 
 SUITES = cases.SUITES | training.SUITES
@@ -90,11 +91,31 @@ def _tokens() -> Iterator[Case]:
             yield cases.Encoder8(f"tokens/{name}/{tokens}", *own, contenders=contenders)
 
 
+def _rotary() -> Iterator[Case]:
+    batches = BATCHES | {"documents": cases.DOCUMENTS}
+    in_floats = "ours", "expert_torch", "transformers"
+    in_8_bits = "ours_int8", "ours_fp8", "ours_bf16", "ours_fp16", "expert_torch"
+    for family, suffix, kind, contenders, names in (
+        ("modernbert", "", Encoder, in_floats, ("sentences", "passages", "documents", "single")),
+        ("modernbert", "_8bit", cases.Encoder8, in_8_bits, ("sentences", "passages")),
+        ("qwen3", "", Encoder, in_floats, ("sentences", "documents")),
+        ("qwen3", "_8bit", cases.Encoder8, in_8_bits, ("sentences",)),
+    ):
+        for name in names:
+            own = batches[name], ROTARY_SIZES[family]
+            yield kind(f"{family}{suffix}/{name}", *own, contenders=contenders)
+    own = BATCHES["passages"], ROTARY_SIZES["modernbert"]
+    yield training.Train(
+        "modernbert_train/passages", *own, dropout_rate=0.0, contenders=("ours", "expert_torch")
+    )
+
+
 SUITES |= {
     "summary": list(_summary()),
     "sm80": list(_sm80()),
     "sm100": list(_sm100()),
     "float32": list(_float32()),
+    "rotary": list(_rotary()),
     "latency": list(_latency()),
     "tokens": list(_tokens()),
 }

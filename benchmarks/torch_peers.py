@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import cases
+from benchmarks.architectures import EPSILON, Size
 from benchmarks.method import Sample
 
 Tensors = dict[str, Tensor]
@@ -25,12 +26,18 @@ torch._dynamo.config.recompile_limit = 64  # One for each shape.
 
 
 class Program(NamedTuple):
-    """One way to compute a case. Without `sample`, its output has a row for each real token."""
+    """One way to compute a case.
+
+    Attributes:
+      sample: Samples its output, unless that has a row for each real token.
+      is_eager: Whether it compiles nothing, and is timed without a CUDA graph.
+    """
 
     name: str
     function: Callable[..., Any]
     args: tuple[Tensor, ...]
     sample: Callable[[Any], Sample] | None = None
+    is_eager: bool = False
 
 
 def tensor(array: Any) -> Tensor:
@@ -39,7 +46,21 @@ def tensor(array: Any) -> Tensor:
     return torch.from_numpy(array).to(DEVICE)
 
 
-def flash_attention(batch: cases.Batch, dropout_rate: float = 0.0) -> Callable[..., Tensor]:
+def transposed(name: str, x: Tensor) -> Tensor:
+    """Converts a weight between our layout and PyTorch's, and leaves other parameters alone."""
+    return x.t() if name.endswith("weight") else x
+
+
+def position_ids(batch: cases.Batch) -> Tensor:
+    return tensor(np.ascontiguousarray(batch.mask.nonzero()[1]))
+
+
+def flash_attention(
+    batch: cases.Batch,
+    dropout_rate: float = 0.0,
+    is_causal: bool = False,
+    window: int | None = None,
+) -> Callable[..., Tensor]:
     """A function of the query, the key and the value, each `[tokens, heads, head_size]`."""
     offsets, longest = tensor(batch.cu_seqlens), batch.longest
     return lambda *qkv: torch.ops.aten._flash_attention_forward(
@@ -49,8 +70,10 @@ def flash_attention(batch: cases.Batch, dropout_rate: float = 0.0) -> Callable[.
         max_q=longest,
         max_k=longest,
         dropout_p=dropout_rate,
-        is_causal=False,
+        is_causal=is_causal,
         return_debug_mask=False,
+        window_size_left=window,
+        window_size_right=window,
     )[0]
 
 
@@ -76,10 +99,10 @@ def _stacked(attend: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
 
 
 def sum_and_normalize(gamma: Tensor, beta: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
-    return functional.layer_norm(sum(rest, first), gamma.shape, gamma, beta, cases.EPSILON)
+    return functional.layer_norm(sum(rest, first), gamma.shape, gamma, beta, EPSILON)
 
 
-_normalize = torch.compile(sum_and_normalize, dynamic=False)
+normalize = torch.compile(sum_and_normalize, dynamic=False)
 
 
 @torch.compile(dynamic=False)
@@ -88,12 +111,12 @@ def _embed(gamma: Tensor, beta: Tensor, *tables_then_ids: Tensor) -> Tensor:
     return sum_and_normalize(gamma, beta, *[table[ids] for table, ids in pairs])
 
 
-def _dense_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def dense_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
 def dense_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *norm: Tensor) -> Tensor:
-    return _normalize(*norm, functional.linear(x, weight, bias), residual)
+    return normalize(*norm, functional.linear(x, weight, bias), residual)
 
 
 def _triton_linear(x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> Tensor:
@@ -103,7 +126,7 @@ def _triton_linear(x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> Te
     if not rest:
         return y
     residual, *norm = rest
-    return _normalize(*norm, y, residual)
+    return normalize(*norm, y, residual)
 
 
 @functools.singledispatch
@@ -123,7 +146,7 @@ def _packed_attention(case: cases.PackedAttention) -> Iterator[Program]:
 @programs.register
 def _layer_norm(case: cases.LayerNorm) -> Iterator[Program]:
     *terms, gamma, beta = map(tensor, case.inputs())
-    yield Program("torch", _normalize, (gamma, beta, *terms))
+    yield Program("torch", normalize, (gamma, beta, *terms))
 
 
 @programs.register
@@ -137,7 +160,7 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
     x, weight, *rest = map(tensor, case.inputs())
     functions: dict[str, Any] = {
         "bias": functional.linear,
-        "gelu": _dense_gelu,
+        "gelu": dense_gelu,
         "norm": dense_norm,
     }
     yield Program("torch", functions[case.epilogue], (x, weight.t().contiguous(), *rest))
@@ -145,7 +168,7 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
         yield Program("triton", _triton_linear, (x, weight, *rest))
 
 
-_parameters: dict[tuple[cases.Size, np.dtype], tuple[Tensors, list[Tensors]]] = {}
+_parameters: dict[tuple[Size, np.dtype], tuple[Tensors, list[Tensors]]] = {}
 
 
 def parameters(case: cases.Encoder) -> tuple[Tensors, list[Tensors]]:
@@ -155,31 +178,8 @@ def parameters(case: cases.Encoder) -> tuple[Tensors, list[Tensors]]:
         _parameters[key] = (
             {name: tensor(array) for name, array in case.embedding().items()},
             [
-                {name: x[index].t().contiguous() for name, x in stacked.items()}
+                {name: transposed(name, x[index]).contiguous() for name, x in stacked.items()}
                 for index in range(case.size.layers)
             ],
         )
     return _parameters[key]
-
-
-@programs.register
-def _encoder(case: cases.Encoder) -> Iterator[Program]:
-    batch, width, heads = case.batch, case.size.width, case.size.heads
-    attend, (embedding, layers) = fastest_attention(batch), parameters(case)
-    words, positions, token_types, *embedding_norm = embedding.values()
-    positions = positions + token_types[0]
-
-    def encode(ids: Tensor, position_ids: Tensor) -> Tensor:
-        x = _normalize(*embedding_norm, words[ids], positions[position_ids])
-        for p in layers:
-            qkv = functional.linear(x, p["qkv_weight"], p["qkv_bias"])
-            context = attend(qkv.view(-1, 3, heads, width // heads)).flatten(1)
-            norm = p["attention_gamma"], p["attention_beta"]
-            x = dense_norm(context, p["out_weight"], p["out_bias"], x, *norm)
-            inner = _dense_gelu(x, p["up_weight"], p["up_bias"])
-            norm = p["output_gamma"], p["output_beta"]
-            x = dense_norm(inner, p["down_weight"], p["down_bias"], x, *norm)
-        return x
-
-    position_ids = np.ascontiguousarray(batch.mask.nonzero()[1])
-    yield Program("expert_torch", encode, (tensor(case.input_ids()).long(), tensor(position_ids)))

@@ -11,7 +11,7 @@ from benchmarks.cases import Case
 from benchmarks.method import Result
 
 # A case that wants none of these needs no process.
-CONTENDERS = "expert_torch", "torch", "torch_cudnn", "flash2", "triton"
+CONTENDERS = "expert_torch", "torch", "torch_cudnn", "flash2", "triton", "transformers"
 
 
 def _call(function: str, *args: Any) -> Any:

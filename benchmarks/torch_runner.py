@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import benchmarks.training.torch_peers  # noqa: F401 (registers its programs)
+import benchmarks.torch_models
+import benchmarks.training.torch_peers  # noqa: F401 (both register their programs)
 from benchmarks import data, method, torch_peers
 from benchmarks.cases import Case, Encoder
 from benchmarks.method import Result, Sample
@@ -25,10 +26,10 @@ def _programs(case: Case) -> list[torch_peers.Program]:
 def prepare(case: Case) -> None:
     """Runs each peer once, which compiles it."""
     programs = _prepared[case.name] = _programs(case)
-    if isinstance(case, Train):  # All processes do this at once, and one layer compiles the same.
-        shallow = dataclasses.replace(case, size=case.size._replace(layers=1))
+    if isinstance(case, Train):  # All processes do this at once, and two layers compile the same.
+        shallow = dataclasses.replace(case, size=case.size._replace(layers=2))
         programs = _programs(shallow)
-    for program in programs:
+    for program in (x for x in programs if not x.is_eager):
         with contextlib.suppress(Exception):  # `measure` meets the same error, and reports it.
             program.function(*program.args)
     _synchronize()
@@ -57,7 +58,7 @@ def _run(case: Case, program: torch_peers.Program, wall: bool) -> Result:
     sample = (program.sample or _sample)(call()[-1])
     if not wall:
         return Result(program.name, _kernel_microseconds(call) / input_sets, sample)
-    replay = _graphed(call)
+    replay = call if program.is_eager else _graphed(call)
     result = Result(
         program.name, method.wall_microseconds(replay, _synchronize) / input_sets, sample
     )

@@ -10,7 +10,8 @@ import numpy as np
 
 import jax_fused_bert as fb
 from benchmarks import cases, data, jax_peers, ours
-from benchmarks.cases import Batch, Size
+from benchmarks.architectures import POSITIONS, TOKEN_TYPES, VOCABULARY, Size
+from benchmarks.cases import Batch
 from benchmarks.training.cases import KEY, RATE
 from benchmarks.training.jax_peers import dropout
 
@@ -77,7 +78,7 @@ def layer_norm(dtype: str, rows: int, width: int, kind: str) -> Pair:
 
 
 def embedding(dtype: str, rows: int, width: int, tables: int) -> Pair:
-    heights = (cases.VOCABULARY, cases.POSITIONS, cases.TOKEN_TYPES, 1024, 1024)[:tables]
+    heights = (VOCABULARY, POSITIONS, TOKEN_TYPES, 1024, 1024)[:tables]
     arrays = [data.normal(f"table{i}", x, width, dtype=dtype) for i, x in enumerate(heights)]
     return Pair.of(
         lambda ids, p, _: fb.embedding_layer_norm(p[0], ids, *p[1]),
@@ -260,7 +261,7 @@ def model(dtype: str, batch: Batch, size: Size, call: str) -> Pair:
     if eight_bits := call in ("int8", "fp8"):
         bert = jax.jit(fb.Bert.quantize, static_argnums=1)(bert, call)
     # Padding has ids that differ too, since XLA's 16-bit scatter takes seconds on one that repeats.
-    ids = data.ids(batch.mask.size, cases.VOCABULARY).reshape(batch.mask.shape)
+    ids = data.ids(batch.mask.size, VOCABULARY).reshape(batch.mask.shape)
     layer = functools.partial(jax_peers.encoder_layer, heads=size.heads)
 
     def packed(ids: jax.Array, bert: fb.Bert, offsets: jax.Array) -> jax.Array:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.cases import Batch, Size
+from benchmarks.architectures import Size
+from benchmarks.cases import Batch
 from benchmarks.corners import contenders as make
 from benchmarks.corners.contenders import Pair
 

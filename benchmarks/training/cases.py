@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks import cases, data
-from benchmarks.cases import BATCHES, MODEL_BATCHES, ROWS, Batch, Case, Size
+from benchmarks.architectures import SIZES, Size
+from benchmarks.cases import BATCHES, MODEL_BATCHES, ROWS, Batch, Case
 
 RATE = 0.1
 # A raw PRNG key, which is an argument like any other.
@@ -101,7 +102,7 @@ class Train(cases.Encoder):
 
 
 def _training() -> Iterator[Case]:
-    base = cases.SIZES["base"]
+    base = SIZES["base"]
     for name in ("passages", "full128", "sentences", "batch32"):
         yield Train(f"train/{name}", MODEL_BATCHES[name], base)
     for prefix, rate in (("attention_grad", 0.0), ("attention_dropout_grad", RATE)):

@@ -10,7 +10,8 @@ import functools
 import numpy as np
 
 from benchmarks import data
-from benchmarks.cases import EPSILON, Case
+from benchmarks.architectures import EPSILON
+from benchmarks.cases import Case
 from benchmarks.method import Sample, distance
 from benchmarks.training import cases
 from benchmarks.training.cases import QKV, RATE, Arrays

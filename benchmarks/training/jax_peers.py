@@ -76,6 +76,8 @@ def _linear(case: cases.LinearGrad) -> Iterator[Program]:
 
 @programs.register
 def _train(case: cases.Train) -> Iterator[Program]:
+    if case.size.family:
+        return
     batch, drop = case.batch, functools.partial(dropout, rate=case.dropout_rate)
 
     def rounded(parameters: Any) -> Any:

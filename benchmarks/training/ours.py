@@ -94,8 +94,8 @@ def _train(case: cases.Train) -> Iterator[Program]:
         return model(ids, mask, dropout_key=key).last_hidden_state
 
     def named(model: Any) -> Arrays:
-        embedding = {name: x for name, x in model.embeddings._asdict().items() if x is not None}
-        return embedding | {name: x[0] for name, x in model.layers._asdict().items()}
+        embedding = {name: getattr(model.embeddings, name) for name in case.embedding()}
+        return embedding | {name: getattr(model.layers, name)[0] for name in case.layers()}
 
     program = functools.partial(gradient.program, case, named=named)
     plain, inputs = model(), (ids, batch.cu_seqlens, KEY)
@@ -104,6 +104,8 @@ def _train(case: cases.Train) -> Iterator[Program]:
     yield program("ours_padded", padded, batch.pad(cotangent), plain, *padded_inputs, padded=batch)
     remat = functools.partial(packed, remat=True)
     yield program("ours_remat", remat, cotangent, plain, *inputs, masks="ours")
+    if case.size.family:
+        return
     own = functools.partial(equinox_model.Encoder.__call__, rate=case.dropout_rate)
     yield gradient.program(
         case,

@@ -4,7 +4,7 @@ Attention is FlashAttention-2's or cuDNN's, products are cuBLAS's, and torch.com
 GELU has the tanh form, as in the forward peers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import torch_peers as forward
+from benchmarks import torch_rotary
 from benchmarks.cases import Case
 from benchmarks.method import Sample
-from benchmarks.torch_peers import Program, Tensors, programs, sum_and_normalize, tensor
+from benchmarks.torch_peers import Program, Tensors, programs, sum_and_normalize, tensor, transposed
 from benchmarks.training import cases, checks
 from benchmarks.training.cases import RATE, TABLES, Arrays
 
@@ -34,9 +35,6 @@ def _gradient(
 
     Weights are transposed to PyTorch's layout. Operands with a slash in their name are not checked.
     """
-
-    def transposed(field: str, x: Tensor) -> Tensor:
-        return x.t() if field.endswith("weight") else x
 
     @torch.enable_grad()
     def both(cotangent: Tensor, *args: Tensor) -> Tensors:
@@ -142,25 +140,35 @@ def _after_attention(context: Tensor, x: Tensor, p: Tensors, rate: float) -> Ten
     return sum_and_normalize(p["output_gamma"], p["output_beta"], update, x)
 
 
-@programs.register
-def _train(case: cases.Train) -> Iterator[Program]:
-    (width, heads, _, depth), rate = case.size, case.dropout_rate
-    attend, stacked = forward.fastest_attention(case.batch), case.layers()
-    prefixes = ["", *(f"{index}/" for index in range(1, depth))]
+def _bert(case: cases.Train) -> Callable[[Tensor, Tensors, Sequence[Tensors]], Tensor]:
+    attend, positions = forward.fastest_attention(case.batch), forward.position_ids(case.batch)
+    by_head, rate = (-1, 3, case.size.heads, case.size.head_width), case.dropout_rate
 
-    def encode(ids: Tensor, positions: Tensor, **p: Tensor) -> Tensor:
+    def encode(ids: Tensor, p: Tensors, layers: Sequence[Tensors]) -> Tensor:
         words = functional.embedding(ids, p["word_table"])
         places = functional.embedding(positions, p["position_table"] + p["type_table"][0])
         x = _after_lookup(words, places, p["gamma"], p["beta"], rate)
-        for prefix in prefixes:
-            layer = {name: p[prefix + name] for name in stacked}
+        for layer in map(dict, layers):
             projection = (layer.pop(name).bfloat16() for name in ("qkv_weight", "qkv_bias"))
-            qkv = functional.linear(x, *projection).view(-1, 3, heads, width // heads)
+            qkv = functional.linear(x, *projection).view(by_head)
             x = _after_attention(attend(qkv).flatten(1), x, layer, rate)
         return x
 
-    parameters = case.embedding()
+    return encode
+
+
+@programs.register
+def _train(case: cases.Train) -> Iterator[Program]:
+    model = (torch_rotary.encoder if case.size.family else _bert)(case)
+    embedding, stacked = case.embedding(), case.layers()
+    prefixes = ["", *(f"{index}/" for index in range(1, case.size.layers))]
+
+    def encode(ids: Tensor, **p: Tensor) -> Tensor:
+        layers = [{name: p[prefix + name] for name in stacked} for prefix in prefixes]
+        return model(ids, {name: p[name] for name in embedding}, layers)
+
+    parameters = dict(embedding)
     for index, prefix in enumerate(prefixes):
         parameters |= {prefix + name: x[index] for name, x in stacked.items()}
-    ids = (x.astype(np.int64) for x in (case.input_ids(), case.batch.mask.nonzero()[1]))
-    yield _gradient(case, "expert_torch", encode, case.cotangent(), parameters, *ids)
+    ids = case.input_ids().astype(np.int64)
+    yield _gradient(case, "expert_torch", encode, case.cotangent(), parameters, ids)
