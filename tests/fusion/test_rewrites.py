@@ -80,6 +80,7 @@ def activated(after, **options):
         "XLA between": (activated(lambda y, b: fb.linear(2 * y, b)), 0),
         "a residual": (activated(fb.linear, residual=True), 0),
         "a norm": (activated(fb.linear, norm=True), 0),
+        "a gate": (lambda x, a, b, *_: fb.mlp(x, a, b[:32], gated=True), 0),
     }
 )
 def test_a_product_applies_an_activation_s_derivative(place, function, count):
@@ -106,6 +107,8 @@ def side_by_side(first, second):
     {
         "two products": (chain(dense(), dense()), 1),
         "an activation first": (chain(dense(activation="gelu"), dense()), 1),
+        "a gate first": (lambda x, a, b, c, _: fb.mlp(x, a, b[:32], c[0], gated=True), 1),
+        "a gate last": (chain(dense(), dense(gated=True)), 0),
         "an activation last": (chain(dense(), dense(activation="gelu")), 0),
         "a norm and a residual": (
             chain(dense(), lambda y, w, bias, _: fb.linear(y, w, bias, residual=y, norm=NORM)),
@@ -122,6 +125,67 @@ def side_by_side(first, second):
 )
 def test_two_weights_gradients_share_a_launch(place, function, count):
     check(place, function, "paired_x", count)
+
+
+POSITIONS = int32(range(3, 3 + TOKENS))
+
+
+def rotated(y, positions=POSITIONS, **options):
+    heads = y.reshape(*y.shape[:-1], -1, 16)
+    return fb.rope(heads, positions, theta=100, rotated_heads=2, **options).reshape(y.shape)
+
+
+def counted_heads(product_count, rope_count):
+    def function(x, a, b, c, n):
+        y = fb.linear(x, a, token_count=None if product_count is None else n[product_count])
+        positions = fb.packed_positions(n, TOKENS)
+        return real_rows(rotated(y, positions, token_count=n[rope_count]), n[rope_count])
+
+    return function
+
+
+def normed_heads(x, a, b, *_):
+    return rotated(fb.linear(x, a), gamma=1 + b[:2, :16], epsilon=0.5)
+
+
+@rewrite_cases(
+    {
+        "a plain product": (lambda x, a, b, *_: rotated(fb.linear(x, a, b[0])), 1),
+        "a batch": (
+            lambda x, a, *_: rotated(fb.linear(x.reshape(2, 20, -1), a), POSITIONS[:20]),
+            1,
+        ),
+        "the same count": (counted_heads(-1, -1), 1),
+        "another count": (counted_heads(2, 1), 0),
+        "one count": (counted_heads(None, 1), 0),
+        "twice": (lambda x, a, *_: rotated(rotated(fb.linear(x, a))), 1),
+        "a second reader": (lambda x, a, *_: (rotated(y := fb.linear(x, a)), y), 0),
+        "an activation": (lambda x, a, *_: rotated(fb.linear(x, a, activation="gelu")), 0),
+        "a gate": (lambda x, a, *_: rotated(fb.linear(x, a, gated=True)), 0),
+        "a residual": (lambda x, a, *_: rotated(fb.linear(x, a, residual=x)), 0),
+        "a norm": (lambda x, a, *_: rotated(fb.linear(x, a, norm=NORM)), 0),
+        "other rows": (
+            lambda x, a, *_: rotated(fb.linear(x, a).reshape(20, -1), POSITIONS[:20]),
+            0,
+        ),
+        "a gamma whose gradient needs the product": (normed_heads, 0),
+    }
+)
+def test_a_product_rotates_its_heads(place, function, count):
+    check(place, function, "head_size", count)
+
+
+@rewrite_cases(
+    {
+        "a parameter": (normed_heads, 1),
+        "a step's result": (
+            lambda x, a, b, *_: rotated(fb.linear(x, a), gamma=fb.linear(x, b).reshape(-1)[:16]),
+            0,
+        ),
+    }
+)
+def test_in_inference_a_product_normalises_its_heads(place, function, count):
+    check(place, function, "head_gamma", count, gradients=False)
 
 
 def joined(join):

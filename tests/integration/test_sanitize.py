@@ -100,6 +100,37 @@ def linear(kind, m, k, n, dtype, with_norm=False, **options):
     return kind(fb.linear, *module.layer(m, k, n, dtype), **options)
 
 
+def gate(kind, m, k, n, dtype, **options):
+    return linear(kind, m, k, 2 * n, dtype, activation="silu", gated=True, **options)
+
+
+def pre_norm(kind, m, k, n, dtype):
+    ending = gemm.post_norm(m, n, dtype)
+    ending |= {"norm": (ending["norm"][0], None), "norm_type": "rms", "return_sum": True}
+    return linear(kind, m, k, n, dtype, **ending)
+
+
+def rotate(kind, head_size, dtype, gamma_shape=None):
+    gamma = None if gamma_shape is None else normal(1, gamma_shape, F32)
+    args = normal(0, (5, 11, head_size), dtype), int32([0, -1, INT32_MAX, 7, 40_000])
+    return kind(fb.rope, *args, theta=1000, gamma=gamma, rotated_heads=9)
+
+
+def project_and_rotate():
+    @fb.fuse
+    def heads(x, weight, bias, positions):
+        qkv = fb.linear(x, weight, bias).reshape(len(x), 6, 64)
+        return fb.rope(qkv, positions, theta=1000, rotated_heads=4)
+
+    return Call(heads, *gemm.layer(131, 72, 384, F16), int32(range(131)))
+
+
+def attend_grouped(kind):
+    return kind(
+        fb.packed_attention, normal(0, (152, 8, 64), F16), int32([0, 131, 149]), key_heads=2
+    )
+
+
 def product(m, k, n, dtype):
     args, options = gemm.product(m, k, n, dtype, (True, True), [(2,), ()])
     return Call(fb.gemm, *args, normal(2, (m, n), dtype), beta=1, **options)
@@ -171,6 +202,10 @@ CASES = {
     "attention's gradient, paired bias": case(
         ITS_BACKWARD, attend_padded, Backward, F16, 64, per_score=True, keys=66, bias_dtype=F16
     ),
+    "grouped attention's gradient": case(ITS_BACKWARD, attend_grouped, Backward),
+    "rope, 64": case("rope", rotate, Backward, 64, F16),
+    "rope with a norm, 48": case("rope rope_backward", rotate, Backward, 48, BF16, (9, 48)),
+    "rope with a norm, 250": case("rope rope_backward", rotate, Backward, 250, F32, (250,)),
     "norm, 7": case(NORMS, normalize, Backward, 7, F32, **DROPOUT),
     "norm, 37": case(NORMS, normalize, Backward, 37, BF16),
     "norm, 120": case(NORMS, normalize, Backward, 120, F16, **DROPOUT),
@@ -190,6 +225,11 @@ CASES = {
     "int8 linear": case("gemm", linear, Call, 131, 80, 384, INT8, **FORMS["rotated"]),
     "fp8 linear": case("gemm", linear, Call, 131, 80, 384, FP8, with_norm=True, **ROTATED),
     "odd int8 linear": case("gemm", linear, Call, 3, 37, 5, INT8, **TO_FP8),
+    "gated linear": case("gemm", gate, Call, 131, 72, 136, F16),
+    "odd gated linear's gradient": case("weight_gradient", gate, Backward, 5, 37, 7, F32),
+    "gated linear's gradient": case("weight_gradient", gate, Backward, 67, 72, 136, F16),
+    "linear with an RMS norm and its sum": case("gemm", pre_norm, Call, 131, 72, 384, F16),
+    "linear with rotary positions": case("gemm", project_and_rotate),
     "gemm": case("gemm", product, 72, 40, 24, F16),
     "odd gemm": case("gemm", product, 5, 37, 3, F32),
     "linear's gradient": case(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_fused_bert as fb
-from support import harness, oracles
+from support import gradients, harness, oracles
 from support.cases.packed_attention import (
     MALFORMED,
     RAGGED,
@@ -43,6 +43,24 @@ def test_every_head_size(remainder):
     for head_size in range(128 - remainder, 0, -8):
         call = Call(fb.packed_attention, *batch([3, 70], F16, head_size=head_size))
         harness.assert_close(call.on_gpu(), call.oracle(), f"head size {head_size}")
+
+
+def test_grouped_heads_in_one_array(backend):
+    qkv, cu_seqlens = normal(0, (2, 152, 6 + 2 * 2, 64), F16), int32([0, 131, 149])
+    backend.check(fb.packed_attention, qkv, cu_seqlens, key_heads=2, is_causal=True)
+    gradients.check(backend, fb.packed_attention, qkv, cu_seqlens, key_heads=2)
+
+
+@harness.rejected(
+    ({"key_heads": 0}, ValueError, "with key_heads=0, qkv must have shape"),
+    ({"key_heads": 3}, ValueError, "where key_heads divides heads, got (4, 8, 16)"),
+    ({"key_heads": 4}, ValueError, "[..., tokens, heads + 2 * key_heads, head_size]"),
+    ({"key_heads": 2, "layout": "TN3H"}, ValueError, "key_heads needs qkv as one array"),
+    ({"key_heads": 2, "relative_bias": np.ones((8, 3), F32)}, ValueError, "[4, distances]"),
+)
+def test_bad_key_heads(arguments, error, message):
+    good = {"qkv": np.ones((4, 8, 16), F32), "cu_seqlens": int32([0, 4])}
+    harness.assert_rejects(fb.packed_attention, good | arguments, error, message)
 
 
 def test_a_long_sequence(backend):

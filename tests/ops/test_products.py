@@ -120,6 +120,7 @@ class TestWithTheSameResults:
         {
             "padded": (F16, {"activation": "gelu"}),
             "plain": (BF16, {}),
+            "the sum": (F16, post_norm(70, 77, F16) | {"norm_type": "rms", "return_sum": True}),
             "with a norm": (BF16, post_norm(70, 77, BF16)),
             "to float32": (F16, {"out_dtype": F32}),
             "float32": (F32, post_norm(70, 77, F32) | {"activation": "tanh"}),
@@ -151,7 +152,22 @@ class TestWithTheSameResults:
     def test_rows_that_are_padded_to_whole_lines(self, backend):
         gradients.check(backend, fb.linear, *layer(9, 257, 261, F16), tables=(), activation="gelu")
 
+    @harness.cases(
+        ("dtype", "n", "options"),
+        {
+            "padded": (F16, 77, {}),
+            "float32": (F32, 77, {}),
+            "to float32": (F16, 72, {"out_dtype": F32}),
+        },
+    )
+    def test_a_gate(self, backend, dtype, n, options):
+        args = layer(70, 40, 2 * n, dtype)
+        gradients.check(
+            backend, fb.linear, *args, tables=(), activation="silu", gated=True, **options
+        )
+
     def test_8_bits(self, backend):
+        eight_bits.check(backend, fb.linear, *gemm_8bit.layer(9, 37, 26, INT8), gated=True)
         eight_bits.check(backend, fb.linear, *gemm_8bit.layer(9, 37, 13, INT8))
 
     def test_sizes_that_differ_are_refused_though_they_would_pad_alike(self):

@@ -25,12 +25,21 @@ def embedding(x, p, **count):
     return fb.embedding_layer_norm([p[0]], [ids], *p[3], **count)
 
 
+def rope(x, gamma=None, **count):
+    heads, positions = x.reshape(*x.shape[:-1], 4, 16), jnp.arange(TOKENS)
+    options = {"theta": 100, "gamma": gamma, "rotated_heads": 3}
+    return fb.rope(heads, positions, **options, **count).reshape(x.shape)
+
+
 OPS = {
     "linear": lambda x, p, **count: fb.linear(x, p[0], p[2], activation="gelu", **count),
     "linear with a norm": lambda x, p, **count: fb.linear(x, p[0], residual=x, norm=p[3], **count),
     "mlp": lambda x, p, **count: fb.mlp(x, p[0], p[1], p[2], residual=x, **count),
     "layer_norm": lambda x, p, **count: fb.layer_norm(x, *p[3], bias=p[2], residual=x, **count),
     "embedding_layer_norm": embedding,
+    "gated mlp": lambda x, p, **count: fb.mlp(x, p[0], p[1][:32], p[2], gated=True, **count),
+    "rope": lambda x, _, **count: rope(x, **count),
+    "rope with a norm": lambda x, p, **count: rope(x, p[3][0][:16], **count),
 }
 every_op = harness.cases("op", OPS)
 

@@ -13,11 +13,12 @@ from jax_fused_bert import _extension
 from support import gradients, harness
 from support.harness import DTYPES, F16, FP8, INT8, KERNELS, Call, int32, normal
 
-TABLES = ["attention", "embedding", "gemm", "layer_norm"]
+TABLES = ["attention", "embedding", "gemm", "layer_norm", "rope"]
 BACKWARD_TABLES = {
     "attention_backward": "attention",
     "embedding_backward": "embedding",
     "layer_norm_backward": "layer_norm",
+    "rope_backward": "rope",
     "weight_gradient": "gemm",
 }
 
@@ -40,12 +41,18 @@ def layer_norm(dtype=F16, width=768):
     return Call(fb.layer_norm, normal(0, (9, width), dtype), *harness.norm_parameters(width, dtype))
 
 
+def rope(dtype=F16, head_size=64):
+    x, gamma = normal(0, (9, 3, head_size), dtype), harness.norm_parameters(head_size, dtype)[0]
+    return Call(fb.rope, x, int32(range(9)), theta=10_000, gamma=gamma)
+
+
 # Each table's call, and the head sizes or widths that real models give it.
 STANDARD = {
     "attention": (attention, [26, 32, 64, 128]),
     "embedding": (embedding, [768, 4096]),
     "gemm": (linear, [768]),
     "layer_norm": (layer_norm, [768, 4096]),
+    "rope": (rope, [64]),
 }
 
 
@@ -85,9 +92,9 @@ def test_every_kernel_runs_a_standard_call(table):
 
 def training_calls(table):
     make, sizes = STANDARD[table]
-    extras = {"activation": "gelu"} if table == "gemm" else gradients.DROPOUT
+    extras = {"gemm": {"activation": "gelu"}, "rope": {"scaling": 2}}.get(table, gradients.DROPOUT)
     for call, options in itertools.product((make(F16, size) for size in sizes), ({}, extras)):
-        yield gradients.Backward(call.function, *call.args, **options)
+        yield gradients.Backward(call.function, *call.args, **call.kwargs | options)
 
 
 def training_rows(table, forward_table):
@@ -185,6 +192,7 @@ def test_kernels_used_looks_inside_jit_and_loops():
     "call",
     {
         "head size over 128": attention(head_size=136),
+        "rotated heads over 256": rope(head_size=258),
         "more than 32 tables": embedding(width=64, tables=33),
         **{f"float64 {table}": STANDARD[table][0](np.float64, 64) for table in TABLES},
     },

@@ -121,31 +121,78 @@ class Formulas:
     dropout: Dropout = dataclasses.field(default_factory=Dropout)
     stored: Callable = lambda x: x
 
-    def _norm(self, d_out, z, gamma, beta, epsilon):
-        centred = z - z.mean(-1, keepdims=True)
+    def _norm(self, d_out, z, gamma, beta, epsilon, norm_type):
+        def centre(x):
+            return x if norm_type == "rms" else x - x.mean(-1, keepdims=True)
+
+        centred, beta = centre(z), 0 if beta is None else beta
         inverse = 1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
         standard, d = self.rounded(centred * inverse), self.rounded(d_out * gamma)
         along = (d * standard).mean(-1, keepdims=True)
-        d_z = self.rounded(inverse * (d - d.mean(-1, keepdims=True) - standard * along))
+        d_z = self.rounded(inverse * (centre(d) - standard * along))
         return standard * gamma + beta, d_z, self.rounded(d_out * standard), d_out
 
     def layer_norm(
-        self, cotangents, x, gamma, beta, bias=0, residual=0, epsilon=1e-12, dropout_at="input"
+        self,
+        cotangents,
+        x,
+        gamma,
+        beta=None,
+        bias=0,
+        residual=0,
+        epsilon=1e-12,
+        dropout_at="input",
+        norm_type="layer",
     ):
         r, drop, d_out = self.rounded, self.dropout.apply, cotangents[0]
         kept = self.dropout.of_rows(d_out.shape)
         before, after = (kept, None) if dropout_at == "input" else (None, kept)
         z = np.broadcast_to(r(drop(r(x + bias), before) + residual), d_out.shape)
-        out, d_z, d_gamma, d_beta = self._norm(r(drop(d_out, after)), z, gamma, beta, epsilon)
+        out, d_z, d_gamma, d_beta = self._norm(
+            r(drop(d_out, after)), z, gamma, beta, epsilon, norm_type
+        )
         d_z = r(d_z + sum(cotangents[1:]))
         d_x = r(drop(d_z, before))
         gradients = {"x": d_x, "bias": d_x, "residual": d_z, "gamma": d_gamma, "beta": d_beta}
         return (drop(out, after), z), gradients
 
-    def embedding_layer_norm(
-        self, cotangents, tables, ids, gamma, beta, epsilon=1e-12, combine="add"
+    def rms_norm(self, cotangents, epsilon=1e-6, **arguments):
+        return self.layer_norm(cotangents, epsilon=epsilon, norm_type="rms", **arguments)
+
+    def rope(
+        self,
+        cotangents,
+        x,
+        positions,
+        theta,
+        scaling=1,
+        gamma=None,
+        epsilon=1e-6,
+        rotated_heads=None,
     ):
-        r, drop, (d_out,) = self.rounded, self.dropout.apply, cotangents
+        r, (d_out,), gradients = self.rounded, cotangents, {}
+        out, d_x = np.broadcast_to(x, d_out.shape).copy(), d_out.copy()
+        heads, d_heads = out[..., :rotated_heads, :], d_x[..., :rotated_heads, :]
+        d_heads[...] = r(oracles.rotated_pairs(d_heads, -positions, theta, scaling))
+        if gamma is not None:
+            heads[...], d_heads[...], gradients["gamma"], _ = self._norm(
+                d_heads, heads, gamma, None, epsilon, "rms"
+            )
+        heads[...] = oracles.rotated_pairs(r(heads), positions, theta, scaling)
+        return (out,), gradients | {"x": d_x}
+
+    def embedding_layer_norm(
+        self,
+        cotangents,
+        tables,
+        ids,
+        gamma,
+        beta=None,
+        epsilon=1e-12,
+        combine="add",
+        norm_type="layer",
+    ):
+        r, drop, d_out = self.rounded, self.dropout.apply, cotangents[0]
         ids = [np.broadcast_to(index, d_out.shape[:-1]) for index in ids]
         inside = [(i >= 0) & (i < len(table)) for table, i in zip(tables, ids, strict=True)]
         rows = [
@@ -155,30 +202,46 @@ class Formulas:
         combined = r(math.prod(rows) if combine == "multiply" else sum(rows))
         activation, kept = {"add_gelu": "gelu"}.get(combine), self.dropout.of_rows(d_out.shape)
         z = r(ACTIVATIONS[activation](combined))
-        out, d_z, d_gamma, d_beta = self._norm(r(drop(d_out, kept)), z, gamma, beta, epsilon)
+        out, d_z, d_gamma, d_beta = self._norm(
+            r(drop(d_out, kept)), z, gamma, beta, epsilon, norm_type
+        )
         d_z, gradients = (
-            r(d_z * DERIVATIVES[activation](combined)),
+            r((d_z + sum(cotangents[1:])) * DERIVATIVES[activation](combined)),
             {"gamma": d_gamma, "beta": d_beta},
         )
         for i, (table, index, valid) in enumerate(zip(tables, ids, inside, strict=True)):
             d_rows = r(d_z * math.prod(rows[:i] + rows[i + 1 :])) if combine == "multiply" else d_z
             gradients[f"tables[{i}]"] = np.zeros(table.shape, d_rows.dtype)
             np.add.at(gradients[f"tables[{i}]"], index[valid], d_rows[valid])
-        return (drop(out, kept),), gradients
+        return (drop(out, kept), z), gradients
 
     def linear(
-        self, cotangents, x, weight, bias=0, activation=None, residual=0, norm=None, epsilon=1e-12
+        self,
+        cotangents,
+        x,
+        weight,
+        bias=0,
+        activation=None,
+        gated=False,
+        residual=0,
+        norm=None,
+        epsilon=1e-12,
+        norm_type="layer",
     ):
-        r, (d_z,), gradients = self.rounded, cotangents, {}
+        r, d_z, gradients = self.rounded, cotangents[0], {}
         before = r(r(x @ weight) + bias)
-        out = r(r(ACTIVATIONS[activation](before)) + residual)
+        before, factor = np.split(before, 2, -1) if gated else (before, 1)
+        activated = r(ACTIVATIONS[activation](before))
+        out = z = r(r(activated * factor) + residual)
         if norm is not None:
-            out, d_z, *d_norm = self._norm(d_z, out, *norm, epsilon)
+            out, d_z, *d_norm = self._norm(d_z, z, *norm, epsilon, norm_type)
+            d_z = r(d_z + sum(cotangents[1:]))
             gradients = dict(zip(["norm[0]", "norm[1]"], d_norm, strict=True))
-        d = r(d_z * r(DERIVATIVES[activation](before).astype(d_z.dtype)))
+        d = r(d_z * r(DERIVATIVES[activation](before).astype(d_z.dtype) * factor))
+        d = np.concatenate([d, r(d_z * activated)], -1) if gated else d
         rows = np.broadcast_to(x, d.shape[:-1] + x.shape[-1:]).reshape(-1, x.shape[-1])
         gradients["weight"] = rows.T @ d.reshape(-1, d.shape[-1])
-        return (out,), gradients | {"x": r(d @ weight.T), "bias": d, "residual": d_z}
+        return (out, z), gradients | {"x": r(d @ weight.T), "bias": d, "residual": d_z}
 
     def gemm(self, cotangents, a, b, c=0, alpha=1, beta=0, transpose_a=False, transpose_b=False):
         r, (d_out,) = self.rounded, cotangents
@@ -242,8 +305,17 @@ class Formulas:
         return (_reordered(out, "BSNH", result),), {"qkv": _reordered(d_qkv, "3BSNH", layout)}
 
     def packed_attention(
-        self, cotangents, qkv, cu_seqlens, layout="T3NH", relative_bias=None, scale=None, **options
+        self,
+        cotangents,
+        qkv,
+        cu_seqlens,
+        layout="T3NH",
+        relative_bias=None,
+        scale=None,
+        key_heads=None,
+        **options,
     ):
+        qkv = oracles.split_heads(qkv, key_heads) if key_heads else qkv
         (d_out,), separate = cotangents, isinstance(qkv, list | tuple)
         leading, (tokens, heads) = d_out.shape[:-3], d_out.shape[-3:-1]
         qkv = qkv if separate else np.moveaxis(_reordered(qkv, layout, "3TNH"), -4, 0)
@@ -269,7 +341,9 @@ class Formulas:
                 if relative_bias is not None:
                     places = position[:, None], np.arange(heads)[:, None, None], column
                     np.add.at(d_table[rows], places, found["bias"].astype(np.float64))
-        if separate:
+        if key_heads:
+            gradients = {"qkv": np.concatenate(d_qkv, -2)}
+        elif separate:
             gradients = {f"qkv[{i}]": gradient for i, gradient in enumerate(d_qkv)}
         else:
             gradients = {"qkv": _reordered(np.stack(d_qkv, -4), "3TNH", layout)}

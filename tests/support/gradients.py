@@ -32,6 +32,8 @@ DROPOUT = {"dropout_rate": 0.25, "dropout_key": KEY}
 # Each op's backward call, and the table whose rows are forced in turn unless a test names others.
 BACKWARDS = {
     fb.layer_norm: ("layer_norm_backward", "layer_norm_backward"),
+    fb.rms_norm: ("layer_norm_backward", "layer_norm_backward"),
+    fb.rope: ("rope_backward", "rope_backward"),
     fb.embedding_layer_norm: ("embedding_layer_norm_backward", "embedding_backward"),
     fb.linear: ("linear_backward", "weight_gradient"),
     fb.gemm: (None, "gemm"),

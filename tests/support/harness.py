@@ -183,6 +183,8 @@ def _packed_length(qkv, cu_seqlens, **_):
 
 OPS = {
     fb.layer_norm: _Op("layer_norm", lambda x, *_, **__: x.shape[-1]),
+    fb.rms_norm: _Op("layer_norm", lambda x, *_, **__: x.shape[-1]),
+    fb.rope: _Op("rope", lambda x, *_, **__: x.shape[-1]),
     fb.embedding_layer_norm: _Op("embedding", lambda tables, *_, **__: tables[0].shape[-1]),
     fb.linear: _Op("gemm", lambda x, w, *_, norm=None, **__: sum(w.shape[: 2 if norm else 1])),
     fb.gemm: _Op("gemm", _gemm_depth),

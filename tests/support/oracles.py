@@ -78,10 +78,11 @@ def deinterleave(x):
 def layer_norm(
     x,
     gamma,
-    beta,
+    beta=None,
     *,
     bias=None,
     residual=None,
+    norm_type="layer",
     epsilon=1e-12,
     return_sum=False,
     layout="plain",
@@ -91,12 +92,46 @@ def layer_norm(
         z = deinterleave(wide(x) + wide(residual))
         return interleave(layer_norm(z, gamma, beta, bias=bias, epsilon=epsilon))
     z = wide(x) + wide(bias) + wide(residual)
-    standard = (z - z.mean(-1, keepdims=True)) / np.sqrt(z.var(-1, keepdims=True) + epsilon)
+    centred = z if norm_type == "rms" else z - z.mean(-1, keepdims=True)
+    standard = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + epsilon)
     out = standard * wide(gamma) + wide(beta)
     return (out, z) if return_sum else out
 
 
-def embedding_layer_norm(tables, ids, gamma, beta, *, epsilon=1e-12, combine="add", out_dtype=None):
+def rms_norm(x, gamma, *, epsilon=1e-6, **options):
+    return layer_norm(x, gamma, norm_type="rms", epsilon=epsilon, **options)
+
+
+def rotated_pairs(x, positions, theta, scaling):
+    """Each pair of `[..., tokens, heads, head_size]` turns as a complex number does."""
+    half = x.shape[-1] // 2
+    angles = np.asarray(positions)[..., None, None] * float(theta) ** (-np.arange(half) / half)
+    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles / scaling)
+    return np.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+
+def rope(
+    x,
+    positions,
+    *,
+    theta,
+    scaling=1.0,
+    gamma=None,
+    epsilon=1e-6,
+    rotated_heads=None,
+    out_dtype=None,
+):
+    leading = np.broadcast_shapes(x.shape[:-2], np.shape(positions))
+    out = np.broadcast_to(wide(x), leading + x.shape[-2:]).copy()
+    heads = out[..., :rotated_heads, :]
+    normed = heads if gamma is None else rms_norm(heads, gamma, epsilon=epsilon)
+    heads[...] = rotated_pairs(normed, positions, theta, scaling)
+    return out
+
+
+def embedding_layer_norm(
+    tables, ids, gamma, beta=None, *, epsilon=1e-12, combine="add", out_dtype=None
+):
     rows = []
     for table, index in zip(tables, map(np.asarray, ids), strict=True):
         inside = (index >= 0) & (index < len(table))
@@ -113,13 +148,19 @@ def linear(
     bias=None,
     *,
     activation=None,
+    gated=False,
     residual=None,
     norm=None,
+    norm_type="layer",
     epsilon=1e-12,
+    return_sum=False,
     out_dtype=None,
 ):
-    y = ACTIVATIONS[activation](wide(x) @ wide(weight) + wide(bias)) + wide(residual)
-    return y if norm is None else layer_norm(y, *norm, epsilon=epsilon)
+    y = wide(x) @ wide(weight) + wide(bias)
+    y, factor = np.split(y, 2, -1) if gated else (y, 1)
+    y = ACTIVATIONS[activation](y) * factor + wide(residual)
+    options = {"norm_type": norm_type, "epsilon": epsilon, "return_sum": return_sum}
+    return y if norm is None else layer_norm(y, *norm, **options)
 
 
 def gemm(
@@ -204,9 +245,21 @@ def _reordered(array, source, target):
     return np.einsum(f"...{source}->...{target}".replace("3", "Z"), wide(array))
 
 
+def split_heads(qkv, key_heads):
+    return np.split(qkv, [-2 * key_heads, -key_heads], -2)
+
+
 def packed_attention(
-    qkv, cu_seqlens, *, max_seqlen=None, layout="T3NH", relative_bias=None, **options
+    qkv,
+    cu_seqlens,
+    *,
+    key_heads=None,
+    max_seqlen=None,
+    layout="T3NH",
+    relative_bias=None,
+    **options,
 ):
+    qkv = split_heads(wide(qkv), key_heads) if key_heads else qkv
     if layout == "interleaved":
         qkv, options = deinterleave(wide(qkv)), options | {"relative_bias": relative_bias}
         out = packed_attention(qkv, cu_seqlens, layout="3NTH", **options)

@@ -222,26 +222,67 @@ def _fingerprint(out):
     return np.abs(out).mean()
 
 
+def _norm_type(arguments):
+    """The formulas' name for a handler's option, which this takes out of `arguments`."""
+    return {"norm_type": "rms" if arguments.pop("is_rms", False) else "layer"}
+
+
 def _layer_norm(group, d_out, interleaved, d_sum=0, **arguments):
+    arguments |= _norm_type(arguments)
     assert not interleaved
     formulas = group.formulas(group.shape[:-1], arguments)
     (out, total), gradients = formulas.layer_norm((d_out, d_sum), **arguments)
     return {"out": out, "sum": total}, gradients
 
 
-def _embedding(group, d_out, tables, **arguments):
+def _embedding(group, d_out, tables, d_sum=0, **arguments):
+    arguments |= _norm_type(arguments)
     formulas = group.formulas(group.shape[:-1], arguments)
     tables, ids = ([arguments.pop(f"{x}[{i}]") for i in range(tables)] for x in ("tables", "ids"))
-    (out,), gradients = formulas.embedding_layer_norm((d_out,), tables, ids, **arguments)
+    (out, total), gradients = formulas.embedding_layer_norm(
+        (d_out, d_sum), tables, ids, **arguments
+    )
+    return {"out": out, "sum": total}, gradients
+
+
+def _rope(group, d_out, **arguments):
+    (out,), gradients = Formulas().rope((d_out,), **arguments)
     return {"out": out}, gradients
 
 
-def _linear(group, d_out, activation, gamma=None, beta=None, **arguments):
+def _rotated_linear(group, d_out, head_size, head_gamma=None, **arguments):
+    names = "positions", "theta", "scaling", "rotated_heads"
+    rotary = {name: arguments.pop(name) for name in names} | {"epsilon": arguments["epsilon"]}
+    product = _linear(group, d_out, **arguments)[0]["out"]
+    out = oracles.rope(product.reshape(len(product), -1, head_size), gamma=head_gamma, **rotary)
+    return {"out": out.reshape(product.shape)}, {}
+
+
+def _gated_linear(group, d_out, weight, bias=0, **arguments):
+    """The handler has each half of the columns as an entry of an axis."""
+    whole = {"weight": weight.reshape(len(weight), -1), "bias": np.ravel(bias)}
+    results, gradients = _dense(group, d_out, **whole, **arguments)
+    for name in whole:
+        gradients[name] = gradients[name].reshape(-1, *weight.shape[1:])
+    # Only this op's gradient reads them, so any array that follows its rows will do.
+    results["derivatives"] = results["derivatives"].reshape(-1, *weight.shape[1:])
+    results["activated"] = results["activated"][:, : weight.shape[-1]]
+    return results, gradients
+
+
+def _linear(group, d_out, **arguments):
+    is_gated, rotates = "gated" in arguments, "positions" in arguments
+    formula = _gated_linear if is_gated else _rotated_linear if rotates else _dense
+    return formula(group, d_out, **arguments)
+
+
+def _dense(group, d_out, activation, gamma=None, beta=None, d_sum=0, **arguments):
+    arguments |= _norm_type(arguments)
     arguments["activation"] = None if activation == "none" else activation
     arguments["norm"] = None if gamma is None else (gamma, beta)
     if "x_scale" in arguments:
         return _int8_linear(**arguments), {}
-    (out,), gradients = Formulas().linear((d_out,), **arguments)
+    (out, total), gradients = Formulas().linear((d_out, d_sum), **arguments)
     if gamma is not None:
         gradients |= {"gamma": gradients["norm[0]"], "beta": gradients["norm[1]"]}
     product = arguments["x"] @ arguments["weight"]
@@ -249,7 +290,7 @@ def _linear(group, d_out, activation, gamma=None, beta=None, **arguments):
         product + arguments.get("bias", 0)
     )
     # Any array that follows its rows will do for the term that only this op's gradient reads.
-    return {"out": out, "derivatives": derivatives, "activated": -product}, gradients
+    return {"out": out, "sum": total, "derivatives": derivatives, "activated": -product}, gradients
 
 
 def _int8_linear(x, x_scale, weight, weight_scale, out_dtype, float_dtype, hadamard, **arguments):
@@ -269,10 +310,8 @@ def _gemm(**arguments):
 
 
 def _packed_attention(group, d_out, layout, window_left, window_right, max_seqlen, **arguments):
-    formulas, separate = (
-        group.formulas((), arguments),
-        ["query", "key", "value"] * (layout == "TNH"),
-    )
+    formulas = group.formulas((), arguments)
+    separate = ["query", "key", "value"] * ("query" in arguments)
     arguments |= {"qkv": list(map(arguments.pop, separate))} if separate else {"layout": layout}
     window = window_left, window_right
     (out,), gradients = formulas.packed_attention((d_out,), **arguments, local_window_size=window)
@@ -324,6 +363,7 @@ _WITH_BACKWARD = {
     "layer_norm": _layer_norm,
     "embedding_layer_norm": _embedding,
     "linear": _linear,
+    "rope": _rope,
     "packed_attention": _packed_attention,
     "padded_attention": _padded_attention,
 }

@@ -149,6 +149,32 @@ SUBJECTS = {
         ),
         lambda op, gamma, beta, **rest: op(**rest, norm=(gamma, beta)),
     ),
+    "gated_linear": Subject(
+        fb.linear,
+        "linear",
+        lambda d: (
+            {"x": d.rows(d.width), "residual": d.rows(d.width)},
+            {"weight": d.weight(d.width, 2 * d.width), "gamma": d.vector(d.width, mean=1)},
+        ),
+        lambda op, gamma, **rest: op(
+            **rest, activation="silu", gated=True, norm=(gamma, None), norm_type="rms"
+        ),
+    ),
+    "rope": Subject(
+        fb.rope,
+        "rope",
+        lambda d: ({"x": d.rows(d.heads, d.head_size), "positions": d.ids(9, d.tokens)}, {}),
+        lambda op, **operands: op(**operands, theta=100),
+    ),
+    "normed_rope": Subject(
+        fb.rope,
+        "rope",
+        lambda d: (
+            {"x": d.rows(d.heads + 1, d.head_size), "positions": d.ids(9, d.tokens)},
+            {"gamma": d.vector(d.heads, d.head_size, mean=1)},
+        ),
+        lambda op, **operands: op(**operands, theta=100, rotated_heads=len(operands["gamma"])),
+    ),
     "gemm": Subject(
         fb.gemm,
         "gemm",
