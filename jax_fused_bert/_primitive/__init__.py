@@ -4,6 +4,7 @@ from jax_fused_bert._primitive.op import Op, forced_kernels, numbering, refuse_d
 from jax_fused_bert._primitive.reference import Arrays, Reference
 from jax_fused_bert._primitive.route import Site
 from jax_fused_bert._primitive.signature import NUMBER
+from jax_fused_bert._primitive.typing_rules import require_unsharded
 
 __all__ = [
     "NUMBER",
@@ -14,4 +15,5 @@ __all__ = [
     "forced_kernels",
     "numbering",
     "refuse_derivative",
+    "require_unsharded",
 ]

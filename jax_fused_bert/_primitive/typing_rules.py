@@ -1,6 +1,6 @@
 """The types of an op's results: their shapes, explicit shardings and varying mesh axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,19 +26,24 @@ def vary_together(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     return {name: cast(name) for name in arrays}
 
 
+def require_unsharded(op: str, name: str, last_axes: Sequence[str], operand: ShapedArray) -> None:
+    entries = tuple(operand.sharding.spec)[operand.ndim - len(last_axes) :]
+    for axis, entry in zip(last_axes, entries, strict=True):
+        if entry is not None:
+            raise ValueError(
+                f"{op}: the {axis.rstrip('?')} axis of {name} must not be sharded, got "
+                f"{operand}. Reshard it, or call the op inside jax.shard_map."
+            )
+
+
 def result_types(
     op: str, signature: Signature, operands: Mapping[str, ShapedArray]
 ) -> dict[str, ShapedArray]:
     """Results are sharded along their leading axes as the operands are."""
     spec: list[Any] = [None] * len(signature.leading_shape(operands))
     for name, axes in signature.operands.items():
-        leading, named = axes.split(tuple(operands[name].sharding.spec))
-        for axis, entry in zip(axes.named, named, strict=True):
-            if entry is not None:
-                raise ValueError(
-                    f"{op}: the {axis.rstrip('?')} axis of {name} must not be sharded, got "
-                    f"{operands[name]}. Reshard it, or call the op inside jax.shard_map."
-                )
+        require_unsharded(op, name, axes.named, operands[name])
+        leading, _ = axes.split(tuple(operands[name].sharding.spec))
         for index, entry in enumerate(leading, len(spec) - len(leading)):
             if entry is not None and spec[index] not in (None, entry):
                 raise ValueError(

@@ -101,7 +101,7 @@ def in_range(op: str, name: str, values: np.ndarray, limit: int) -> None:
         raise ValueError(f"{op}: {name} must be between 0 and {limit - 1}, got {outside.flat[0]}.")
 
 
-def offsets(op: str, cu_seqlens: Any, tokens: int | None) -> jax.Array:
+def offsets(op: str, cu_seqlens: Any, tokens: Any) -> jax.Array:
     """`cu_seqlens` as int32. If it is concrete, it must rise from 0 to at most `tokens`."""
     result = integers(op, "cu_seqlens", cu_seqlens)
     if result.ndim == 0 or result.shape[-1] == 0:

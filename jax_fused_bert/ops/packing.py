@@ -112,7 +112,7 @@ def packed_positions(cu_seqlens: ArrayLike, tokens: int) -> jax.Array:
     op = "packed_positions"
     if not jax.export.is_symbolic_dim(tokens):
         tokens = checks.count(op, "tokens", tokens)
-        checks.extent(op, "tokens", tokens)
+    checks.extent(op, "tokens", tokens)
     return _positions(checks.offsets(op, cu_seqlens, tokens), tokens)
 
 

@@ -10,7 +10,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
-from jax_fused_bert.ops import packing
 
 # Right padding, left padding, holes, no token at all, and no padding.
 MASK = np.array([[1, 1, 0, 0], [0, 0, 0, 1], [1, 0, 1, 0], [0, 0, 0, 0], [1, 1, 1, 1]], np.int32)
@@ -165,7 +164,7 @@ def test_the_gpu_program_neither_sorts_nor_loops():
 def test_positions_restart_in_each_sequence(sequences):
     lengths = np.random.default_rng(sequences).integers(0, 4, (6, sequences))
     cu_seqlens = np.pad(lengths.cumsum(1), [(0, 0), (1, 0)])
-    positions = jax.jit(packing.positions, static_argnums=1)(cu_seqlens, 3 * sequences)
+    positions = jax.jit(fb.packed_positions, static_argnums=1)(cu_seqlens, 3 * sequences)
     for row, group in zip(np.asarray(positions), lengths, strict=True):
         assert_array_equal(row[: group.sum()], np.concatenate([np.arange(n) for n in group]))
 
@@ -179,6 +178,8 @@ def test_positions_restart_in_each_sequence(sequences):
         (lambda: fb.pack(X, MASK, size=-1), ValueError, "size must not be negative"),
         (lambda: fb.pack(X, MASK, size=9.0), TypeError, "size must be an int"),
         (lambda: fb.pack("text", MASK), TypeError, "x must be an array"),
+        (lambda: fb.packed_positions([0, 5], 4), ValueError, "must end within the 4 tokens"),
+        (lambda: fb.packed_positions([0, 2], 4.0), TypeError, "tokens must be an int"),
         (lambda: fb.unpack(1.0, MASK), ValueError, "packed must have shape"),
         (lambda: fb.unpack(X, MASK[None]), ValueError, r"leading axes of mask, \(1,\)"),
     ],

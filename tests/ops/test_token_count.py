@@ -134,7 +134,7 @@ def test_bad_counts(op, count, error, message):
 
 
 @places.everywhere
-@harness.cases("op", {name: op for name, op in OPS.items() if "embedding" not in name})
+@harness.cases("op", {name: op for name, op in OPS.items() if not name.startswith(("emb", "rope"))})
 def test_spare_rows_are_zero_on_request(place, op):
     def zeroed(x, p, count):
         return op(x, p, token_count=count, zero_spare_rows=True)

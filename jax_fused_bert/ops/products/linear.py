@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert._primitive import Op
+from jax_fused_bert._primitive import Op, require_unsharded
 from jax_fused_bert.ops import checks, inputs
 from jax_fused_bert.ops.layer_norm import layer_norm, norm_options
 from jax_fused_bert.ops.numerics import ACTIVATIONS, allows_tf32
@@ -176,11 +176,12 @@ def _in_halves(parameters: inputs.Operands, weight: tuple[int, ...]) -> inputs.O
     if (bias := parameters["bias"][0]) is not None and bias.shape != weight[1:]:
         raise ValueError(f"{start} bias must have shape [2 * out={weight[1]}], got {bias.shape}.")
 
-    def split(x: Any, axes: str) -> tuple[Any, str]:
+    def split(name: str, x: Any, axes: str) -> tuple[Any, str]:
         if x is None or not axes:
             return x, axes
+        require_unsharded(_linear.name, name, axes.split(), jax.typeof(x))
         at = axes.split().index("out")
         shape = *x.shape[:at], 2, weight[1] // 2, *x.shape[at + 1 :]
         return x.reshape(shape), axes.replace("out", "2 out")
 
-    return {name: split(*operand) for name, operand in parameters.items()}
+    return {name: split(name, *operand) for name, operand in parameters.items()}
