@@ -20,9 +20,11 @@ _TURN = 2**32
 def _angles(
     positions: jax.Array, head_size: int, theta: float, scaling: float, dtype: DTypeLike
 ) -> jax.Array:
-    """`[..., 1, head_size / 2]`, from -pi to pi."""
-    turns = theta ** (-np.arange(0, head_size, 2) / head_size) / scaling / math.tau
-    steps = np.rint(turns % 1 * _TURN).astype(np.uint64).astype(np.uint32)
+    """`[..., 1, head_size / 2]`."""
+    frequencies = theta ** (-np.arange(0, head_size, 2) / head_size) / scaling
+    if dtype == jnp.float64:  # It has more bits than the fixed-point numbers.
+        return positions[..., None, None] * jax.lax.broadcast(frequencies, (*positions.shape, 1))
+    steps = np.rint(frequencies / math.tau % 1 * _TURN).astype(np.uint64).astype(np.uint32)
     places = jax.lax.bitcast_convert_type(positions, jnp.uint32)[..., None, None]
     phases = places * jax.lax.broadcast(steps, places.shape[:-1])
     return jax.lax.bitcast_convert_type(phases, jnp.int32).astype(dtype) * (math.tau / _TURN)
