@@ -19,6 +19,7 @@ from jax_fused_bert.bert.parameters import (
     Head,
     HeadNormLayers,
     Layers,
+    PartlyQuantized,
     ProjectedEmbeddings,
 )
 from jax_fused_bert.ops.quantization import Quantized
@@ -56,6 +57,14 @@ def _load_quantized(data: bytes) -> tuple[Any, ...]:
     return jnp.dtype(dtype), *rest
 
 
+def _dump_layers(static: tuple[tuple[int, ...]]) -> bytes:
+    return json.dumps(static[0]).encode()
+
+
+def _load_layers(data: bytes) -> tuple[tuple[int, ...]]:
+    return (tuple(json.loads(data)),)
+
+
 def register() -> None:
     for kind in (BertOutput, Embeddings, ProjectedEmbeddings, Head, Layers, HeadNormLayers):
         jax.export.register_namedtuple_serialization(kind, serialized_name=_name(kind))
@@ -63,6 +72,7 @@ def register() -> None:
     for node, dump, load in [
         (Bert, _dump_model, _load_model),
         (Quantized, _dump_quantized, _load_quantized),
+        (PartlyQuantized, _dump_layers, _load_layers),
     ]:
         register_node(
             node, serialized_name=_name(node), serialize_auxdata=dump, deserialize_auxdata=load

@@ -12,8 +12,8 @@ from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert.families import RELATIVE_BUCKETS
 from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.layer import Stream, layer
-from jax_fused_bert.bert.parameters import WEIGHTS, Layers, Model
-from jax_fused_bert.bert.recipe import FLOATS, Format, Recipe, without_fp8
+from jax_fused_bert.bert.parameters import Layers, Model
+from jax_fused_bert.bert.recipe import Format, Recipe, with_floats_in, without_fp8
 from jax_fused_bert.bert.sequences import Packed
 from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.embedding import embed
@@ -108,11 +108,9 @@ def as_operands(model: Model, p: Layers) -> Layers:
         parts = jnp.split(widen(cast(Any, p).head_gamma), 2, -2)
         rows = map(jnp.repeat, parts, (spec.heads, spec.key_heads), (-2, -2))
         p = cast(Any, p)._replace(head_gamma=jnp.concatenate(list(rows), -2))
-    if p.qkv_weight.dtype == INT8 and not _extension.multiplies_fp8():
-        return without_fp8(p, model.dtype)
-    if Recipe.of(p) != FLOATS:
-        return p
-    return p._replace(**{name: getattr(p, name).astype(model.dtype) for name in WEIGHTS})
+    if p.eight_bits == INT8 and not _extension.multiplies_fp8():
+        p = without_fp8(p, model.dtype)
+    return with_floats_in(p, model.dtype)
 
 
 def relative_bias(model: Model) -> jax.Array | None:

@@ -11,14 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fused_bert import _extension
-from jax_fused_bert.bert import checkpoint, forward, inputs, parameters
+from jax_fused_bert.bert import checkpoint, forward, inputs, parameters, probe
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.inputs import Ids
-from jax_fused_bert.bert.recipe import RECIPES
 from jax_fused_bert.ops import checks, quantization
 from jax_fused_bert.ops.dropout import checked_key
-from jax_fused_bert.ops.quantization import Quantized
 
 
 class BertOutput(NamedTuple):
@@ -121,6 +119,9 @@ class Bert(parameters.Model):
         """A model whose layers multiply in 8 bits, for inference. It needs no calibration data.
 
         The residual stream and attention stay in `dtype`, which should have 16 bits for speed.
+        The model runs once on generated ids. Products that 8 bits would spoil stay in floats, and
+        a mode that would wreck it all the same is a ValueError. Under `jit` nothing can stay in
+        floats, so a gated model that needs it gives NaN.
 
         Args:
           mode: "int8", which is the accurate one, or "fp8".
@@ -131,18 +132,18 @@ class Bert(parameters.Model):
         op = "Bert.quantize"
         if (dtype := quantization.as_eight_bits(mode)) is None:
             raise ValueError(f"{op}: mode must be 'int8' or 'fp8', got {mode!r}.")
-        if isinstance(weight := self.layers.qkv_weight, Quantized):
-            if weight.dtype == dtype:
+        if (held := self.layers.eight_bits) is not None:
+            if held == dtype:
                 return self
             raise ValueError(
-                f"{op}: the model is already in {weight.dtype}. Quantize the original instead."
+                f"{op}: the model is already in {held}. Quantize the original instead."
             )
         if dtype == quantization.FP8 and not _extension.multiplies_fp8():
             warnings.warn(
                 f"{op}: this GPU has no fp8 instructions, so fp8 is slower than 16 bits. Use int8.",
                 stacklevel=2,
             )
-        return dataclasses.replace(self, layers=RECIPES[dtype].quantize(self.layers))
+        return dataclasses.replace(self, layers=probe.quantize(op, self, dtype))
 
     def __call__(
         self,
@@ -226,7 +227,7 @@ class Bert(parameters.Model):
     def _dropout_key(self, op: str, key: Any) -> jax.Array | None:
         if key is None:
             return None
-        if isinstance(self.layers.qkv_weight, Quantized):
+        if self.layers.eight_bits is not None:
             raise ValueError(f"{op}: a quantised model is for inference, and has no dropout.")
         return checked_key(op, "dropout_key", key)
 

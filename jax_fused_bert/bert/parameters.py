@@ -13,7 +13,7 @@ import numpy as np
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.families import RELATIVE_BUCKETS
 from jax_fused_bert.bert.family import LANGUAGE_MODELS
-from jax_fused_bert.ops.quantization import Quantized
+from jax_fused_bert.ops.quantization import FP8, INT8, Quantized
 
 # Three times as many as XLM-R XXL has.
 _MOST_PARAMETERS = 2**35
@@ -33,6 +33,36 @@ class Embeddings(NamedTuple):
     relative_table: jax.Array | None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PartlyQuantized:
+    """A stack of weights in 8 bits, but for some layers that stay in floats.
+
+    Attributes:
+      rounded: The stack of the other layers.
+      floats: The stack of those layers.
+      float_layers: Their indices, in rising order.
+    """
+
+    rounded: Quantized
+    floats: jax.Array
+    float_layers: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rounded.dtype
+
+
+def _unstack(stack: Any) -> list[Any]:
+    if isinstance(stack, PartlyQuantized):
+        found = _unstack(stack.rounded)
+        for index, own in zip(stack.float_layers, _unstack(stack.floats), strict=True):
+            found.insert(index, own)
+        return found
+    arrays, tree = jax.tree.flatten(stack)
+    return [tree.unflatten(own) for own in zip(*map(jnp.unstack, arrays), strict=True)]
+
+
 class Layers(NamedTuple):
     """The parameters of all layers, stacked: few arrays make a jitted call cheap to dispatch.
 
@@ -40,26 +70,33 @@ class Layers(NamedTuple):
     are the heads of the queries, then the keys, then the values. A gated `up_weight` has its
     activated columns first. Each norm is the one that follows its branch, so in a pre-norm family
     `attention_gamma` is in front of the MLP, and `output_gamma` in front of the next layer.
+    A weight is an array, `Quantized` or `PartlyQuantized`.
     """
 
-    qkv_weight: jax.Array | Quantized
+    qkv_weight: Any
     qkv_bias: jax.Array | None
-    out_weight: jax.Array | Quantized
+    out_weight: Any
     out_bias: jax.Array | None
     attention_gamma: jax.Array
     attention_beta: jax.Array | None
-    up_weight: jax.Array | Quantized
+    up_weight: Any
     up_bias: jax.Array | None
-    down_weight: jax.Array | Quantized
+    down_weight: Any
     down_bias: jax.Array | None
     output_gamma: jax.Array
     output_beta: jax.Array | None
 
     def unstack(self) -> list["Layers"]:
         """Those of each layer. They are copies, unless a fused function's kernels read them."""
-        stacks, tree = jax.tree.flatten(self)
-        layers = zip(*map(jnp.unstack, stacks), strict=True)
-        return [jax.tree.unflatten(tree, own) for own in layers]
+        depth = len(self.output_gamma)
+        fields = [[None] * depth if stack is None else _unstack(stack) for stack in self]
+        return list(map(self._make, zip(*fields, strict=True)))
+
+    @property
+    def eight_bits(self) -> np.dtype | None:
+        """The mode that they were quantised in, if any."""
+        dtypes = {getattr(self, name).dtype for name in WEIGHTS}
+        return next((dtype for dtype in (INT8, FP8) if dtype in dtypes), None)
 
 
 WEIGHTS = tuple(name for name in Layers._fields if name.endswith("weight"))

@@ -4,12 +4,15 @@ Each op emits the operand that the next product takes. The residual and attentio
 """
 
 import dataclasses
+import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fused_bert.bert.parameters import Layers
+from jax_fused_bert.bert.parameters import WEIGHTS, Layers, PartlyQuantized
 from jax_fused_bert.ops.quantization import FP8, INT8, Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
 
@@ -46,8 +49,13 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, layers: Layers) -> "Recipe":
-        recipe = RECIPES.get(layers.qkv_weight.dtype, FLOATS)
-        return recipe if isinstance(layers.out_weight, Quantized) else recipe._replace(out=Format())
+        """That of one layer, or of the first in a stack."""
+
+        def format_of(weight: Any) -> Format:
+            is_kept = isinstance(weight, PartlyQuantized) and 0 in weight.float_layers
+            return Format() if is_kept else _FORMATS.get(weight.dtype, Format())
+
+        return cls._make(format_of(getattr(layers, name)) for name in WEIGHTS)
 
     def out_terms(self, width: int) -> int:
         """How many terms the output projection's weight is the sum of."""
@@ -64,19 +72,53 @@ class Recipe(NamedTuple):
                 second = quantize(weight - dequantize(first), own.dtype, axis=-2, scale=first.scale)
                 values = jnp.concatenate([first.values, second.values], -1)
                 weights[name] = dataclasses.replace(first, values=values)
-        return layers._replace(**weights)  # type: ignore[arg-type]
+        return layers._replace(**weights)
+
+
+def keep_floats(
+    rounded: Layers, original: Layers, float_layers: Mapping[str, tuple[int, ...]]
+) -> Layers:
+    """Rounded layers, with the original of each weight in the layers that are listed for it."""
+    weights = {}
+    for name, kept in float_layers.items():
+        stack = getattr(original, name)
+        others = np.delete(np.arange(len(stack)), list(kept))
+        if not others.size:
+            weights[name] = stack
+        elif kept:
+            rest = jax.tree.map(operator.itemgetter(others), getattr(rounded, name))
+            weights[name] = PartlyQuantized(rest, stack[np.array(kept)], kept)
+    return rounded._replace(**weights)
+
+
+def with_floats_in(layers: Layers, dtype: np.dtype) -> Layers:
+    """The layers with the weights that are not in 8 bits cast."""
+
+    def cast(weight: Any) -> Any:
+        if isinstance(weight, PartlyQuantized):
+            return dataclasses.replace(weight, floats=cast(weight.floats))
+        return weight if isinstance(weight, Quantized) else weight.astype(dtype)
+
+    return layers._replace(**{name: cast(getattr(layers, name)) for name in WEIGHTS})
 
 
 def without_fp8(layers: Layers, dtype: np.dtype) -> Layers:
     """int8 layers with their output projection in floats, for a GPU that would emulate fp8."""
-    weight = dequantize(layers.out_weight, jnp.float32)
-    *stack, _, width = weight.shape
-    terms = weight.reshape(*stack, RECIPES[INT8].out_terms(width), -1, width)
-    return layers._replace(out_weight=terms.sum(-3).astype(dtype))
+
+    def summed(weight: Any) -> Any:
+        if not isinstance(weight, Quantized):
+            return weight
+        *stack, _, width = weight.shape
+        terms = dequantize(weight, jnp.float32)
+        terms = terms.reshape(*stack, RECIPES[INT8].out_terms(width), -1, width)
+        return terms.sum(-3).astype(dtype)
+
+    out = jax.tree.map(summed, layers.out_weight, is_leaf=lambda x: isinstance(x, Quantized))
+    return layers._replace(out_weight=out)
 
 
 _INT8, _FP8 = Format(INT8, hadamard=True), Format(FP8, scale=1.0)
 
-FLOATS = Recipe(Format(), Format(), Format(), Format())
+_FORMATS = {INT8: _INT8, FP8: _FP8}
 # Attention never sees a whole token, so it cannot find the scale that int8 needs.
 RECIPES = {INT8: Recipe(_INT8, _FP8, _INT8, _INT8), FP8: Recipe(_FP8, _FP8, _FP8, _FP8)}

@@ -28,7 +28,6 @@ def read(
         raise ValueError(f"{files.name} has {found}")
     fields = files.json(config_file.NAME)
     config = config_file.parse(files.name, fields, overrides)
-    eight_bits = eight_bit_file.stated_dtype(files.name, fields)
     filenames = weight_files(files, layout.weights_name(files.name, fields))
     with open_tensors(files, filenames, config.family.plain_name) as tensors:
         # Many sentence encoders still name the class that they were pretrained as.
@@ -42,9 +41,7 @@ def read(
             if "logits_weight" in _unfit_head(tensors, config):
                 config = config_file.with_new_head(config, fields, overrides)
             drawn = _unfit_head(tensors, config)
-        arrays: dict[str, Any] = {}
-        if eight_bits is not None:
-            arrays |= eight_bit_file.read(tensors, config, dtype, eight_bits)
+        arrays: dict[str, Any] = eight_bit_file.read(files.name, fields, tensors, config, dtype)
         shapes = {k: x for k, x in parameters.shapes(config).items() if k not in {*arrays, *drawn}}
         _check(tensors, config, shapes)
         for field, shape in shapes.items():

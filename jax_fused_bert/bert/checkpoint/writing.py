@@ -16,7 +16,6 @@ from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.family import ENCODER_MODULES
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.bert.tensors import WEIGHTS
-from jax_fused_bert.ops.quantization import Quantized
 
 
 def write(
@@ -37,11 +36,11 @@ def write(
       stale: Files to remove from the folder, if they are there and not among those written.
     """
     save_file = import_extra("safetensors.numpy").save_file
-    quantized = {name: x for name, x in arrays.items() if isinstance(x, Quantized)}
+    quantized = eight_bit_file.weights_among(arrays)
     floats = {name: np.asarray(x) for name, x in arrays.items() if name not in quantized}
     _check_shapes(config, floats, quantized)
     fields = config_file.fields_of(config, floats["word_table"].dtype)
-    fields |= eight_bit_file.statement(quantized)
+    fields |= eight_bit_file.statement(parameters.group(arrays)[1])
 
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
