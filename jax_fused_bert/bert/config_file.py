@@ -77,6 +77,8 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
     stale = {*overrides, *(_LABELS if "id2label" in overrides else ())}
     if _replaces_head(fields, family, stated["head"]):
         stale.update(_OF_THE_HEAD)
+    if "global_attn_every_n_layers" in overrides:
+        stated.pop("layer_types", None)
     if fields["model_type"] in OLD_MODEL_TYPES:
         stale.add("auto_map")  # That code would misread the fields that we save.
     if "rope_theta" in family.defaults:

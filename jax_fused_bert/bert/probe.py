@@ -26,7 +26,7 @@ from jax_fused_bert.ops.quantization import FP8, INT8
 from jax_fused_bert.ops.quantize import quantize as quantize_rows
 
 _SEQUENCES, _LENGTH = 4, 32
-# On a layer's largest error in any token's residual, as a share of the median token's norm. In
+# On a layer's largest error in any token's result, as a share of the median token's norm. In
 # int8, seven checkpoints without massive activations stay under 0.07, but for one layer at 0.12.
 # ModernBERT-base has 0.11 to 2.6 in the four layers that make or cancel its massive ones.
 _MOST_ERROR = {INT8: 0.1, FP8: 0.2}
@@ -40,7 +40,8 @@ _LEAST_COSINE = 0.95
 def quantize(op: str, model: Model, dtype: np.dtype) -> Layers:
     """The model's layers in 8 bits, as far as that is safe. It is a ValueError if it is not."""
     rounded = RECIPES[dtype].quantize(model.layers)
-    if not isinstance(jax.tree.leaves(rounded.qkv_weight)[0], jax.core.Tracer):
+    arrays = jax.tree.leaves((rounded, model.embeddings))
+    if not any(isinstance(x, jax.core.Tracer) for x in arrays):
         return keep_floats(rounded, model.layers, _Probe(model, rounded).float_layers(op))
     # A pytree's structure cannot depend on traced values, so nothing can stay in floats. Only gated
     # models are known to need that, and only they pay for a check in the traced program.
@@ -55,10 +56,12 @@ class _Probe:
     """A model's layers, in float32 so that the outcome does not depend on its dtype."""
 
     def __init__(self, model: Model, rounded: Layers):
-        self._model = dataclasses.replace(model, head=None, dtype=np.dtype(np.float32))
+        config = dataclasses.replace(model.config, head=None, other_fields={})
+        model32 = dataclasses.replace(model, head=None, config=config, dtype=np.dtype(np.float32))
+        self._model = jax.tree.map(jnp.asarray, model32)
         self._rounded, self._specs = rounded, model.config.layer_specs
         self._dtype = rounded.qkv_weight.dtype
-        # A post-norm layer's norm takes the size out of an error, where a pre-norm one carries it on.
+        # A post-norm layer normalises an error with its token, where a pre-norm one carries it on.
         self._most_error = _MOST_ERROR[self._dtype] * (1 if self._specs[0].pre_norm else 2)
         # The input of each layer, and then the last one's result.
         self._exact = [_embed(self._model, _words(model.config))]
@@ -111,7 +114,8 @@ class _Probe:
 
     def _error(self, index: int, names: Collection[str]) -> jax.Array:
         found = self._run(self._exact[index], index, names)
-        return _largest(found.residual, self._exact[index + 1].residual)[0]
+        # The norm hides the errors of a massive token, and a large channel those of the residual.
+        return jnp.maximum(*(x[0] for x in map(_largest, found, self._exact[index + 1])))
 
     def _peak(self) -> jax.Array:
         return jnp.stack([_largest(x.residual, x.residual)[1] for x in self._exact[1:]]).max()

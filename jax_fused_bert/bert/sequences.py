@@ -60,9 +60,10 @@ class Packed(NamedTuple):
 
     def mean(self, x: jax.Array) -> jax.Array:
         def one_group(x: jax.Array, offsets: jax.Array) -> jax.Array:
-            rows, lengths = jnp.arange(self.tokens, dtype=jnp.int32), jnp.diff(offsets)
-            owners = jnp.searchsorted(offsets[1:], rows, side="right", method="scan_unrolled")
-            sums = jax.ops.segment_sum(x, owners, len(lengths), indices_are_sorted=True)
+            # Each sum lands in its sequence's first row.
+            begins = _rows(x[:, 0]) - packing.positions(offsets, self.tokens)
+            sums, lengths = jax.ops.segment_sum(x, begins, self.tokens), jnp.diff(offsets)
+            sums = take_rows(sums, jnp.where(lengths > 0, offsets[:-1], -1))
             return sums / jnp.maximum(lengths, 1).astype(x.dtype)[:, None]
 
         offsets = jnp.broadcast_to(self.cu_seqlens, (*x.shape[:-2], self.cu_seqlens.shape[-1]))

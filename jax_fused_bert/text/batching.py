@@ -27,6 +27,7 @@ _REFERENCE_SHAPES = (32, 2), (64, 4), (128, 8), (512, 32), (2048, 16), (2048, 64
 # A result for each token returns to the host with its spare rows, and is wanted less often.
 _GPU_TOKEN_SHAPES = (1024, 64), (8192, 256)
 _REFERENCE_TOKEN_SHAPES = (128, 8), (256, 2), (512, 32), (2048, 16)
+_LONG_TEXTS = 4
 
 # What a batch costs the reference besides its rows, in tokens.
 _REFERENCE_OVERHEAD = 32
@@ -37,13 +38,11 @@ def capacities(on_gpu: bool, max_length: int, per_token: bool = False) -> tuple[
     shapes: Sequence[tuple[int, int]] = _GPU_SHAPES if on_gpu else _REFERENCE_SHAPES
     if per_token:
         shapes = _GPU_TOKEN_SHAPES if on_gpu else _REFERENCE_TOKEN_SHAPES
-    longest = shapes[-1][0]
+    # Long texts get shapes of their own, so that the others never pay for their rows.
+    while (longest := shapes[-1][0]) < max_length:
+        shapes = *shapes, (min(4 * longest, max_length), _LONG_TEXTS)
     return tuple(
-        Capacity(
-            max(tokens, max_length) if tokens == longest else tokens,
-            texts,
-            cost=1 if on_gpu else tokens + _REFERENCE_OVERHEAD,
-        )
+        Capacity(tokens, texts, cost=1 if on_gpu else tokens + _REFERENCE_OVERHEAD)
         for tokens, texts in shapes
     )
 

@@ -51,14 +51,19 @@ class Module(NamedTuple):
     weights: bytes | None = None
 
 
-# What sentence-transformers gives a checkpoint that has no pooling module.
+# What sentence-transformers gives a checkpoint that has no pooling module: the mean, or the last
+# token if it is a causal language model.
 _MEAN = Module({"type": "sentence_transformers.models.Pooling"}, {"pooling_mode_mean_tokens": True})
+_LAST = _MEAN._replace(config={"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True})
 
 
 def read_modules(
     files: ModelFiles, settings: Settings, width: int
 ) -> tuple[Pooler, tuple[Module, ...]]:
     """The modules for states of this width, both to run and to save again."""
+    if not settings.modules[1:]:
+        default = _LAST if _is_causal_lm(files) else _MEAN
+        return _pooling(files, dict(default.config)), (default,)
     pooler, modules = Pooler(("mean",)), []
     for entry in settings.modules[1:]:
         kind, folder = module_kind(entry), str(atomic.inside(Path(), str(entry.get("path", ""))))
@@ -71,7 +76,14 @@ def read_modules(
         else:
             pooler = pooler.then(Normalize())
         modules.append(Module(entry, config, weights))
-    return pooler, tuple(modules or [_MEAN])
+    return pooler, tuple(modules)
+
+
+def _is_causal_lm(files: ModelFiles) -> bool:
+    config = files.json(CONFIG, required=False)
+    names = config.get("architectures")
+    is_lm = isinstance(names, list) and any(str(x).endswith("ForCausalLM") for x in names[:1])
+    return is_lm and bool(config.get("is_causal", True))
 
 
 def _read_config(files: ModelFiles, kind: str, filename: str) -> dict[str, Any]:

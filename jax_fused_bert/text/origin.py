@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_fused_bert.bert import Bert, config_file, parameters
+from jax_fused_bert.bert import Bert, config_file, eight_bit_file, parameters
 from jax_fused_bert.bert.files import ModelFiles
-from jax_fused_bert.ops.quantization import Quantized
 from jax_fused_bert.text.settings import SENTENCE_TRANSFORMER
 
 CLASSIFIER = "sequence_classification"
@@ -71,7 +70,8 @@ def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
     They come from the first origin that can be read, for each value that is still its rounding.
     """
     arrays = parameters.by_name(model)
-    held = {name: np.asarray(x) for name, x in arrays.items() if not isinstance(x, Quantized)}
+    rounded = eight_bit_file.weights_among(arrays)
+    held = {name: np.asarray(x) for name, x in arrays.items() if name not in rounded}
     if all(x.itemsize >= 4 for x in held.values()):
         return arrays
     stored = _stored_arrays(origins)

@@ -75,7 +75,8 @@ class Dense:
     activation: str | None = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = contract("sk,kn->sn", x, self.weight, tf32=False) + self.bias[None]
+        y = contract("...k,kn->...n", x, self.weight, tf32=False)
+        y += jax.lax.broadcast_to_rank(self.bias, y.ndim)
         return y if self.activation is None else ACTIVATIONS[self.activation](y)
 
 
@@ -107,6 +108,10 @@ class Pooler:
         inputs = [len(step.weight) for step in self.steps if isinstance(step, Dense)]
         return inputs[0] // len(self.modes) if inputs else None
 
+    @property
+    def reads_first_token_only(self) -> bool:
+        return self.modes == ("cls",) and self.includes_prompt
+
     def dimension(self, width: int) -> int:
         """The length of a result, for states of this width."""
         lengths = [len(step.bias) for step in self.steps if isinstance(step, Dense)]
@@ -118,7 +123,11 @@ class Pooler:
         """`[tokens, width]`, with zeros in its spare rows, as `[texts, dimension]`."""
         texts = _Texts(cu_seqlens, cu_seqlens[:-1] + (0 if self.includes_prompt else prompt_length))
         pooled = jnp.concatenate([MODES[mode](states, texts) for mode in self.modes], -1)
-        pooled = packing.zero_unless(texts.begins < texts.ends, pooled).astype(jnp.float32)
+        return self.finish(packing.zero_unless(texts.begins < texts.ends, pooled))
+
+    def finish(self, pooled: jax.Array) -> jax.Array:
+        """The steps that follow the pooling."""
+        pooled = pooled.astype(jnp.float32)
         for step in self.steps:
             pooled = step(pooled)
         return pooled

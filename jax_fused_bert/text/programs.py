@@ -20,10 +20,12 @@ def embed(model: Bert, pooler: Pooler, batch: Mapping[str, Any], **options: Any)
     """The embeddings of a padded or a packed batch. `options` go to the model."""
     inputs = dict(batch)
     skipped = inputs.pop(PROMPT_LENGTH, 0)
+    encode: Any = _headless(model).packed if "cu_seqlens" in inputs else _headless(model)
+    states, _ = encode(**inputs, **options, first_token_only=pooler.reads_first_token_only)
+    if pooler.reads_first_token_only:
+        return pooler.finish(states)
     if "cu_seqlens" in inputs:
-        states = _headless(model).packed(**inputs, **options).last_hidden_state
         return _pool(pooler, states, jnp.asarray(inputs["cu_seqlens"]), skipped)
-    states = _headless(model)(**inputs, **options).last_hidden_state
     if (mask := inputs.get("attention_mask")) is None:
         mask = jnp.ones_like(inputs["input_ids"], bool)
     # Each row is pooled as a buffer of its own, so that a sharded batch stays sharded.
@@ -70,7 +72,9 @@ class Task(NamedTuple):
 
 EMBEDDINGS = Task(embed, per_token=False, pairs=False)
 STATES = Task(_states, per_token=True, pairs=False)
-SEQUENCE_LOGITS = Task(_logits, per_token=False, pairs=True)
+SEQUENCE_LOGITS = Task(
+    functools.partial(_logits, first_token_only=True), per_token=False, pairs=True
+)
 TOKEN_LOGITS = Task(_logits, per_token=True, pairs=True)
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax_fused_bert import registry
 from jax_fused_bert.bert import Bert
 from jax_fused_bert.bert.files import import_extra
-from jax_fused_bert.ops.quantization import Quantized
 from jax_fused_bert.text import batching, chunks, pipeline, programs
 from jax_fused_bert.text.batching import Batch, Capacity
 from jax_fused_bert.text.merging import Merger
@@ -185,7 +184,7 @@ class Runner:
     def _replicate(self, index: int) -> _Replica:
         device = self._devices[index]
         model, pooler = jax.device_put((self.model, self._pooler), device)
-        if device.platform != "gpu" and not isinstance(model.layers.qkv_weight, Quantized):
+        if device.platform != "gpu" and model.layers.eight_bits is None:
             # Copying each layer's weights at every call would triple the time of a short text.
             model = dataclasses.replace(model, layers=model.layers.unstack())
         return self._replicas.setdefault(index, _Replica(*jax.tree.flatten((model, pooler)), {}))

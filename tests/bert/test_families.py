@@ -43,7 +43,7 @@ def test_the_padded_call_matches_transformers(tmp_path, model_type, head):
         assert_array_equal(result[~REAL], 0)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "mpnet"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "mpnet", "electra", *families.ROTARY])
 @pytest.mark.parametrize("head", [SEQUENCES, "token_classification"])
 def test_the_packed_call_matches_transformers(tmp_path, model_type, head):
     recipe, expected = families.stored(model_type, head)
@@ -81,8 +81,9 @@ def test_roberta_counts_the_positions_of_hidden_tokens_but_not_of_padding_tokens
     assert_matches(np.asarray(model(ids, mask).last_hidden_state), np.asarray(expected))
 
 
-def test_mpnet_refuses_a_mask_with_holes(tmp_path):
-    model = fb.Bert.from_pretrained(checkpoint(tmp_path, "mpnet"))
+@pytest.mark.parametrize("model_type", ["mpnet", "modernbert"])
+def test_attention_by_distance_refuses_a_mask_with_holes(tmp_path, model_type):
+    model = fb.Bert.from_pretrained(checkpoint(tmp_path, model_type))
     ids, mask = np.full((2, 4), 5), np.array([[0, 1, 1, 0], [1, 0, 1, 0]])
     with pytest.raises(ValueError, match="padding between real tokens, as in row 1"):
         model(ids, mask)

@@ -17,6 +17,8 @@ import jax_fused_bert as fb
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_BASE = "google-bert/bert-base-uncased"
+GRANITE = "ibm-granite/granite-embedding-small-english-r2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 
 # A folder of checkpoints to use in place of the Hub, each named as the last part of its name.
 LOCAL_MODELS = "JAX_FUSED_BERT_TEST_MODELS"

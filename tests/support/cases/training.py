@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused_bert as fb
-from jax_fused_bert.bert.parameters import Layers
+from jax_fused_bert.bert.parameters import HeadNormLayers
 from support import gradients, harness, models
 from support.harness import BF16, F16, F32, Call, int32, normal
 
@@ -22,6 +22,18 @@ SHARES = {F16: 4 * 2**-10, BF16: 4 * 2**-7, F32: 2e-5}
 
 # The width, the heads and the inner width.
 MINI, SMALL, BASE, ODD = (384, 12, 1536), (128, 2, 256), (768, 12, 3072), (78, 3, 100)
+
+_GROUPED = {"num_key_value_heads": 1, "attention_probs_dropout_prob": 0.1}
+# A small model of each kind of layer with rotary positions. Their heads are 32, 64 and 128 wide.
+ROTARY = {
+    "modernbert": (
+        (128, 4, 192),
+        {"model_type": "modernbert", "local_attention": 32, "mlp_dropout": 0.1},
+    ),
+    "gte": (SMALL, {"model_type": "gte", "rope_factor": 2}),
+    "eurobert": (SMALL, {"model_type": "eurobert", **_GROUPED}),
+    "qwen3": (SMALL, {"model_type": "qwen3", "head_dim": 128, **_GROUPED}),
+}
 
 
 def model_of(sizes, **fields):
@@ -116,6 +128,10 @@ CASES = {
         {"num_hidden_layers": 3, "hidden_act": "silu", "attention_probs_dropout_prob": 0},
         varied=("layers",),
     ),
+    **{
+        name: Case(sizes, packed([70, 0, 1, 150], 260), [HALF, MIXED], fields)
+        for name, (sizes, fields) in ROTARY.items()
+    },
     "dropout with no gradient": Case(MINI, RAGGED, [MIXED, SINGLE], varied=()),
     "frozen layers": Case(
         SMALL, RAGGED, [HALF], {"num_hidden_layers": 1}, dropout=False, varied=("embeddings",)
@@ -131,7 +147,7 @@ def oracle(case):
 
 def complaints(label, found, expected, dtype):
     for name, answer in expected.items():
-        is_stacked = name in Layers._fields
+        is_stacked = name in HeadNormLayers._fields
         axes = tuple(range(is_stacked, answer.ndim))
         bound = SHARES[dtype] * np.abs(answer).max(axes, keepdims=True)
         bound = np.where(answer.any(-1, keepdims=True), bound, 0)
