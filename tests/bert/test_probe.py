@@ -99,9 +99,10 @@ def test_massive_activations_rule_out_fp8(backend):
 
 
 def test_a_model_that_8_bits_wreck_is_refused():
-    model = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=16))
+    config = dataclasses.replace(models.TINY, model_type="nomic_bert", num_hidden_layers=16)
+    model = models.random_model(config)
     # With such sharp attention, each layer multiplies the errors of the one before.
-    model.layers.qkv_weight[...] *= 2.5
+    model.layers.qkv_weight[..., :128] *= 3
     with pytest.raises(ValueError, match=r"fp8 would wreck this model: .* mean cosine of 0\."):
         model.quantize("fp8")
     model.layers.qkv_weight[0, 0, 0] = np.nan
