@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--per-device", type=int, default=16, help="texts in a step")
+    parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--dtype", default="bfloat16", help="what the model computes in")
     parser.add_argument("--output", help="a folder to save in, from which another run can go on")
     options = parser.parse_args()
@@ -53,7 +54,8 @@ def main() -> None:
         id2label=MODULES,
         key=head_key,
     )
-    schedule = optax.warmup_cosine_decay_schedule(0, 2e-4, options.steps // 10, options.steps)
+    warm_up = options.steps // 10
+    schedule = optax.warmup_cosine_decay_schedule(0, options.learning_rate, warm_up, options.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule))
 
     def loss(model: fb.Bert, inputs: dict, labels: jax.Array, key: jax.Array) -> jax.Array:

@@ -212,9 +212,7 @@ class TextEncoder:
                 raise ValueError(f"TextEncoder: token embeddings are float32, not {precision}.")
             results = self._runner.stream(programs.STATES, texts, prompt, show_progress_bar)
             states = [x for result in results for x in batching.by_text(*result)]
-            return self._returned(
-                states[0] if isinstance(texts, str) else states, convert_to_tensor
-            )
+            return self._returned(states, texts, convert_to_tensor)
         width = self._dimension(truncate_dim)
         rows = self._runner.rows(programs.EMBEDDINGS, texts, prompt, width, show_progress_bar)
         if normalize_embeddings:

@@ -25,6 +25,8 @@ from jax_fused_bert.text.tokenizer import Text, Tokenizer, Tokens
 _CHUNKS_AHEAD = 3
 # Batches that each device may still be working on while the next chunk is tokenised.
 _BATCHES_IN_FLIGHT = 8
+# Writing to new memory faults on every page, which on one thread can take as long as a GPU does.
+_COPIES_AHEAD = 4
 _SECONDS_BEFORE_PROGRESS_BAR = 3
 # A call is merged with others if it seems to fit in one batch. English has about this many.
 _CHARACTERS_PER_TOKEN = 4
@@ -194,10 +196,17 @@ def _gather(parts: Iterator[np.ndarray], expected: int, width: int) -> np.ndarra
     """The parts end to end. Those that were expected are copied once, while the devices work."""
     rows, count = np.empty((expected, width), np.float32), 0
     others: list[np.ndarray] = []
-    for part in parts:
-        if others or count + len(part) > expected:
-            others.append(part.astype(np.float32))
-        else:
-            rows[count : count + len(part)] = part
-            count += len(part)
+
+    def copies() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        nonlocal count
+        for part in parts:
+            if others or count + len(part) > expected:
+                others.append(np.empty(part.shape, np.float32))
+                yield others[-1], part
+            else:
+                count += len(part)
+                yield rows[count - len(part) : count], part
+
+    for _ in pipeline.map_ahead(lambda pair: np.copyto(*pair), copies(), _COPIES_AHEAD):
+        pass
     return rows if count == expected and not others else np.concatenate([rows[:count], *others])

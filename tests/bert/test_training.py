@@ -1,8 +1,10 @@
 """The model with dropout, rematerialisation and mixed precision, on the CPU."""
 
 import dataclasses
+import itertools
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jax_fused_bert as fb
-from support import harness, models, stand_in
+from support import harness, models, stand_in, text_model
 from support.harness import custom_calls
 from support.meshes import run_sharded
 from support.models import relative_errors
@@ -201,13 +203,17 @@ def test_bad_dropout_keys():
 
 def test_the_example_learns_on_two_devices_and_saves(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "finetune.py"
-    options = ["--steps=30", "--per-device=4", "--dtype=float32", f"--output={tmp_path}"]
-    name = models.real_checkpoint(models.MINILM)
+    options = ["--steps=200", "--learning-rate=1e-2", "--dtype=float32", f"--output={tmp_path}"]
+    example = runpy.run_path(str(script))
+    texts = {name: example["docstrings"](name) for name in example["MODULES"]}
+    name = text_model.untrained(tmp_path / "untrained", itertools.chain(*texts.values()))
     settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is most of the time.
     said = subprocess.check_output(
         [sys.executable, script, name, *options], env=settings, text=True
     )
-    assert float(said.split()[-1]) > 0.5  # Of six classes.
-    classifier = fb.TextEncoder(tmp_path, devices=jax.devices("cpu"))
-    label = classifier.predict("Return the network mask of this IPv6 address.").argmax()
-    assert classifier.model.config.id2label[label] == "ipaddress"
+    assert float(said.split()[-1]) > 0.6  # The largest of six classes has a third.
+    classifier = fb.TextEncoder(tmp_path, devices=jax.devices("cpu")[:1])
+    logits = classifier.predict(texts["tarfile"][:16])
+    labels = [classifier.model.config.id2label[x] for x in logits.argmax(1)]
+    assert labels.count("tarfile") > 12

@@ -1,6 +1,7 @@
 """A tiny model with a tokenizer, and its embeddings in plain NumPy."""
 
 import dataclasses
+import re
 
 import numpy as np
 import safetensors.numpy
@@ -113,3 +114,23 @@ PROMPTS = {"default_prompt_name": "query", "prompts": {"query": "g h ", "documen
 def classifier(labels):
     fields = {"head": "sequence_classification", "num_labels": labels}
     return models.random_model(dataclasses.replace(MODEL.config, **fields))
+
+
+def with_head(head, labels):
+    fields = {"head": head, "id2label": labels, "num_labels": len(labels)}
+    return models.random_model(dataclasses.replace(MODEL.config, **fields))
+
+
+def untrained(folder, texts):
+    """A tiny model that has a token for each word of these texts, and learns them in seconds."""
+    words = sorted(set(re.findall(r"[a-z0-9]+|\S", " ".join(texts).lower())))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    sizes = {"vocab_size": len(words), "hidden_size": 32, "intermediate_size": 32}
+    config = dataclasses.replace(MODEL.config, **sizes, attention_probs_dropout_prob=0)
+    model = models.random_model(config)
+    # Small tables change quickly beside the optimizer's steps.
+    for table in model.embeddings[:3]:
+        table /= 16
+    model.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words), "utf-8")
+    return folder

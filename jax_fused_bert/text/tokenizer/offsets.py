@@ -30,6 +30,8 @@ _EXTENDERS = (
     "\u0e33\u0eb3\u1160-\u11ff\u314f-\u3163\u200c\u200d\uff9e\uff9f\uffc2-\uffdc"
     "\U0001f3fb-\U0001f3ff"
 )
+# How byte-level and SentencePiece vocabularies spell the space before a word.
+_WORD_MARKS = "Ġ", "▁"
 _SCRIPTS_WITHOUT_SPACES = "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"
 
 
@@ -75,7 +77,7 @@ class Aligner:
 
     def __call__(self, text: str, ids: Sequence[int]) -> Spans:
         """`ids` are all the text's tokens, with no special ones around them."""
-        clusters = _clusters(text)
+        clusters = _clusters(text, [self._added[x] for x in self._added.keys() & set(ids)])
         forms = self._forms(clusters)
         bounds = self._match(b"".join(forms), ids)
         # An empty token lies where the next one begins.
@@ -153,23 +155,27 @@ class Aligner:
         continues = np.zeros(len(ids), bool)
         for index in range(1, len(ids)):
             start, previous = starts[index], ends[index - 1]
+            piece = "" if ids[index] in self._added else self._tokens.get(ids[index], "")
             if start < previous:
                 continues[index] = True
             elif self._has_words:
-                piece = self._tokens.get(ids[index], "")
                 continues[index] = self._prefix and piece.startswith(self._prefix)
-            elif start == previous and start < ends[index]:
-                is_after_space = starts[index - 1] == previous
-                continues[index] = is_after_space or (
-                    _joins(text[start - 1]) and _joins(text[start])
+            elif start == previous < ends[index] and not piece.startswith(_WORD_MARKS):
+                # Where the vocabulary cannot join it to a letter, the mark alone opens a word.
+                continues[index] = self._tokens.get(ids[index - 1]) in _WORD_MARKS or (
+                    starts[index - 1] < start and _joins(text[start - 1]) and _joins(text[start])
                 )
         return continues
 
 
-def _clusters(text: str) -> list[str]:
-    """The text's characters, each with those after it that a normalizer may merge with it."""
+def _clusters(text: str, added: Sequence[str] = ()) -> list[str]:
+    """The text's characters, each with those after it that a normalizer may merge with it.
+
+    Added tokens are found before normalising, so nothing merges with the end of one.
+    """
     marks = "".join(x for x in set(text) if unicodedata.category(x).startswith("M"))
-    return re.findall(f"(?s).[{_EXTENDERS}{marks}]*", text)
+    guards = "".join(f"(?<!{re.escape(token)})" for token in added)
+    return re.findall(f"(?s).(?:(?=[{_EXTENDERS}{marks}]){guards}.)*", text)
 
 
 def _character(stream: bytes, start: int) -> str:
