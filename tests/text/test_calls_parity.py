@@ -167,7 +167,9 @@ def test_offsets(transformers, name):
     ours, theirs = tokenizer_files.load(name), transformers.AutoTokenizer.from_pretrained(name)
     rng = random.Random(0)
     plain = [*TEXTS, "ΟΔΟΣ  İstanbul ﬁn… 5½ ™\t中文，한국어 😀x ab𓀀𓀀c [SEP] <s> ¿Qué?"]  # noqa: RUF001
-    for text in [*plain, *(tokenizer_files.long_text(rng, 80) for _ in range(300))]:
+    # After a character that XLM-R's normalizer removes, the offsets of transformers are off by one.
+    hard = [tokenizer_files.long_text(rng, 80).replace("\x1c", "") for _ in range(300)]
+    for text in plain + hard:
         encoding = theirs(text, add_special_tokens=False, return_offsets_mapping=True)
         assert ours.whole(text) == encoding.input_ids
         starts, ends, _ = ours.aligner(text, encoding.input_ids)

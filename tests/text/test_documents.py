@@ -155,6 +155,7 @@ def located(tokenizer, text):
             "é中  ab, a\n<s>",
             ["é", "中", "+中", "+中", "", "", "+ab", ",", "a", "", "<s>"],
         ),
+        ("bert", "zz\u1400z", ["zz", "\u1400", "z"]),  # Punctuation since Unicode 5.2.
         ("qwen2", "e\u0301c", ["e\u0301", "+c"]),
         ("xlm-roberta", "a😀😀b zz\u3000ab", ["a", "😀😀", "b", "", "+zz", "ab"]),
     ],
@@ -166,10 +167,11 @@ def test_offsets(tmp_path, model_type, text, expected):
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "qwen2", "xlm-roberta"])
 def test_the_tokens_of_any_text_cover_it_in_order(tmp_path, model_type):
-    fields = {"added_tokens_decoder": {900: added("<q>", rstrip=True), 901: added(" b c")}}
+    tokens = added("<q>", rstrip=True), added(" b c"), added("<mask>", lstrip=True)
+    fields = {"added_tokens_decoder": dict(enumerate(tokens, 900))}
     tokenizer = tokenizer_files.load(tokenizer_files.write(tmp_path, model_type, fields))
     rng = random.Random(0)
-    for text in (long_text(rng, length) for length in [*[60] * 100, 70_000]):
+    for text in (long_text(rng, length) for length in [*[60] * 300, 70_000]):
         ids = tokenizer.whole(text)
         assert [ids] == tokenizer._backend.ids(text)
         starts, ends, _ = tokenizer.aligner(text, ids)

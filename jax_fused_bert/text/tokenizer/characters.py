@@ -1,8 +1,6 @@
-"""How `tokenizers` sees characters: which it splits at, and how it normalises and spells them."""
+"""How `tokenizers` sees characters: which are spaces, and how it normalises and spells them."""
 
 import re
-import string
-import unicodedata
 
 from jax_fused_bert.text.tokenizer import classes
 from jax_fused_bert.text.tokenizer.backend import Backend
@@ -33,9 +31,3 @@ class Normalizer:
         if self._backend is None:
             return list(texts)
         return [bytes(ids).decode() for ids in self._backend.ids(*texts)]
-
-
-def is_punctuation(character: str) -> bool:
-    """True only where old and new releases of Unicode agree, since `tokenizers` has its own."""
-    categories = (x.category(character) for x in (unicodedata, unicodedata.ucd_3_2_0))
-    return character in string.punctuation or all(x.startswith("P") for x in categories)

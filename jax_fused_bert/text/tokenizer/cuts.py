@@ -8,18 +8,14 @@ no safe cut stays whole.
 import functools
 import itertools
 import re
+import string
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jax_fused_bert.text.tokenizer import classes
 from jax_fused_bert.text.tokenizer.backend import Backend
-from jax_fused_bert.text.tokenizer.characters import (
-    BYTE_SPELLING,
-    WHITESPACE,
-    Normalizer,
-    is_punctuation,
-)
+from jax_fused_bert.text.tokenizer.characters import BYTE_SPELLING, WHITESPACE, Normalizer
 from jax_fused_bert.text.tokenizer.classes import Json
 
 _LONGEST_PIECE = 1 << 15
@@ -163,7 +159,7 @@ class Cutter:
         if not self._steps:
             return False
         name, step = self._names[0], self._steps[0]
-        if name == "BertPreTokenizer" and any(map(is_punctuation, (last, following))):
+        if name == "BertPreTokenizer" and any(map(_is_punctuation, (last, following))):
             return True
         if self._drops_whitespace:
             return bool(WHITESPACE.search(last + following))
@@ -233,3 +229,9 @@ def _is_local(normalizer: Json) -> bool:
 
 def _name(pre_tokenizer: Json) -> str:
     return "Qwen2" if pre_tokenizer == classes.QWEN2_SPLIT else pre_tokenizer["type"]
+
+
+def _is_punctuation(character: str) -> bool:
+    """True only where old and new releases of Unicode agree, since `tokenizers` has its own."""
+    categories = (x.category(character) for x in (unicodedata, unicodedata.ucd_3_2_0))
+    return character in string.punctuation or all(x.startswith("P") for x in categories)

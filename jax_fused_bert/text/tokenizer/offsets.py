@@ -8,18 +8,14 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_fused_bert.text.tokenizer import classes
-from jax_fused_bert.text.tokenizer.characters import (
-    BYTE_SPELLING,
-    WHITESPACE,
-    Normalizer,
-    is_punctuation,
-)
+from jax_fused_bert.text.tokenizer.backend import Backend
+from jax_fused_bert.text.tokenizer.characters import BYTE_SPELLING, WHITESPACE, Normalizer
 from jax_fused_bert.text.tokenizer.classes import Json
 
 _BYTES = {spelling: byte for byte, spelling in BYTE_SPELLING.items()}
@@ -54,9 +50,13 @@ class Aligner:
 
     def __init__(self, pipeline: Json):
         model, steps = pipeline["model"], classes.steps(pipeline["pre_tokenizer"])
-        self._names = {step["type"] for step in steps}
+        self._is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
         self._normalize = Normalizer(pipeline["normalizer"])
         self._added = {token["id"]: token["content"] for token in pipeline["added_tokens"]}
+        self._strip_left, self._strip_right = (
+            {token["id"] for token in pipeline["added_tokens"] if token[flag]}
+            for flag in ("lstrip", "rstrip")
+        )
         self._has_words = model["type"] in ("WordPiece", "WordLevel")
         self._prefix = model.get("continuing_subword_prefix") or ""
         self._suffix = model.get("end_of_word_suffix") or ""
@@ -68,12 +68,14 @@ class Aligner:
             self._tokens = {index: token for token, index in model["vocab"].items()}
             self._unknown = model["vocab"].get(model.get("unk_token"))
         self._spaces = WHITESPACE
-        if "ByteLevel" in self._names:  # A token may hold part of any other space.
+        if self._is_byte_level:  # A token may hold part of any other space.
             self._spaces = re.compile(r"\s", re.ASCII)
         elif not self._has_words:
             marks = "".join(step.get("replacement", "") for step in steps)
             self._spaces = re.compile(f"{WHITESPACE.pattern}|[▁{re.escape(marks)}]")
         self._spellings: dict[int, bytes] = {}
+        if self._has_words:
+            self._count_words = _word_counter(pipeline["pre_tokenizer"])
 
     def __call__(self, text: str, ids: Sequence[int]) -> Spans:
         """`ids` are all the text's tokens, with no special ones around them."""
@@ -100,7 +102,7 @@ class Aligner:
             piece = self._tokens.get(token, "")
             if token in self._added:
                 spelling = b"".join(self._forms(_clusters(self._added[token])))
-            elif "ByteLevel" in self._names:
+            elif self._is_byte_level:
                 spelling = piece.translate(_BYTES).encode("latin-1")
             elif self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
                 spelling = bytes.fromhex(match[1])
@@ -113,19 +115,23 @@ class Aligner:
     def _match(self, stream: bytes, ids: Sequence[int]) -> np.ndarray:
         """The first byte of each token in the normalised text and its end, `[tokens, 2]`."""
         places = np.append(np.flatnonzero(np.frombuffer(stream, np.uint8) != 32), len(stream))
-        letters, cuts = stream.replace(b" ", b""), [0]
+        letters, at, cuts = stream.replace(b" ", b""), 0, []
         for index, token in enumerate(ids):
-            if letters.startswith(spelling := self._spelling(token), at := cuts[-1]):
-                cuts.append(at + len(spelling))
+            if token in self._strip_left:
+                at = _after_spaces(letters, at)
+            if letters.startswith(spelling := self._spelling(token), at):
+                size = len(spelling)
             elif token == self._unknown and at < len(letters):
-                cuts.append(at + self._unknown_size(stream, places[at], ids[index + 1 : index + 2]))
+                size = self._unknown_size(stream, places[at], ids[index + 1 : index + 2])
             else:
                 near = letters[at : at + 24].decode(errors="ignore")
                 raise ValueError(
                     f"TextEncoder: cannot tell which characters the token {spelling!r} stands for, "
                     f"near {near!r}. This tokenizer changes a text in ways that are not followed."
                 )
-        first, stop = np.array(cuts[:-1], int), np.array(cuts[1:], int)
+            cuts += [at, at + size]
+            at = _after_spaces(letters, at + size) if token in self._strip_right else at + size
+        first, stop = np.array(cuts, int).reshape(-1, 2).T
         return np.stack([places[first], np.where(first < stop, places[stop - 1] + 1, 0)], -1)
 
     def _unknown_size(self, stream: bytes, start: int, following: Sequence[int]) -> int:
@@ -134,20 +140,14 @@ class Aligner:
         # Within an unknown word, only an added token counts. The others may spell parts of it.
         is_sure = after != self._unknown and (after in self._added or not self._has_words)
         stop = (self._spelling(after) if is_sure else b"") or b" "
-        first = _character(stream, start)
-        end = start + len(first.encode())
+        last = _character(stream, start)
+        end = start + len(last.encode())
         while end < len(stream) and not stream.startswith((b" ", stop), end):
-            if self._splits(first, character := _character(stream, end)):
+            character = _character(stream, end)
+            if self._has_words and self._count_words(last + character) > 1:
                 break
-            end += len(character.encode())
+            last, end = character, end + len(character.encode())
         return end - start
-
-    def _splits(self, first: str, other: str) -> bool:
-        """Whether an unknown token that begins with one character cannot also hold the other."""
-        if "Whitespace" in self._names:
-            return _is_in_word(first) != _is_in_word(other)
-        at_punctuation = not self._names.isdisjoint(("BertPreTokenizer", "Punctuation"))
-        return at_punctuation and (is_punctuation(first) or is_punctuation(other))
 
     def _continues(
         self, text: str, ids: Sequence[int], starts: list[int], ends: list[int]
@@ -179,11 +179,21 @@ def _clusters(text: str, added: Sequence[str] = ()) -> list[str]:
 
 
 def _character(stream: bytes, start: int) -> str:
-    return stream[start : start + 4].decode(errors="ignore")[0]
+    return stream[start : start + 4].decode(errors="ignore")[:1]
 
 
-def _is_in_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN" or character == "_"
+def _after_spaces(letters: bytes, start: int) -> int:
+    """Skips the wide spaces that a byte-level tokenizer keeps, unless an added token takes them."""
+    while WHITESPACE.match(character := _character(letters, start)):
+        start += len(character.encode())
+    return start
+
+
+def _word_counter(pre_tokenizer: Json | None) -> Callable[[str], int]:
+    """Asks `tokenizers`, whose punctuation is that of another release of Unicode than Python's."""
+    model = {"type": "WordLevel", "vocab": {"A": 0}, "unk_token": "A"}
+    backend = Backend({"version": "1.0", "pre_tokenizer": pre_tokenizer, "model": model})
+    return functools.lru_cache(1 << 16)(lambda text: len(*backend.ids(text)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -191,4 +201,4 @@ def _joins(character: str) -> bool:
     """Whether it forms one word with its like. Scripts that have no spaces do not show words."""
     is_wide = unicodedata.east_asian_width(character) == "W"
     lacks_spaces = is_wide or unicodedata.name(character, "").startswith(_SCRIPTS_WITHOUT_SPACES)
-    return _is_in_word(character) and not lacks_spaces
+    return unicodedata.category(character)[0] in "LMN" and not lacks_spaces
