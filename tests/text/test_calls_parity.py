@@ -1,10 +1,10 @@
 """The calls of TextEncoder beside sentence-transformers and transformers: `make parity`."""
 
-import importlib
 import json
 import random
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import jax
@@ -33,16 +33,6 @@ def _full_precision():
         yield
 
 
-@pytest.fixture
-def transformers():
-    return importlib.import_module("transformers")
-
-
-@pytest.fixture
-def sentence_transformers():
-    return importlib.import_module("sentence_transformers")
-
-
 def load(name):
     return fb.TextEncoder(name, np.float32, devices=jax.devices()[:1])
 
@@ -50,7 +40,7 @@ def load(name):
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     """MiniLM with prompts that are not pooled, and without its norm, in both libraries."""
-    library, folder = importlib.import_module("sentence_transformers"), tmp_path_factory.mktemp("x")
+    library, folder = import_module("sentence_transformers"), tmp_path_factory.mktemp("x")
     prompts = {"query": "Find this: ", "document": "A text: ", "other": "Unused: "}
     options = {"prompts": prompts, "default_prompt_name": "other", "device": "cpu"}
     modules = list(library.SentenceTransformer("all-MiniLM-L6-v2", device="cpu"))[:2]
@@ -75,8 +65,10 @@ def test_prompts_and_arguments(both, method):
 
 
 @pytest.mark.parametrize("precision", ["int8", "uint8", "binary", "ubinary"])
-def test_precisions(both, sentence_transformers, precision):
-    expected = sentence_transformers.quantize_embeddings(both[0].encode(TEXTS), precision)
+def test_precisions(both, precision):
+    expected = import_module("sentence_transformers").quantize_embeddings(
+        both[0].encode(TEXTS), precision
+    )
     assert_array_equal(both[0].encode(TEXTS, precision=precision), expected, strict=True)
 
 
@@ -100,24 +92,28 @@ def test_embed(both, packed):
     assert relative_errors(rows, peer.encode_query(TEXTS)).max() < 1e-4
 
 
-def test_the_fine_tuned_example_opens_in_both(sentence_transformers, tmp_path, monkeypatch):
+def test_the_fine_tuned_example_opens_in_both(tmp_path, monkeypatch):
     example = runpy.run_path(f"{Path(__file__).parents[2]}/examples/finetune_embeddings.py")
     start, output = text_model.untrained(tmp_path / "start", TEXTS), tmp_path / "output"
     monkeypatch.setattr(sys, "argv", ["", str(start), "--steps=3", f"--output={output}"])
     example["main"]()
-    expected = sentence_transformers.SentenceTransformer(str(output), device="cpu").encode(TEXTS)
+    expected = (
+        import_module("sentence_transformers")
+        .SentenceTransformer(str(output), device="cpu")
+        .encode(TEXTS)
+    )
     assert relative_errors(load(output).encode(TEXTS), expected).max() < 1e-5
     assert relative_errors(load(start).encode(TEXTS), expected).min() > 1e-4
 
 
-def test_rank(sentence_transformers, tmp_path):
-    """The checkpoint names no activation once it is saved without its config's field."""
+def test_rank(tmp_path):
+    """With the activation that the config names, and with the default one."""
     encoder = load(name := "ms-marco-MiniLM-L6-v2")
     encoder.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_bytes())
     write_json(tmp_path / "config.json", {k: x for k, x in config.items() if "sbert" not in k})
     for source, ours in ((name, encoder), (str(tmp_path), load(tmp_path))):
-        peer = sentence_transformers.CrossEncoder(source, device="cpu")
+        peer = import_module("sentence_transformers").CrossEncoder(source, device="cpu")
         arguments = "How long do cats sleep?", TEXTS, 3, True
         wanted = [x | {"score": pytest.approx(x["score"], 1e-3)} for x in peer.rank(*arguments)]
         assert ours.rank(*arguments) == wanted
@@ -125,7 +121,7 @@ def test_rank(sentence_transformers, tmp_path):
 
 
 def test_answers_in_and_past_the_first_window():
-    squad = importlib.import_module("benchmarks.squad")
+    squad = import_module("benchmarks.squad")
     name = "distilbert/distilbert-base-cased-distilled-squad"
     pairs = [("Whom did Wolfgang meet?", TEXTS[0]), ("When was the tower done?", FILLER + TEXTS[3])]
     found = load(name).answer(*zip(*pairs, strict=True))
@@ -133,9 +129,9 @@ def test_answers_in_and_past_the_first_window():
     assert found[1]["answer"] == pairs[1][1][found[1]["start"] : found[1]["end"]] == "1889"
 
 
-def test_entities(transformers):
+def test_entities():
     encoder = load(name := "dslim/bert-base-NER")
-    pipeline = transformers.pipeline("ner", name, device="cpu")
+    pipeline = import_module("transformers").pipeline("ner", name, device="cpu")
 
     def compare(text, strategy, tolerance, **options):
         wanted = pipeline(text, aggregation_strategy=strategy, **options)
@@ -162,9 +158,12 @@ def test_entities(transformers):
         "FacebookAI/xlm-roberta-base",
     ],
 )
-def test_offsets(transformers, name):
+def test_offsets(name):
     """Ours leave outer whitespace out, and keep a character together with its marks."""
-    ours, theirs = tokenizer_files.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    ours, theirs = (
+        tokenizer_files.load(name),
+        import_module("transformers").AutoTokenizer.from_pretrained(name),
+    )
     rng = random.Random(0)
     plain = [*TEXTS, "ΟΔΟΣ  İstanbul ﬁn… 5½ ™\t中文，한국어 😀x ab𓀀𓀀c [SEP] <s> ¿Qué?"]  # noqa: RUF001
     # After a character that XLM-R's normalizer removes, the offsets of transformers are off by one.

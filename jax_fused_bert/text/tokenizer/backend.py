@@ -4,7 +4,7 @@ import array
 import functools
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,8 @@ class Backend:
         """The `ids` or the `type_ids` of all encodings end to end, as int32."""
         if self._is_compiled:
             # No id becomes a Python int, which would keep other threads from the interpreter.
-            arrays = map(np.from_dlpack, map(operator.attrgetter(f"{field}_dlpack"), encodings))
+            exporters = map(operator.attrgetter(f"{field}_dlpack"), encodings)
+            arrays: Iterable[Any] = map(np.from_dlpack, exporters)
             return np.frombuffer(b"".join(arrays), np.int64).astype(np.int32)
         values = array.array("I")
         for encoding in encodings:
