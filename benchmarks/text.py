@@ -27,6 +27,7 @@ _THREADS, _PAIRS = 32, 100
 _SENTENCES_PER_PASSAGE = 5
 _QUERY = "How does Python look up an attribute of a class?"
 _PEER_BATCH_SIZES = 32, 512
+_PEER_TEXTS = 20_000
 
 
 def _sentences(count: int) -> list[str]:
@@ -166,7 +167,7 @@ def main() -> None:
         print("Bulk:")
         _stages(encoder, texts, repeats, "text")
     if not options.no_peer and importlib.util.find_spec("sentence_transformers"):
-        _peer(options.model, encoder, texts, calls)
+        _peer(options.model, encoder, texts[:_PEER_TEXTS], calls)
 
 
 if __name__ == "__main__":
