@@ -14,6 +14,7 @@ from support.models import relative_errors
 pytestmark = pytest.mark.parity
 
 IDS = np.array([[3, 1, 4, 5, 9]])
+OLD = {"rope_parameters": None, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
 
 
 def theirs(folder, kind=""):
@@ -56,6 +57,13 @@ def test_tied_tensors(tmp_path, model_type, held):
         ("mpnet", {"pad_token_id": 0}),
         ("bert", {"id2label": {"1": "a", "2": "b", "3": "c"}, "pad_token_id": -1}),
         ("bert", {"id2label": {"0": "a"}, "num_labels": 3}),
+        ("modernbert", {"global_rope_theta": 3.0, "hidden_act": "relu"}),
+        ("modernbert", OLD | {"global_rope_theta": 3.0, "local_rope_theta": 2.0}),
+        ("modernbert", OLD | {"layer_types": None, "global_attn_every_n_layers": 2}),
+        ("nomic_bert", {"rope_theta": 3.0}),
+        ("gte", OLD | {"rope_theta": 3.0}),
+        ("eurobert", OLD | {"rope_theta": 3.0, "classifier_pooling": "bos"}),
+        ("qwen3", {"rope_scaling": OLD["rope_scaling"], "pad_token_id": None}),
     ],
 )
 def test_fields(tmp_path, model_type, fields):
@@ -66,7 +74,7 @@ def test_fields(tmp_path, model_type, fields):
     assert_agree(model, tmp_path, "ForSequenceClassification")
 
 
-@pytest.mark.parametrize("model_type", families.MODEL_TYPES)
+@pytest.mark.parametrize("model_type", [*families.MODEL_TYPES, "electra", *families.ROTARY])
 def test_a_head_that_was_left_out_works_after_a_save_in_place(tmp_path, model_type):
     shard(variant(tmp_path, model_type, "sequence_classification"))
     whole = fb.Bert.from_pretrained(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jax_fused_bert as fb
-from support import families, models
+from support import families, models, text_model
 from support.models import relative_errors
 
 pytestmark = pytest.mark.parity
@@ -21,9 +21,11 @@ ENCODERS = [
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "intfloat/e5-small-v2",
     "sentence-transformers/all-mpnet-base-v2",
+    models.GRANITE,
 ]
 HEADS = dict.fromkeys(ENCODERS) | {
     models.BERT_BASE: "masked_lm",
+    models.MODERNBERT: "masked_lm",
     "FacebookAI/roberta-base": "masked_lm",
     "FacebookAI/xlm-roberta-base": "masked_lm",
     RERANKER: "sequence_classification",
@@ -76,6 +78,8 @@ def their_results(torch, model, batch):
     logits = out.get("logits")
     if "start_logits" in out:
         logits = torch.stack([out.start_logits, out.end_logits], -1)
+    if type(model).__name__ == "ElectraForPreTraining":
+        logits = logits[..., None]
     return out.hidden_states[-1].numpy(), None if logits is None else logits.numpy()
 
 
@@ -99,8 +103,8 @@ def test_tokens_states_and_logits(torch, transformers, texts, name, head):
             if field in ours or encoder.model.config.type_vocab_size > 1:
                 mask = batch["attention_mask"]
                 np.testing.assert_array_equal(ours[field] * mask, values * mask, field)
-    # One pair that fills every position, and one that holds the padding token.
-    longest = encoder.model.config.max_length
+    # One pair that fills every position, or 512 of more, and one that holds the padding token.
+    longest = min(encoder.model.config.max_length, 512)
     batch = dict(tokenizer(pairs[:2], **options | {"max_length": longest}, return_tensors="np"))
     assert batch["input_ids"].shape[1] == longest
     expected = their_results(torch, theirs(transformers, name, head), batch)
@@ -182,13 +186,53 @@ def test_transformers_loads_what_we_save(torch, transformers, tmp_path, model_ty
     assert_results(model(**batch), their_results(torch, loaded, batch), families.REAL)
 
 
+@pytest.mark.parametrize("model_type", families.ROTARY)
+def test_transformers_loads_a_new_model(torch, transformers, tmp_path, model_type):
+    """It is of a config that no file gave, and whose vocabulary lacks the usual padding token."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 16}
+    config = fb.BertConfig(
+        model_type=model_type, vocab_size=20, num_hidden_layers=2, rope_factor=2, **sizes
+    )
+    (model := models.random_model(config)).save_pretrained(tmp_path)
+    batch = {"input_ids": families.batch(model_type)["input_ids"]}
+    expected = their_results(torch, theirs(transformers, tmp_path, None), batch)
+    assert_results(model(**batch), expected, np.ones_like(families.REAL))
+
+
+@pytest.mark.parametrize("head", [None, "causal_lm"])
+def test_a_plain_qwen3_is_pooled_as_in_sentence_transformers(sentence_transformers, tmp_path, head):
+    fields = {"model_type": "qwen3", "head": head, "head_dim": 16}
+    model = models.random_model(dataclasses.replace(text_model.MODEL.config, **fields))
+    text_model.write(tmp_path, {"tokenizer_config.json": {"pad_token": "[PAD]"}}, model)
+    peer = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu")
+    found = fb.TextEncoder(tmp_path, np.float32).encode(text_model.TEXTS)
+    assert relative_errors(found, peer.encode(text_model.TEXTS)).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [models.MODERNBERT, models.GRANITE])
+def test_int8_keeps_the_embeddings_of_a_modernbert(texts, name):
+    def pooled(encoder):
+        states = encoder.encode(texts, output_value="token_embeddings")
+        rows = np.array([[x.mean(0), x[0]] for x in states])
+        return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+    encoder = fb.TextEncoder(name, np.float32, max_seq_length=96)
+    exact, encoder.model = pooled(encoder), encoder.model.quantize("int8")
+    assert (pooled(encoder) * exact).sum(-1).mean(0).min() >= 0.999
+
+
+def test_modernbert_base_refuses_fp8():
+    with pytest.raises(ValueError, match="fp8 would wreck this model"):
+        fb.Bert.from_pretrained(models.MODERNBERT).quantize("fp8")
+
+
 def test_transformers_refuses_a_quantised_model(transformers, tmp_path):
     models.random_model(models.TINY).quantize("int8").save_pretrained(tmp_path)
     with pytest.raises(OSError, match=r"model\.safetensors"):
         theirs(transformers, tmp_path, None)
 
 
-@pytest.mark.parametrize("name", [RERANKER, SENTIMENT, "sentence-transformers/all-mpnet-base-v2"])
+@pytest.mark.parametrize("name", [RERANKER, SENTIMENT, *ENCODERS[-2:]])
 def test_gradients(torch, transformers, texts, tmp_path, name):
     head = "sequence_classification"
     model = fb.Bert.from_pretrained(name, head=head, num_labels=3, key=jax.random.key(0))
