@@ -113,7 +113,9 @@ def test_tokens_states_and_logits(torch, transformers, texts, name, head):
 
 @pytest.mark.parametrize("name", [*ENCODERS, "FacebookAI/roberta-base"])
 def test_embeddings(sentence_transformers, texts, name):
-    expected = sentence_transformers.SentenceTransformer(name, device="cpu").encode(texts)
+    expected = sentence_transformers.SentenceTransformer(
+        name, device="cpu", model_kwargs={"dtype": "float32"}
+    ).encode(texts)
     assert relative_errors(fb.TextEncoder(name, np.float32).encode(texts), expected).max() < 1e-4
 
 
