@@ -56,7 +56,7 @@ def embeddings(model: Model, ids: Ids, key: jax.Array | None, cu_seqlens: jax.Ar
         token_count=(count := cu_seqlens[..., -1]),
     )
     if projection is not None:
-        form = to.as_result | {"return_unquantized": to.dtype is not None}
+        form: dict[str, Any] = to.as_result | {"return_unquantized": to.dtype is not None}
         bias = cast(Any, p).projection_bias
         result = linear(result, projection.astype(model.dtype), bias, token_count=count, **form)
     return result

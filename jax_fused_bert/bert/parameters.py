@@ -60,7 +60,7 @@ def _unstack(stack: Any) -> list[Any]:
             found.insert(index, own)
         return found
     arrays, tree = jax.tree.flatten(stack)
-    return [tree.unflatten(own) for own in zip(*map(jnp.unstack, arrays), strict=True)]
+    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, arrays), strict=True)]
 
 
 class Layers(NamedTuple):
@@ -90,7 +90,7 @@ class Layers(NamedTuple):
         """Those of each layer. They are copies, unless a fused function's kernels read them."""
         depth = len(self.output_gamma)
         fields = [[None] * depth if stack is None else _unstack(stack) for stack in self]
-        return list(map(self._make, zip(*fields, strict=True)))
+        return [type(self)(*own) for own in zip(*fields, strict=True)]
 
     @property
     def eight_bits(self) -> np.dtype | None:
@@ -179,7 +179,7 @@ def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
 
 def group(arrays: dict[str, Any]) -> tuple[Embeddings, Layers, Head | None]:
     """Sorts arrays that are named as in `shapes` into the model's parts."""
-    kinds = (
+    kinds: tuple[Any, ...] = (
         ProjectedEmbeddings if "projection_weight" in arrays else Embeddings,
         HeadNormLayers if "head_gamma" in arrays else Layers,
         Head,

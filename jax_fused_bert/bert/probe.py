@@ -83,7 +83,10 @@ class _Probe:
             )
         formats = zip(WEIGHTS, RECIPES[self._dtype], strict=True)
         candidates = [name for name, own in formats if not (is_massive and own.dtype == FP8)]
-        chosen = [self._safe(index, candidates) for index in range(len(self._specs))]
+        # The first layers' errors tip it most: on ModernBERT-base, those of two out of 22.
+        depth = len(self._specs)
+        first = depth // 10 if is_massive else 0
+        chosen = [self._safe(index, candidates) if index >= first else [] for index in range(depth)]
         if 2 * sum(map(len, chosen)) < len(WEIGHTS) * len(chosen):
             raise ValueError(f"{start}, as most of its products lose too much in it. {other}")
         if not (cosine := float(self._cosine(chosen))) >= _LEAST_COSINE:

@@ -62,7 +62,7 @@ class Recipe(NamedTuple):
         return 2 if self.out.dtype is not None and width <= _WIDEST_WITH_TWO_TERMS else 1
 
     def quantize(self, layers: Layers) -> Layers:
-        weights: dict[str, Quantized] = {}
+        weights: dict[str, Any] = {}
         for product, own in zip(self._fields, self, strict=True):
             assert own.dtype is not None
             weight = getattr(layers, name := f"{product}_weight")

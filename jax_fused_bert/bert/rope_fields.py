@@ -21,7 +21,8 @@ def parse(model: str, fields: dict[str, Any], config: BertConfig) -> dict[str, f
             field: _object(model, "rope_parameters", parameters.get(kind)) | scaling
             for field, kind in [("rope_theta", GLOBAL), ("local_rope_theta", LOCAL)]
         }
-    found, factors = {}, set()
+    found: dict[str, float] = {}
+    factors = set()
     for field, own in by_field.items():
         theta = getattr(config, field)
         if field == "local_rope_theta" and fields.get(field, theta) is None:
