@@ -70,9 +70,9 @@ def test_format_version_1_still_opens(mode):
 def test_a_later_format_version_is_refused(tmp_path):
     OTHER.quantize("fp8").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["jax_fused_bert"]["format_version"] = 2
+    config["jax_fused_bert"]["format_version"] = 3
     models.write_json(tmp_path / "config.json", config)
-    with pytest.raises(ValueError, match="format_version 2, and this jax_fused_bert reads 1"):
+    with pytest.raises(ValueError, match="format_version 3, and this jax_fused_bert reads 1"):
         fb.Bert.from_pretrained(tmp_path)
 
 
