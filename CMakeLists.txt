@@ -101,7 +101,9 @@ nanobind_add_module(
   csrc/ffi/attention.cc
   csrc/ffi/call.cc
   csrc/ffi/embedding.cc
+  csrc/ffi/graph_cache.cc
   csrc/ffi/handler.cc
+  csrc/ffi/host_copy.cc
   csrc/ffi/layer_norm.cc
   csrc/ffi/linear.cc
   csrc/ffi/program.cc

@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 import jax_fused_bert as fb
+from jax_fused_bert import _extension
 from jax_fused_bert.text import batching, chunks, programs
 
 _THREADS, _PAIRS = 32, 100
@@ -83,10 +84,10 @@ def _stages(encoder: fb.TextEncoder, texts: list[str], repeats: int, unit: str) 
         return [runner._launch(task, batch, 0) for batch in batches]
 
     def fetch(results: list[jax.Array]) -> None:
-        if len(results) > 1:
-            jax.copy_to_host_async(results)
-        for result in results:
-            np.asarray(result)
+        if len(results) == 1:
+            _extension.first_rows(results[0], len(texts))
+        else:
+            jax.device_get(results)
 
     stages: dict[str, Callable[[Any], object]] = {
         "checking the texts": lambda _: list(chunks.chunks(texts)),

@@ -1,10 +1,13 @@
-// The Python module: the handlers as capsules, the registry's rows, and planning without a GPU.
+// The Python module: the handlers as capsules, the registry's rows, planning without a GPU, and
+// fetching results.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "ffi/host_copy.h"
 #include "ffi/ops.h"
 #include "ffi/program.h"
 #include "kernels/attention/attention.h"
@@ -22,15 +25,17 @@ namespace {
 
 namespace nb = nanobind;
 
-nb::dict Handlers() {
-  nb::dict handlers;
-  for (const Op& op : kOps) {
+nb::dict Targets() {
+  nb::dict targets;
+  auto add = [&](std::string_view name, Handlers handlers) {
     nb::dict stages;
-    stages["initialize"] = nb::capsule(InitializeHandler());
-    stages["execute"] = nb::capsule(ExecuteHandler());
-    handlers[nb::cast(op.name)] = stages;
-  }
-  return handlers;
+    stages["initialize"] = nb::capsule(handlers.initialize);
+    stages["execute"] = nb::capsule(handlers.execute);
+    targets[nb::cast(name)] = stages;
+  };
+  for (const Op& op : kOps) add(op.name, HandlersOf(false));
+  add("graph", HandlersOf(true));
+  return targets;
 }
 
 // (name, op, dtypes, min_sm, max_sm or None) for each row.
@@ -66,13 +71,23 @@ nb::tuple Plan(std::string_view program, int sm, int multiprocessors) {
   return nb::make_tuple(context.planned_kernels(), context.scratch_used(), context.zeroed_used());
 }
 
+// Fills `to` with the first bytes of `from`, whose DLPack export has made the CopyStream wait.
+void Fetch(nb::ndarray<nb::ro, nb::device::cuda, nb::c_contig> from,
+           nb::ndarray<nb::device::cpu, nb::c_contig> to) {
+  Require(to.nbytes() <= from.nbytes(), "the result is too small");
+  const nb::gil_scoped_release release;
+  CopyToHost(from.device_id(), to.data(), from.data(), to.nbytes());
+}
+
 }  // namespace
 }  // namespace fb
 
 NB_MODULE(_native, module) {
   nanobind::exception<fb::NoKernel>(module, "NoKernel");
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.def("handlers", fb::Handlers);
+  module.def("handlers", fb::Targets);
   module.def("kernels", fb::Kernels);
   module.def("plan", fb::Plan);
+  module.def("copy_stream", [](int device) { return uintptr_t(fb::CopyStream(device)); });
+  module.def("fetch", fb::Fetch);
 }

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 Option = bool | int | float | str
 
@@ -44,7 +45,7 @@ class Gpu(NamedTuple):
 
 
 def target(op: str) -> str:
-    """The name of a custom call whose first step is this op."""
+    """The name of a custom call whose first step is this op, or with "graph" of a long one."""
     return f"jax_fused_bert_{op}"
 
 
@@ -90,9 +91,24 @@ def gpu() -> Gpu:
     return Gpu(10 * int(major) + int(minor), device.core_count)
 
 
+def traced_sm() -> int:
+    """The compute capability that a trace chooses for."""
+    return forced_sm.value or gpu().sm
+
+
 def multiplies_fp8() -> bool:
-    """Whether the GPU that a trace chooses for has fp8 instructions. Others emulate them."""
-    return bool((forced_sm.value or gpu().sm) >= 89)
+    """Whether that GPU has fp8 instructions. Others emulate them."""
+    return traced_sm() >= 89
+
+
+def first_rows(result: jax.Array, count: int) -> np.ndarray:
+    """`np.asarray(result)[:count]`. From a GPU they come sooner, as this thread itself waits."""
+    kind, ordinal = result.__dlpack_device__()
+    if native is None or kind.name != "kDLCUDA":
+        return np.asarray(result)[:count]
+    rows = np.empty((count, *result.shape[1:]), result.dtype)
+    native.fetch(result.__dlpack__(stream=native.copy_stream(ordinal)), rows.view(np.uint8))
+    return rows
 
 
 def plan(program: str, portable: bool) -> Plan:

@@ -18,6 +18,15 @@ namespace fb {
 
 using Dimensions = std::vector<int64_t>;
 
+template <class T>
+T ParseNumber(std::string_view name, std::string_view text) {
+  T value{};
+  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) {
+    throw std::invalid_argument(std::string(name) + " is not a number");
+  }
+  return value;
+}
+
 class Call {
  public:
   // `dtype` is NumPy's name for it.
@@ -52,9 +61,9 @@ class Call {
   }
 
   DType DTypeOption(const std::string& name) const;
-  int Int(const std::string& name) const { return Number<int64_t>(name); }
+  int Int(const std::string& name) const { return ParseNumber<int64_t>(name, String(name)); }
   bool Flag(const std::string& name) const { return options_.contains(name) && Int(name); }
-  double Double(const std::string& name) const { return Number<double>(name); }
+  double Double(const std::string& name) const { return ParseNumber<double>(name, String(name)); }
   float Float(const std::string& name) const { return Double(name); }
   const std::string& String(const std::string& name) const;
 
@@ -77,16 +86,6 @@ class Call {
     std::string value;
     mutable bool is_read = false;
   };
-
-  template <class T>
-  T Number(const std::string& name) const {
-    const std::string& text = String(name);
-    T value{};
-    if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) {
-      throw std::invalid_argument(name + " is not a number");
-    }
-    return value;
-  }
 
   const Buffer& Find(const std::string& name) const;
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include "ffi/graph_cache.h"
 #include "ffi/program.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -14,59 +15,79 @@ namespace {
 namespace ffi = xla::ffi;
 
 // XLA initializes a call before each of its runs, but kernels stay loaded.
-bool IsFirstOnDevice(std::string_view program) {
+template <class F>
+void LoadOnce(std::string_view program, F load) {
   static std::mutex mutex;
-  static std::set<std::pair<int, size_t>> seen;
-  int device;
-  Check(cudaGetDevice(&device), "cudaGetDevice");
-  const std::pair key{device, std::hash<std::string_view>()(program)};
+  static std::set<std::pair<int, size_t>> loaded;
+  const std::pair key{Gpu::CurrentOrdinal(), std::hash<std::string_view>()(program)};
+  if (const std::scoped_lock lock(mutex); loaded.contains(key)) return;
+  load();
   const std::scoped_lock lock(mutex);
-  return seen.insert(key).second;
+  loaded.insert(key);
 }
 
-template <Context::Mode kMode>
-ffi::Error Run(cudaStream_t stream, std::string_view program, ffi::RemainingArgs operands,
-               ffi::RemainingRets results) try {
-  if (kMode == Context::Mode::kLoad && !IsFirstOnDevice(program)) return ffi::Error::Success();
+// The address of each operand and result, for each piece.
+std::vector<std::vector<char*>> Pieces(ffi::RemainingArgs operands, ffi::RemainingRets results) {
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
-  const Gpu gpu = Gpu::Current();
-  const int64_t pieces = buffers.back().dimensions()[0];
-  for (int64_t piece = 0; piece < pieces; ++piece) {
-    std::vector<char*> memory;
+  std::vector<std::vector<char*>> pieces(buffers.back().dimensions()[0]);
+  for (size_t piece = 0; piece < pieces.size(); ++piece) {
     for (const ffi::AnyBuffer& x : buffers) {
-      memory.push_back(static_cast<char*>(x.untyped_data()) + x.size_bytes() / pieces * piece);
+      pieces[piece].push_back(static_cast<char*>(x.untyped_data()) +
+                              x.size_bytes() / pieces.size() * piece);
     }
-    RunProgram(program, memory, kMode, gpu, stream);
+  }
+  return pieces;
+}
+
+template <Context::Mode kMode, bool kHasOwnGraph>
+ffi::Error Run(cudaStream_t stream, std::string_view program, ffi::RemainingArgs operands,
+               ffi::RemainingRets results) try {
+  auto run = [&] {
+    for (const auto& memory : Pieces(operands, results)) {
+      if (kHasOwnGraph && kMode == Context::Mode::kRun && LaunchGraph(program, memory, stream))
+        continue;
+      RunProgram(program, memory, kMode, Gpu::Current(), stream);
+    }
+  };
+  if (kMode == Context::Mode::kRun) {
+    run();
+  } else {
+    LoadOnce(program, run);
+    if (kHasOwnGraph) PrepareGraph(program, Pieces(operands, results)[0]);
   }
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return ffi::Error::Internal(std::string("jax_fused_bert: ") + error.what());
 }
 
-template <ffi::ExecutionStage kStage, Context::Mode kMode>
+template <ffi::ExecutionStage kStage, Context::Mode kMode, bool kHasOwnGraph>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
-  static auto* handler = ffi::Ffi::Bind<kStage>()
-                             .template Ctx<ffi::PlatformStream<cudaStream_t>>()
-                             .template Attr<std::string_view>("program")
-                             .RemainingArgs()
-                             .RemainingRets()
-                             .To(Run<kMode>, {ffi::Traits::kCmdBufferCompatible})
-                             .release();
+  static auto* handler = [] {
+    auto binding = ffi::Ffi::Bind<kStage>()
+                       .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                       .template Attr<std::string_view>("program")
+                       .RemainingArgs()
+                       .RemainingRets();
+    constexpr auto kRun = Run<kMode, kHasOwnGraph>;
+    return (kHasOwnGraph ? binding.To(kRun) : binding.To(kRun, {ffi::Traits::kCmdBufferCompatible}))
+        .release();
+  }();
   return handler->Call(frame);
+}
+
+// Loading a kernel may wait for the whole device. In the middle of a program, that can deadlock
+// with a collective which waits for another device.
+template <bool kHasOwnGraph>
+Handlers Stages() {
+  using enum ffi::ExecutionStage;
+  return {reinterpret_cast<void*>(Handle<kInitialize, Context::Mode::kLoad, kHasOwnGraph>),
+          reinterpret_cast<void*>(Handle<kExecute, Context::Mode::kRun, kHasOwnGraph>)};
 }
 
 }  // namespace
 
-// Loading a kernel may wait for the whole device. In the middle of a program, that can deadlock
-// with a collective which waits for another device.
-void* InitializeHandler() {
-  return reinterpret_cast<void*>(Handle<ffi::ExecutionStage::kInitialize, Context::Mode::kLoad>);
-}
-
-void* ExecuteHandler() {
-  return reinterpret_cast<void*>(Handle<ffi::ExecutionStage::kExecute, Context::Mode::kRun>);
-}
+Handlers HandlersOf(bool has_own_graph) { return has_own_graph ? Stages<true>() : Stages<false>(); }
 
 }  // namespace fb

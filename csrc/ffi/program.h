@@ -22,8 +22,12 @@ namespace fb {
 Context RunProgram(std::string_view program, std::span<char* const> memory, Context::Mode mode,
                    Gpu gpu, cudaStream_t stream = nullptr);
 
-// The XLA FFI handlers of every custom call: the first loads its kernels, and the second runs them.
-void* InitializeHandler();
-void* ExecuteHandler();
+// The XLA FFI handlers of a custom call: the first loads its kernels, and the second runs them.
+struct Handlers {
+  void *initialize, *execute;
+};
+
+// XLA may capture a call into its CUDA graphs, unless the call has one of its own.
+Handlers HandlersOf(bool has_own_graph);
 
 }  // namespace fb

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import core
@@ -13,9 +13,8 @@ from jax_fused_bert._primitive import lowering
 from jax_fused_bert._primitive.op import OPS
 from jax_fused_bert._primitive.program import Step, assemble, lifetimes
 
-# XLA makes a CUDA graph only of five calls or more, so a model must not be a single call.
-# On an H100 each further call costs 1 us, and one of fewer steps than a layer's gains nothing.
-_MOST_CALLS, _LEAST_STEPS = 6, 5
+# A call of so many steps launches a CUDA graph of its own. A shorter one joins XLA's graphs.
+_LEAST_GRAPH_STEPS = 10
 
 
 def _inlines(equation: Any) -> bool:
@@ -47,9 +46,6 @@ class Schedule:
         visible = {graph.locate(x)[0] for x in [*operands, *self._flat.outvars[:results]]}
         rewrites.pair_weight_gradients(graph)
         rewrites.leave_spare_rows(graph, visible | graph.parameters)
-        # Training has calls enough for a graph, and one stack must be written by one call.
-        is_stacked = any(len(writers) > 1 for writers in graph.writers.values())
-        self._may_cut = results == len(jaxpr.outvars) and not is_stacked
 
     def jaxpr(self, portable: bool) -> core.Jaxpr:
         """The function with its steps in custom calls. It takes `constants` first."""
@@ -60,30 +56,12 @@ class Schedule:
         last_use = {base: own.last for base, own in lifetimes(steps).items()}
         done = 0
         for stage, own in itertools.groupby(steps, self.graph.steps.__getitem__):
-            for call in self._cut(list(own)):
-                done += len(call)
-                written = lifetimes(call)
-                kept = [x for x in written if x in self._read_by_xla or last_use[x] >= done]
-                by_stage[stage].append(_custom_call(call, written, kept, portable))
+            done += len(call := list(own))
+            written = lifetimes(call)
+            kept = [x for x in written if x in self._read_by_xla or last_use[x] >= done]
+            by_stage[stage].append(_custom_call(call, written, kept, portable))
         equations = (x for stage in sorted(by_stage) for x in by_stage[stage])
         return jaxprs.build(self._flat.invars, equations, self._flat.outvars)
-
-    def _cut(self, steps: list[Step]) -> Iterator[list[Step]]:
-        """Cuts where the fewest bytes pass, which in a model is between its layers."""
-        spans = list(lifetimes(steps).values())
-        # The scales of 8-bit rows are too small to decide it.
-        largest = max(x.size for x in spans)
-        spans = [x for x in spans if 32 * x.size >= largest]
-        calls = min(_MOST_CALLS, len(steps) // _LEAST_STEPS) if self._may_cut else 1
-        ends = [0]
-        for call in range(1, calls):
-            first = len(steps) * call // calls
-            places = range(first, first + _LEAST_STEPS)
-            ends.append(
-                min(places, key=lambda at: sum(x.size for x in spans if x.first < at <= x.last))
-            )
-        for start, end in itertools.pairwise([*ends, len(steps)]):
-            yield steps[start:end]
 
 
 def _custom_call(steps: Sequence[Step], written: Any, results: list[Any], portable: bool) -> Any:
@@ -92,5 +70,7 @@ def _custom_call(steps: Sequence[Step], written: Any, results: list[Any], portab
     program, scratch = assemble(steps, operands, results, portable)
     outputs = [*results, core.Var(lowering.scratch_type(scratch))]
     types = tuple(x.aval for x in outputs)
-    params = {"handler": steps[0].handler, "program": program, "results": types}
+    # An export's user allows each target by name, and knows only the ops.
+    handler = "graph" if len(steps) >= _LEAST_GRAPH_STEPS and not portable else steps[0].handler
+    params = {"handler": handler, "program": program, "results": types}
     return core.new_jaxpr_eqn(operands, outputs, lowering.custom_call_p, params, core.no_effects)

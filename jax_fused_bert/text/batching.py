@@ -20,8 +20,8 @@ class Capacity(NamedTuple):
 
 # The kernels stop at the last real token, so on a GPU spare rows cost only their pooling. But they
 # choose their tiles by the buffer's size, and attention by its tokens for each text. These shapes
-# are for one query, merged queries, passages and sentences.
-_GPU_SHAPES = (128, 8), (2048, 64), (32768, 256), (32768, 1024)
+# are for one query, merged queries, pairs to rerank, passages and sentences.
+_GPU_SHAPES = (128, 8), (2048, 64), (8192, 128), (32768, 256), (32768, 1024)
 # The reference computes every row.
 _REFERENCE_SHAPES = (32, 2), (64, 4), (128, 8), (512, 32), (2048, 16), (2048, 64), (2048, 256)
 # A result for each token returns to the host with its spare rows, and is wanted less often.

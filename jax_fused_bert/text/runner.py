@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_fused_bert import registry
+from jax_fused_bert import _extension, registry
 from jax_fused_bert.bert import Bert
 from jax_fused_bert.bert.files import import_extra
 from jax_fused_bert.text import batching, chunks, pipeline, programs
@@ -136,8 +136,8 @@ class Runner:
     ) -> np.ndarray:
         batches = self._batches(task, skipped, texts)
         results = [self._launch(task, batch, device) for batch in batches]
-        parts = [np.asarray(x)[: b.texts, :width] for b, x in zip(batches, results, strict=True)]
-        return np.concatenate(parts, dtype=np.float32)
+        parts = map(_extension.first_rows, results, (batch.texts for batch in batches))
+        return np.concatenate([part[:, :width] for part in parts], dtype=np.float32)
 
     def _batches(self, task: Task, skipped: int, texts: list[Text]) -> list[Batch]:
         tokens = self.tokenize(texts, task.pairs)

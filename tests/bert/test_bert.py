@@ -297,7 +297,7 @@ def test_sharded_gradients_match_plain_jax(axis_type):
 
 @pytest.mark.skipif(not fb.list_kernels(), reason="installed without nvcc")
 @pytest.mark.parametrize("call", ["padded", "no_mask", "packed"])
-def test_the_cuda_program_has_one_call_a_layer_and_reads_weights_in_place(call):
+def test_the_cuda_program_has_one_call_for_the_layers_and_reads_weights_in_place(call):
     config = fb.BertConfig(num_hidden_layers=3)
     model = jax.eval_shape(lambda: fb.Bert.init(config, jax.random.key(0), jnp.float16))
     traced = {
@@ -307,8 +307,7 @@ def test_the_cuda_program_has_one_call_a_layer_and_reads_weights_in_place(call):
     }[call]()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = re.findall(r"stablehlo\.custom_call @(\S+?)\(", text)
-    # A call is named after its first step.
-    ops = ["embedding_layer_norm", *["linear"] * 3, *["unpack"] * (call == "padded")]
+    ops = ["embedding_layer_norm", "graph", *["unpack"] * (call == "padded")]
     assert targets == [f"jax_fused_bert_{op}" for op in ops]
     assert not re.search(r"stablehlo\.(sort|while|dot_general)", text)
     # Anything but a change of rank would make XLA copy a table or a weight.

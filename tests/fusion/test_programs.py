@@ -1,7 +1,9 @@
 """The custom calls that a fused function becomes: their memory, and what XLA is left with."""
 
+import dataclasses
 import itertools
 import re
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 import jax_fused_bert as fb
 from jax_fused_bert._primitive import program
 from jax_fused_bert._primitive.program import Buffer, Lifetime, Step
-from support import harness, layers, places, stand_in
+from support import harness, layers, models, places, stand_in
 from support.harness import BF16, F16, F32
 
 lifetimes = st.builds(
@@ -86,13 +88,13 @@ def on_large_arrays(text):
 
 @harness.needs_extension
 @pytest.mark.parametrize("mode", [None, "int8", "fp8"])
-@pytest.mark.parametrize(("depth", "calls"), [(1, 1), (3, 3), (6, 6), (12, 6)])
-def test_inference_has_just_enough_calls_for_a_cuda_graph(mode, depth, calls):
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_layers_are_one_call_which_if_long_has_its_own_graph(mode, depth):
     model = bert(mode=mode, depth=depth)
     _, text = harness.custom_calls(lambda m, *batch: m.packed(*batch), model, *BATCH)
     handlers = [[step.handler for step in steps] for steps in places.programs(text)]
-    assert handlers[0] == ["embedding_layer_norm"] and len(handlers) == 1 + calls
-    assert [name for own in handlers[1:] for name in own] == STEPS * depth
+    assert handlers == [["embedding_layer_norm"], STEPS * depth]
+    assert ("@jax_fused_bert_graph" in text) == (depth > 1)
     assert not on_large_arrays(text)
 
 
@@ -123,3 +125,17 @@ def test_the_layers_train_in_one_call_each_way(param_dtype, options):
     )
     assert on_large_arrays(text) <= ({"convert"} if param_dtype == F32 else set())
     assert not re.search(r"stablehlo\.convert.*\(tensor<[\dx]*bf16>\) -> tensor<[\dx]*f32>", text)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_buffers_to_other_addresses():
+    """Results that are kept make each call's addresses new, past the graphs that are cached."""
+    model = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=3), F16)
+    encode = jax.jit(lambda model, *batch: model.packed(*batch).last_hidden_state)
+    batches = [(np.arange(24) % (2 + i), harness.int32([0, 1 + i, 24])) for i in range(20)]
+    expected = [np.array(encode(model, *batch)) for batch in batches]
+    assert len({x.tobytes() for x in expected}) == len(batches)
+    arrays = jax.device_put(batches)
+    with futures.ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda batch: encode(model, *batch), 2 * arrays))
+    np.testing.assert_array_equal(found, 2 * expected)

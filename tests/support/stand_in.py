@@ -62,7 +62,7 @@ def _install():
     library, callback = _compile(), _Callback(_guarded)
     library.Handle.argtypes, library.Handle.restype = [ctypes.c_void_p, _Callback], ctypes.c_void_p
     handler = _Handler(lambda frame: library.Handle(frame, callback))
-    for target in map(_extension.target, _FORMULAS):
+    for target in map(_extension.target, [*_FORMULAS, "graph"]):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
         if _extension.native is None:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)

@@ -27,9 +27,14 @@ void Check(cudaError_t status, const char* what) {
   }
 }
 
-Gpu Gpu::Current() {
+int Gpu::CurrentOrdinal() {
   int ordinal;
   Check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  return ordinal;
+}
+
+Gpu Gpu::Current() {
+  const int ordinal = CurrentOrdinal();
   auto query = [&](cudaDeviceAttr attribute) {
     int value;
     Check(cudaDeviceGetAttribute(&value, attribute, ordinal), "cudaDeviceGetAttribute");
@@ -133,6 +138,11 @@ void Context::Launch(const void* kernel, const Grid& grid, bool takes_next_kerne
   if (mode_ == Mode::kLoad) {
     cudaFuncAttributes unused;
     Check(cudaFuncGetAttributes(&unused, kernel), "Loading a kernel");
+    if (grid.shared_bytes > 48 << 10) {
+      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 grid.most_shared_bytes),
+            "cudaFuncSetAttribute");
+    }
   } else {
     Submit(true);
     pending_ = {kernel, grid, takes_next_kernel, NextLaunchOverlaps(), std::move(arguments)};
@@ -143,12 +153,6 @@ void Context::Launch(const void* kernel, const Grid& grid, bool takes_next_kerne
 void Context::Submit(bool has_successor) {
   if (!pending_) return;
   auto [kernel, grid, takes_next_kernel, overlaps, arguments] = *std::exchange(pending_, {});
-  if (grid.shared_bytes > 48 << 10) {
-    // The limit is per device, and setting it again costs less than a cache that knows this.
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.most_shared_bytes),
-          "cudaFuncSetAttribute");
-  }
   cudaLaunchAttribute attributes[3];
   cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
                             stream_,           attributes,         0};

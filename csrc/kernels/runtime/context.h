@@ -28,6 +28,7 @@ struct Gpu {
   int sm;  // The compute capability, as in 90.
   int multiprocessors;
 
+  static int CurrentOrdinal();
   static Gpu Current();
   // Throws NoKernel unless this build holds code that the GPU and its driver can run.
   void RequireCode() const;
@@ -70,7 +71,7 @@ class Context {
  public:
   enum class Mode {
     kPlan,  // Chooses kernels and measures scratch, and needs no GPU.
-    kLoad,  // Loads the kernels that the call would launch.
+    kLoad,  // Loads the kernels that the call would launch, and allows them their shared memory.
     kRun,
   };
 
