@@ -40,16 +40,6 @@ FB_DEVICE void ZeroHiddenKeys(const Mask& masking, int key, Tile& tile) {
   cutlass::arch::fence_view_async_shared();
 }
 
-// Returns `a` if kFirst and else `b`, which may have different types.
-template <bool kFirst, class A, class B>
-FB_DEVICE auto& Pick(A& a, B& b) {
-  if constexpr (kFirst) {
-    return a;
-  } else {
-    return b;
-  }
-}
-
 // A Shape has kConsumers, kKeys (per tile), kStages (of the K and V pipelines), kBlocksPerSm,
 // kFeatures, kDrops (dropout), kInterleaved and kColumns, to which heads are padded with zeros.
 template <class Element, class TileShape>

@@ -22,15 +22,13 @@ void LaunchShape(const AttentionParams& p, Context& context) {
                      [&]<class Mma>(Mma) { LaunchBlocks<Block<Mma, Arch, kShape>>(p, context); });
 }
 
-// Two stages of 128 columns would leave room for only one block in 100 KB.
 template <Coverage kCoverage>
 void LaunchAligned(const AttentionParams& p, Context& context) {
   VisitColumns(p.head_size, [&]<int kColumns>() {
-    constexpr bool kNarrow = kColumns <= 64;
-    LaunchShape<Shape{.columns = kColumns,
-                      .coverage = kCoverage,
-                      .blocks_per_sm = kNarrow ? 4 : 2,
-                      .stages = kNarrow ? 2 : 1}>(p, context);
+    constexpr int kBlocks = kColumns > 64                                    ? 2
+                            : kCoverage == Coverage::kPlain && Arch::kAmpere ? 5
+                                                                             : 4;
+    LaunchShape<Shape{kColumns, kCoverage, kBlocks}>(p, context);
   });
 }
 
@@ -48,9 +46,8 @@ bool PrefersShort(const AttentionParams& p, const Gpu&) {
   return p.MeanLength() <= (p.IsDense() ? 32 : 64);
 }
 
-// On an H100, 142 us against 150 at length 384, and 378 against 440 at 2,048.
-constexpr Shape kTall{
-    .columns = 64, .coverage = Coverage::kPlain, .blocks_per_sm = 2, .strips = 2, .stages = 2};
+// Two strips a warp read half as much shared memory, which pays on long sequences.
+constexpr Shape kTall{.columns = 64, .coverage = Coverage::kPlain, .blocks_per_sm = 3, .strips = 2};
 
 bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
   using B = Block<HalfMma<Half, Arch>, Arch, kTall>;

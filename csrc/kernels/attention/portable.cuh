@@ -1,10 +1,9 @@
 // Attention for every GPU, and any head size up to 128.
 //
 // Each warp of a block takes one or two strips of 16 queries, and heads are padded with zeros to
-// 32, 64 or 128 columns. With two stages, the next K and V load during both products. With one, V
-// loads during the QK product, and the next K during the PV product. Each barrier signals that some
-// buffers have arrived and that the others are free. In int8, a first pass over the keys finds each
-// row's maximum.
+// 32, 64 or 128 columns. V loads during the QK product, and the next K during the PV product: a
+// second stage measured slower. Each barrier signals that some buffers have arrived and that the
+// others are free. In int8, a first pass over the keys finds each row's maximum.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +22,7 @@ struct Shape {
   int columns;
   Coverage coverage = Coverage::kGeneral;
   int blocks_per_sm = 0;  // 0 leaves the number of registers to the compiler.
-  int warps = 4, strips = 1, keys = 64, stages = 1;
+  int warps = 4, strips = 1, keys = 64;
 };
 
 template <class Mma, class Arch, Shape kShape>
@@ -37,14 +36,15 @@ struct Block {
   static constexpr int kKeys = sizeof(T) <= 2 ? kShape.keys : 32, kPitch = Pitch<T>(kColumns);
   // On Turing, float32 tiles of 128 columns fit only if K and V share one buffer.
   static constexpr bool kSharesBuffer = sizeof(T) * kColumns > 256;
-  static constexpr int kStages = Arch::kAmpere ? kShape.stages : 1;
+  // Whether it rescales only when the maximum has grown much, which pays on long sequences.
+  static constexpr bool kIsLazy = kStrips > 1;
   using Mask = Masking<kKeys, FeaturesOf(kShape.coverage)>;
   using Scores = float[kStrips][kKeys / 2];
   using Sums = Sum<T>[kStrips][kColumns / 2];
 
   struct Storage {
     alignas(16) T query[kRows * kPitch];
-    T key_value[kStages][kSharesBuffer ? 1 : 2][kKeys * kPitch];
+    T key_value[kSharesBuffer ? 1 : 2][kKeys * kPitch];
     int mailbox[2];
   };
   static_assert(sizeof(Storage) <= Arch::kSharedBytes);
@@ -56,8 +56,8 @@ struct Block {
   const int row;  // The warp's first.
   const Mask masking{p, item, scales.scores};
 
-  FB_DEVICE T* KeyTile(int stage) const { return shared.key_value[stage][0]; }
-  FB_DEVICE T* ValueTile(int stage) const { return shared.key_value[stage][kSharesBuffer ? 0 : 1]; }
+  FB_DEVICE T* KeyTile() const { return shared.key_value[0]; }
+  FB_DEVICE T* ValueTile() const { return shared.key_value[kSharesBuffer ? 0 : 1]; }
 
   template <class F>
   FB_DEVICE static void ForEachStrip(F f) {
@@ -65,20 +65,28 @@ struct Block {
     for (int s = 0; s < kStrips; ++s) f(s);
   }
 
-  // Copies a head's rows from `position` on. `start` is its row at the start of the sequence.
-  template <int kTileRows, class HasRow>
-  FB_DEVICE void Copy(T* tile, const Heads& from, const T* start, int position,
-                      HasRow has_row) const {
-    const int64_t stride = kAligned ? int(from.token_stride) : from.token_stride;
-    CopyTile<Arch, kAligned, kThreads, kTileRows, kColumns>(tile, start + position * stride, stride,
-                                                            p.head_size, has_row,
-                                                            Byte<T> ? from.slab_stride : 32);
-    CommitCopies<Arch>();
+  // A function that copies kTileRows of a head's rows to `tile`, from a position on.
+  template <int kTileRows>
+  FB_DEVICE auto Copier(T* tile, const Heads& from, int head) const {
+    const T* const start = from.At<const T>(item.group, item.origin, head);
+    if constexpr (kAligned) {
+      const AlignedRows<Arch, kThreads, kColumns, T> rows(start, from.token_stride, p.head_size);
+      return [=](int position, auto has_row) {
+        rows.template Copy<kTileRows>(tile, position, has_row), CommitCopies<Arch>();
+      };
+    } else {
+      return [=, this, &from](int position, auto has_row) {
+        CopyTile<Arch, false, kThreads, kTileRows, kColumns>(
+            tile, start + position * from.token_stride, from.token_stride, p.head_size, has_row,
+            Byte<T> ? from.slab_stride : 32);
+        CommitCopies<Arch>();
+      };
+    }
   }
 
-  FB_DEVICE void Score(Scores& scores, int key, int stage) const {
+  FB_DEVICE void Score(Scores& scores, int key) const {
     Sum<T> products[kStrips][kKeys / 2] = {};
-    MultiplyRows<Mma, kColumns>(shared.query, row, KeyTile(stage), kPitch, products);
+    MultiplyRows<Mma, kColumns>(shared.query, row, KeyTile(), kPitch, products);
     ForEachStrip([&](int s) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[s][i] = ToFloat(products[s][i]);
@@ -87,8 +95,7 @@ struct Block {
   }
 
   // sums += weights @ V
-  FB_DEVICE void AddValues(const Scores& weights, int stage, Softmax<T>* softmax,
-                           Sums& sums) const {
+  FB_DEVICE void AddValues(const Scores& weights, Softmax<T>* softmax, Sums& sums) const {
 #pragma unroll
     for (int k = 0; k < kKeys; k += Mma::kDepth) {
       typename Mma::A a[kStrips];
@@ -98,7 +105,7 @@ struct Block {
       });
 #pragma unroll
       for (int n = 0; n < kColumns; n += 16) {
-        const auto b = Mma::LoadB({ValueTile(stage), kPitch, false}, n, k);
+        const auto b = Mma::LoadB({ValueTile(), kPitch, false}, n, k);
         ForEachStrip([&](int s) {
           if constexpr (Byte<T>) {
             Mma::template Multiply<true>(a[s], b, sums[s] + n / 2);
@@ -140,26 +147,22 @@ struct Block {
 
   FB_DEVICE void Run() const {
     const int key_head = p.heads == p.key_heads ? item.head : item.head / (p.heads / p.key_heads);
-    const T* const keys = p.key.At<const T>(item.group, item.origin, key_head);
-    const T* const values = p.value.At<const T>(item.group, item.origin, key_head);
-    auto copy_keys = [&](int key, int stage = 0) {
-      Copy<kKeys>(KeyTile(stage), p.key, keys, key, masking.KeysFrom(key));
-    };
-    auto copy_values = [&](int key, int stage = 0) {
-      Copy<kKeys>(ValueTile(stage), p.value, values, key, masking.KeysFrom(key));
-    };
+    const auto keys = Copier<kKeys>(KeyTile(), p.key, key_head);
+    const auto values = Copier<kKeys>(ValueTile(), p.value, key_head);
+    auto copy_keys = [&](int key) { keys(key, masking.KeysFrom(key)); };
+    auto copy_values = [&](int key) { values(key, masking.KeysFrom(key)); };
     const Softmax<T> empty(masking.Log2Scale(), item.keys);
     Softmax<T> softmax[2] = {empty, empty};
     Sums sums = {};
     Scores scores;
     const int first = masking.First();
     if (first < masking.End()) {
-      Copy<kRows>(shared.query, p.query, p.query.At<const T>(item.group, item.origin, item.head),
-                  item.first, [&](int i) { return i < item.queries; });
+      Copier<kRows>(shared.query, p.query, item.head)(item.first,
+                                                      [&](int i) { return i < item.queries; });
       for (int key = first; Byte<T> && key < masking.End(); key = masking.Next(key)) {
         copy_keys(key);
         AwaitCopies<Arch, 0>();
-        if (row < item.queries) Score(scores, key, 0), softmax[0].UpdateMax(scores[0]);
+        if (row < item.queries) Score(scores, key), softmax[0].UpdateMax(scores[0]);
         __syncthreads();
       }
       if (Byte<T>) softmax[0].template ReduceMax<float>();
@@ -167,32 +170,33 @@ struct Block {
       // Short sequences then wait for memory only once.
       if (kAligned) copy_values(first);
     }
-    for (int key = first, next, stage = 0; key < masking.End(); key = next, stage ^= kStages - 1) {
+    for (int key = first, next; key < masking.End(); key = next) {
       next = masking.Next(key);
       const bool has_next = next < masking.End();
       AwaitCopies<Arch, 0>();
-      if constexpr (kStages == 2) {
-        if (has_next) copy_keys(next, stage ^ 1), copy_values(next, stage ^ 1);
-      } else if (!kSharesBuffer && !(kAligned && key == first)) {
-        copy_values(key);
-      }
+      if (!kSharesBuffer && !(kAligned && key == first)) copy_values(key);
       if (row < item.queries) {
-        Score(scores, key, stage);
+        Score(scores, key);
         ForEachStrip([&](int s) {
-          softmax[s].Exponentiate(scores[s]);
+          if (kIsLazy && softmax[s].CanKeepOffsets(scores[s])) return;
+          softmax[s].FindOffsets(scores[s]);
+          if (kIsLazy) softmax[s].Rescale(sums[s]);
+        });
+      }
+      if (kSharesBuffer) __syncthreads(), copy_values(key);
+      AwaitCopies<Arch, 0>();
+      if (!kSharesBuffer && has_next) copy_keys(next);
+      // With no branch between them, the exponentials overlap with the PV product.
+      if (row < item.queries) {
+        ForEachStrip([&](int s) {
+          if (!kIsLazy) softmax[s].Rescale(sums[s]);
+          softmax[s].Weigh(scores[s]);
           if (kDrops && p.dropout) {
             ScoreDropout(p, item).Apply(scores[s], item.first + row + 16 * s, key);
           }
-          softmax[s].Rescale(sums[s]);
         });
+        AddValues(scores, softmax, sums);
       }
-
-      if constexpr (kStages == 1) {
-        if (kSharesBuffer) __syncthreads(), copy_values(key);
-        AwaitCopies<Arch, 0>();
-        if (!kSharesBuffer && has_next) copy_keys(next);
-      }
-      if (row < item.queries) AddValues(scores, stage, softmax, sums);
       if (kSharesBuffer && has_next) __syncthreads(), copy_keys(next);
     }
 

@@ -49,6 +49,9 @@ struct Wide : Traits<128, kNoFeatures> {
 struct WideMasked : Traits<128, kKeyMaskAndWindow> {
   static constexpr int kConsumers = 2, kKeys = 128, kStages = 2, kBlocksPerSm = 1;
 };
+struct WideShort : Traits<128, kKeyMaskAndWindow> {
+  static constexpr int kConsumers = 1, kKeys = 64, kStages = 2, kBlocksPerSm = 2;
+};
 struct WideBiased : Traits<128, kStagedBias> {
   static constexpr int kConsumers = 2, kKeys = 64, kStages = 3, kBlocksPerSm = 1;
 };
@@ -104,6 +107,10 @@ bool PrefersTallInt8(const AttentionParams& p, const Gpu& gpu) {
 }
 
 bool PrefersMedium(const AttentionParams& p, const Gpu&) { return p.MeanLength() > 64; }
+
+bool PrefersWideShort(const AttentionParams& p, const Gpu&) {
+  return p.MeanLength() <= (p.IsDense() ? 64 : 256);
+}
 
 bool PrefersMediumForPartialRows(const AttentionParams& p, const Gpu& gpu) {
   return p.head_size < 64 && PrefersMedium(p, gpu);
@@ -165,6 +172,7 @@ fb::Table<fb::AttentionParams> fb::GenerationRows<fb::AttentionParams, 90>() {
       Row<WithDropout<Masked>>("attention_sm90_masked_dropout"),
       Row<Biased>("attention_sm90_biased"),
       Row<General>("attention_sm90_general"),
+      Row<WideShort>("attention_sm90_wide_short", PrefersWideShort),
       Row<Wide>("attention_sm90_wide"),
       Row<WideMasked>("attention_sm90_wide_masked"),
       Row<WideBiased>("attention_sm90_wide_biased"),

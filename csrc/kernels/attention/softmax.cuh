@@ -70,31 +70,57 @@ class Softmax {
   // have been called already, and kConverted says that the scores were masked as integers.
   template <bool kConverted = false, int N>
   FB_DEVICE void Exponentiate(float (&scores)[N]) {
+    FindOffsets<kConverted>(scores), Weigh(scores);
+  }
+
+  // The first half of Exponentiate, which has its only branch.
+  template <bool kConverted = false, int N>
+  FB_DEVICE void FindOffsets(float (&scores)[N]) {
     const float old_max[2] = {row_max_[0], row_max_[1]};
     if (!kInteger) UpdateMax(scores), ReduceMax<float>();
-    float offset[2], shift[2];
+    float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       shift[half] = row_max_[half] == -INFINITY ? 0 : row_max_[half];
       if (!kInteger) correction_[half] = Exp2((old_max[half] - shift[half]) * log2_scale_);
-      offset[half] = shift[half] * log2_scale_;
+      offset_[half] = shift[half] * log2_scale_;
     }
     // Folding the offset into the scaling FMA is cheaper, but puts its rounding error in the
     // exponent, which matters only for huge scores. Masked integer scores need the slow path only
     // when the scale is so small that they would keep some weight.
-    if (kExact || fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 1024 ||
+    if (kExact || fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) > kLargestOffset ||
         (kConverted && log2_scale_ < 1e-8f)) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         scores[i] =
             kConverted && scores[i] == kHiddenInteger ? -INFINITY : scores[i] - shift[RowHalf(i)];
       }
-      offset[0] = offset[1] = 0;
+      offset_[0] = offset_[1] = 0;
     }
     if (!kInteger) row_sum_[0] *= correction_[0], row_sum_[1] *= correction_[1];
+  }
+
+  // Whether a tile may keep the last one's offsets, and so needs neither FindOffsets nor Rescale.
+  // Its weights then reach at most 2^8, and Finish gives the old maximum with the sum for that.
+  template <int N>
+  FB_DEVICE bool CanKeepOffsets(const float (&scores)[N]) const {
+    Softmax updated = *this;
+    updated.UpdateMax(scores);
+    bool keeps = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float offset = row_max_[half] * log2_scale_;
+      keeps &=
+          (fabsf(offset) <= kLargestOffset) & (updated.row_max_[half] * log2_scale_ <= offset + 8);
+    }
+    return __all_sync(kAllLanes, keeps);
+  }
+
+  template <int N>
+  FB_DEVICE void Weigh(float (&scores)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float constant = kInteger ? log2_levels_ - offset[RowHalf(i)] : -offset[RowHalf(i)];
+      const float constant = kInteger ? log2_levels_ - offset_[RowHalf(i)] : -offset_[RowHalf(i)];
       scores[i] = Exp2(fmaf(scores[i], log2_scale_, constant));
       if (!kInteger) row_sum_[RowHalf(i)] += scores[i];
     }
@@ -156,13 +182,14 @@ class Softmax {
   }
 
  private:
+  static constexpr float kLargestOffset = 1024;
   static constexpr float kLn2 = 0.69314718f, kLog2Of255 = 7.99435344f, kHiddenInteger = -0x1p31f;
 
   const float log2_scale_;
   float log2_levels_ = 0;
   float row_max_[2] = {-INFINITY, -INFINITY};
   Sum<T> row_sum_[2] = {};  // This lane's part.
-  float correction_[2];
+  float correction_[2], offset_[2];
 };
 
 }  // namespace fb

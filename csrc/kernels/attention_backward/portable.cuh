@@ -138,10 +138,10 @@ struct Block {
     }
     if (const int i = threadIdx.x; OwnsKeys() && i < kStreamed) {
       const float* const saved = Statistics(item.group, token + i, head);
-      CopyFloat<Arch>(shared.row_max[stage][i], saved[0], is_real(i));
-      CopyFloat<Arch>(shared.log2_sum[stage][i], saved[1], is_real(i));
-      CopyFloat<Arch>(shared.delta[stage][i], *args.deltas.At(item.group, token + i, head),
-                      is_real(i));
+      CopyUnit<Arch>(shared.row_max[stage][i], saved[0], is_real(i));
+      CopyUnit<Arch>(shared.log2_sum[stage][i], saved[1], is_real(i));
+      CopyUnit<Arch>(shared.delta[stage][i], *args.deltas.At(item.group, token + i, head),
+                     is_real(i));
     }
     CommitCopies<Arch>();
   }

@@ -30,7 +30,9 @@ class Wgmma {
   static constexpr bool kInteger = std::is_same_v<T, int8_t>;
   using Element = std::conditional_t<
       Byte<T>, std::conditional_t<kInteger, int8_t, cutlass::float_e4m3_t>,
-      std::conditional_t<std::is_same_v<T, Half>, cutlass::half_t, cutlass::bfloat16_t>>;
+      std::conditional_t<
+          sizeof(T) == 4, cutlass::tfloat32_t,
+          std::conditional_t<std::is_same_v<T, Half>, cutlass::half_t, cutlass::bfloat16_t>>>;
   using Result = std::conditional_t<kInteger, int32_t, float>;
   using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<kDepth>>;
   using Major = cute::SM90::GMMA::Major;
@@ -68,6 +70,16 @@ FB_DEVICE void FenceOperands(Register (&registers)[N]) {
     } else {
       cute::warpgroup_fence_operand(registers[i]);
     }
+  }
+}
+
+// Returns `a` if kFirst and else `b`, which may have different types.
+template <bool kFirst, class A, class B>
+FB_DEVICE auto& Pick(A& a, B& b) {
+  if constexpr (kFirst) {
+    return a;
+  } else {
+    return b;
   }
 }
 
