@@ -2,7 +2,8 @@
 //
 // Under differentiation, linear saves its activation's "derivatives" and, if it has a norm, the
 // term "activated" that goes into it. The residual and the norm then take a kernel of their own,
-// which on an H100 is faster than a product that also stores that term.
+// which on an H100 is faster than a product that also stores that term. If the sum is a result
+// anyway, it is saved instead.
 //
 // A gated layer's parameters and derivatives have the axes [2, n] where others have [n].
 //
@@ -162,10 +163,13 @@ void LinearBackwardOp(const Call& call, Context& context) {
   auto memory = [&] { return own = own ? own : context.ScratchArray(p.groups, size, p.dtype()); };
 
   if (p.norm_gamma) {
-    const LayerNormParams norm = NormOf(p, call.Get("saved_activated", shape, {p.dtype()}));
+    const bool has_sum = call.Has("saved_sum");
+    LayerNormParams norm =
+        NormOf(p, call.Get(has_sum ? "saved_sum" : "saved_activated", shape, {p.dtype()}));
     RowNormGradients d = ReadRowNormGradients(call, norm.norm);
     d.z = d_y = d_residual ? d_residual : memory();
     if (norm.norm.bias) d.bias = std::exchange(d_bias, {});
+    if (has_sum) norm.residual = norm.norm.bias = {};
     LayerNormBackward({norm, d}, context);
   } else if (d_residual) {
     Elementwise({.groups = p.groups, .size = size, .x = d_y, .out = d_residual}, context);

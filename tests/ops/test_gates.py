@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_fused_bert as fb
 from support import eight_bits, gradients, harness, places
@@ -42,6 +43,24 @@ def test_values_and_gradients(backend, dtype, n, activation, ending):
 def test_8_bits(backend, dtype, form):
     args = gemm_8bit.layer(131, 80, 2 * 128, dtype)
     eight_bits.check(backend, fb.linear, *args, activation="relu", gated=True, **FORMS[form])
+
+
+@pytest.mark.gpu
+@harness.cases(
+    ("dtype", "n", "form"),
+    {
+        "bfloat16": (BF16, 200, None),
+        "int8": (INT8, 384, "rotated"),
+        "fp8": (FP8, 208, "static fp8"),
+    },
+)
+def test_more_tiles_than_the_gpu_has_blocks(dtype, n, form):
+    args = (gemm_8bit if form else gemm).layer(harness.REPEATING.ROWS, 80, 2 * n, dtype)
+    if form:
+        options = {"activation": "silu", "gated": True} | FORMS[form]
+        eight_bits.check(harness.REPEATING, fb.linear, *args, **options)
+    else:
+        harness.REPEATING.check(fb.linear, *args, activation="gelu", gated=True)
 
 
 @places.everywhere

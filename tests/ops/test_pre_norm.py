@@ -1,6 +1,7 @@
 """What pre-norm models need of the norms: the RMS norm, no beta, and the sum before the norm."""
 
 import numpy as np
+import pytest
 
 import jax_fused_bert as fb
 from jax_fused_bert.ops.embedding import embed
@@ -10,7 +11,7 @@ from support.cases import gemm, gemm_8bit
 from support.cases.layer_norm import operands
 from support.eight_bits import FORMS
 from support.gradients import DROPOUT
-from support.harness import BF16, F16, F32, INT8, Call, int32
+from support.harness import BF16, F16, F32, FP8, INT8, Call, int32
 from support.places import WIDTH, weight, with_gradients
 
 
@@ -61,9 +62,20 @@ def test_the_norm_of_a_product(backend, n, dtype, norm_type, return_sum):
     gradients.check(backend, fb.linear, *args, tables=(), **options)
 
 
-def test_an_8_bit_product_returns_the_sum_in_floats(backend):
-    options = ending(gemm_8bit.post_norm(131, 384), "rms") | FORMS["rotated"]
-    eight_bits.check(backend, fb.linear, *gemm_8bit.layer(131, 80, 384, INT8), **options)
+@harness.cases(("dtype", "form"), {"int8": (INT8, "rotated"), "fp8": (FP8, "static fp8")})
+def test_an_8_bit_product_returns_the_sum_in_floats(backend, dtype, form):
+    backend, rows = (
+        (harness.REPEATING, harness.REPEATING.ROWS) if backend.is_gpu else (backend, 131)
+    )
+    options = ending(gemm_8bit.post_norm(rows, 384), "rms") | FORMS[form]
+    eight_bits.check(backend, fb.linear, *gemm_8bit.layer(rows, 80, 384, dtype), **options)
+
+
+@pytest.mark.gpu
+def test_the_sum_of_more_tiles_than_the_gpu_has_blocks():
+    rows = harness.REPEATING.ROWS
+    options = ending(gemm.post_norm(rows, 768, BF16), "layer")
+    harness.REPEATING.check(fb.linear, *gemm.layer(rows, 72, 768, BF16), **options)
 
 
 def test_the_sum_has_the_dtype_of_the_residual():

@@ -68,17 +68,26 @@ def test_the_other_heads_pass_through_exactly(backend):
         np.testing.assert_array_equal(result[:, 3:], x[:, 3:])
 
 
-@harness.cases("dtype", {"float16": F16, "int8": INT8})
-def test_a_product_that_rotates_its_own_result(backend, dtype):
+@harness.cases(
+    ("dtype", "tokens", "size", "has_gamma"),
+    {
+        "float16": (F16, 131, 64, True),
+        "int8": (INT8, 131, 64, True),
+        "narrow heads": (F16, 131, 32, False),
+        "wide heads in several waves": (F16, 7001, 128, True),
+    },
+)
+def test_a_product_that_rotates_its_own_result(backend, dtype, tokens, size, has_gamma):
     @fb.fuse
     def project(x, weight, bias, positions, gamma):
-        qkv = fb.linear(x, weight, bias).reshape(131, 6, 64)
-        return fb.rope(qkv, positions, theta=1e4, gamma=gamma, rotated_heads=4)
+        qkv = fb.linear(x, weight, bias).reshape(tokens, 7, size)
+        return fb.rope(qkv, positions, theta=1e4, gamma=gamma, rotated_heads=5)
 
-    layer = (gemm_8bit if dtype == INT8 else gemm).layer(131, 80, 384, dtype)
-    positions, gamma = int32(range(32_700, 32_831)), scales(4, 64)
-    call, qkv = Call(project, *layer, positions, gamma), oracles.linear(*layer).reshape(131, 6, 64)
-    expected = oracles.rope(qkv, positions, theta=1e4, gamma=gamma, rotated_heads=4)
+    tokens = tokens if backend.is_gpu else 131
+    layer = (gemm_8bit if dtype == INT8 else gemm).layer(tokens, 80, 7 * size, dtype)
+    positions, gamma = 32_700 + int32(range(tokens)), scales(5, size) if has_gamma else None
+    call, qkv = Call(project, *layer, positions, gamma), oracles.linear(*layer).reshape(-1, 7, size)
+    expected = oracles.rope(qkv, positions, theta=1e4, gamma=gamma, rotated_heads=5)
     reference = call.on_cpu()
     bound = harness.kernel_bound(reference, expected)
     assert bound < 0.02

@@ -75,7 +75,7 @@ def test_the_list_describes_every_table():
     for kernel in kernels:
         assert isinstance(kernel, fb.Kernel)
         assert kernel.name.startswith(kernel.op)
-        assert {"float16", "int8", FP8.name} & set(kernel.dtypes)
+        assert {"float32", "float16", "int8", FP8.name} & set(kernel.dtypes)
         assert set(kernel.dtypes) <= {dtype.name for dtype in [*DTYPES, INT8, FP8]}
         assert 75 <= kernel.min_sm <= (kernel.max_sm or kernel.min_sm)
 

@@ -40,6 +40,9 @@ struct Activations {
     return kFast ? __fdividef(x, 1 + __expf(-x)) : x / (1 + expf(-x));
   }
 
+  // With one special function and not two, but only accurate enough for 8 bits.
+  FB_DEVICE static float CoarseSilu(float x) { return fmaf(0.5f * x, Tanh(0.5f * x), 0.5f * x); }
+
   template <Activation kActivation>
   FB_DEVICE static float Apply(float x) {
     using enum Activation;

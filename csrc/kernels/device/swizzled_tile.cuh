@@ -77,6 +77,9 @@ struct alignas(1024) SwizzledTile {
             Offset(8 * RowHalf(i), column / kChunkColumns * kChunkColumns + i / 4 * 8);
         pairs[Lane() % 4 + offset / 2] = PackBytes<T>(c[i], c[i + 1]);
       }
+    } else if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) FloatPair(0, column, i) = {c[i], c[i + 1]};
     } else {
       auto pair = [&](int i) { return Pack<T>(c[i], c[i + 1]); };
       StoreFragment(column, {pair(0), pair(2), pair(4), pair(6)});
@@ -90,9 +93,23 @@ struct alignas(1024) SwizzledTile {
   template <class T>
   FB_DEVICE Vector<T, 8> LoadFragment(int column, int row = 0) {
     Vector<T, 8> v;
-    cute::SM75_U32x4_LDSM_N::copy(LaneUnit(row, column), v.items[0], v.items[1], v.items[2],
-                                  v.items[3]);
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const float2 pair = FloatPair(row, column, i);
+        v.items[i] = pair.x, v.items[i + 1] = pair.y;
+      }
+    } else {
+      cute::SM75_U32x4_LDSM_N::copy(LaneUnit(row, column), v.items[0], v.items[1], v.items[2],
+                                    v.items[3]);
+    }
     return v;
+  }
+
+  // A lane's values i and i + 1 in the float32 fragment at (row, column).
+  FB_DEVICE float2& FloatPair(int row, int column, int i) {
+    const int origin = SwizzledOffset(StripRow(0), StripColumn(0));
+    return reinterpret_cast<float2&>(UnitAfter(origin, row + 8 * RowHalf(i), column + i / 4 * 8));
   }
 };
 

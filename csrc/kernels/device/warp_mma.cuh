@@ -203,10 +203,13 @@ struct Tf32Mma : PackedOperands<float> {
 
 // Uses the instruction's native order of k, so that an operand loads with one ldmatrix.
 struct Tf32RowMma : Tf32Mma {
-  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
-    const auto words = PackedOperands<T>::LoadA(m, i, k);
-    auto word = [&](int j) { return Round(__uint_as_float(words.r[j])); };
+  FB_DEVICE static A Round(const A& words) {
+    auto word = [&](int j) { return Tf32Mma::Round(__uint_as_float(words.r[j])); };
     return {word(0), word(1), word(2), word(3)};
+  }
+
+  FB_DEVICE static A LoadA(const SharedMatrix<T>& m, int i, int k) {
+    return Round(PackedOperands<T>::LoadA(m, i, k));
   }
 
   FB_DEVICE static B LoadB(const SharedMatrix<T>& m, int i, int k) { return LoadA(m, i, k); }

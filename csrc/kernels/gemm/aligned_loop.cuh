@@ -1,4 +1,4 @@
-// The portable GEMM's main loop for operands of 8 or 16 bits whose rows are aligned 16-byte units.
+// The portable GEMM's main loop for operands whose rows are aligned 16-byte units.
 //
 // Swizzled k-blocks go through a multistage shared-memory pipeline. A warp loads the next
 // step's fragments while it multiplies, so the one barrier per k-block comes a step early. It
@@ -23,6 +23,7 @@ struct TileShape {
 template <class AnyMma, class Arch, TileShape kShape>
 struct AlignedLoop {
   using Mma = AnyMma;
+  using Generation = Arch;
   using T = typename Mma::T;
   static constexpr bool kAligned = true;
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kSlices = kShape.slices;
@@ -52,112 +53,135 @@ struct AlignedLoop {
   FB_DEVICE static int WarpColumn() { return WarpInSlice() % kWarpsAcross * kWarpColumns; }
 
   // A thread's part in moving a or b from global memory to the stages, and on to fragments.
-  template <bool kIsB, bool kKMajor>
+  template <bool kIsB, bool kKMajor, bool kGated = false>
   class Operand {
     static constexpr int kExtent = kIsB ? kColumns : kRows;
     using Tile = std::conditional_t<kKMajor, SwizzledTile<sizeof(T), kExtent, kDepth>,
                                     SwizzledTile<sizeof(T), kDepth, kExtent>>;
-    static constexpr int kUnit = 16 / sizeof(T), kAcross = Tile::kColumns / kUnit;
-    static constexpr int kDown = kThreads / kAcross, kCopies = Tile::kRows / kDown;
+    static constexpr int kUnit = 16 / sizeof(T), kUnits = Tile::kColumns / kUnit;
+    static constexpr int kAcross = std::min(kUnits, kThreads / 8), kSweeps = kUnits / kAcross;
+    static constexpr int kDown = kThreads / kAcross, kCopies = Tile::kRows / kDown * kSweeps;
     static_assert(kDown % 8 == 0 && kCopies > 0);
+    // ldmatrix cannot transpose 32 bits, so such an operand loads word by word. Its rows k and
+    // k + 4 are stored next to each other, which avoids bank conflicts.
+    static constexpr bool kByWord = sizeof(T) == 4 && !kKMajor;
+    FB_DEVICE static int StoredRow(int k) { return kByWord ? (k & ~7) + k % 4 * 2 + k / 4 % 2 : k; }
+    FB_DEVICE static constexpr int Down(int copy) { return copy / kSweeps * kDown; }
+    FB_DEVICE static constexpr int Right(int copy) { return copy % kSweeps * kAcross * kUnit; }
 
    public:
     static constexpr int kFragments = (kIsB ? kWarpColumns : kWarpRows) / 16;
     using Fragments = typename Mma::A[kFragments];
 
-    FB_DEVICE explicit Operand(const Panel<T, kKMajor>& panel) : stride_(panel.stride) {
-      const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kUnit;
-      source_ = panel.data + row * panel.stride + column;
-      room_ = panel.extent - (kKMajor ? row : column), own_k_ = kKMajor ? column : row;
-      write_ = Tile::SwizzledOffset(row, column);
-      const int2 place = Mma::template LanePlace<kIsB>(kKMajor);
-      const int i = (kIsB ? WarpColumn() : WarpRow()) + place.x;
-      const int k = Slice() * (kDepth / kSlices) + place.y;
-      read_ = kKMajor ? Tile::SwizzledOffset(i, k) : Tile::SwizzledOffset(k, i);
+    FB_DEVICE explicit Operand(const Panel<T, kKMajor, kGated>& panel, int first_k)
+        : stride_(panel.stride * sizeof(T)), source_(reinterpret_cast<const char*>(panel.data)) {
+      Advance(first_k);
+      const unsigned row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kUnit;
+      // Past the panel's extent its last row or unit repeats, which affects no stored result.
+      auto place = [&](unsigned i) {
+        constexpr int kHalf = kExtent >> kGated;
+        return min(i % kHalf, panel.extent - 1) + (kGated && i >= kHalf ? panel.second_half : 0);
+      };
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        const unsigned down = row + Down(i), right = column + Right(i);
+        offsets_[i] = kKMajor ? place(down) * stride_ + right * sizeof(T)
+                              : down * stride_ + place(right) / kUnit * 16;
+      }
+      own_k_ = kKMajor ? column : row;
+      write_ = Tile::SwizzledOffset(StoredRow(row), column);
+      const int2 lane =
+          kByWord ? int2{Lane() / 4, Lane() % 4} : Mma::template LanePlace<kIsB>(kKMajor);
+      const int i = (kIsB ? WarpColumn() : WarpRow()) + lane.x;
+      const int k = Slice() * (kDepth / kSlices) + lane.y;
+      read_ = kKMajor ? Tile::SwizzledOffset(i, k) : Tile::SwizzledOffset(StoredRow(k), i);
     }
 
     FB_DEVICE static Tile& In(int stage) {
       return *reinterpret_cast<Tile*>(DynamicShared() + stage + kIsB * kRows * kShape.depth_bytes);
     }
 
-    // Starts to copy the next k-block, if `depth` of K is left. Past that come zeros. What is past
-    // the panel's extent stays as it was, since it affects no result that is stored.
-    FB_DEVICE void Start(int stage, int depth) {
+    // Starts to copy the next `depth` of K, if it is wanted. The rest of the k-block becomes zeros.
+    FB_DEVICE void Start(int stage, bool is_wanted, int depth = kDepth) {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        const bool is_wanted = depth > 0 && (kKMajor ? i * kDown : 0) < room_;
-        const bool is_present = (kKMajor ? 0 : i * kDown) < depth - own_k_;
-        const auto* unit = reinterpret_cast<const uint4*>(i ? RowsDown(i * kDown) : source_);
+        const bool is_present = depth == kDepth || (kKMajor ? Right(i) : Down(i)) + own_k_ < depth;
+        const auto* unit = reinterpret_cast<const uint4*>(source_ + offsets_[i]);
         if constexpr (Arch::kAmpere) {
-          CopyUnitIf(is_wanted, In(stage).UnitAfter(write_, i * kDown, 0), unit, is_present);
+          CopyUnitIf(is_wanted, In(stage).UnitAfter(write_, Down(i), Right(i)), unit, is_present);
         } else {
           waiting_[i] = is_wanted && is_present ? *unit : uint4{};
         }
       }
-      Advance(1);
+      Advance(depth);
     }
 
-    FB_DEVICE void Advance(int k_blocks) {
-      source_ = kKMajor ? source_ + k_blocks * kDepth : RowsDown(k_blocks * kDepth);
-    }
+    FB_DEVICE void Advance(unsigned depth) { source_ += depth * (kKMajor ? sizeof(T) : stride_); }
 
     // Turing's second half of a copy.
     FB_DEVICE void Land(int stage) const {
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) In(stage).UnitAfter(write_, i * kDown, 0) = waiting_[i];
+      for (int i = 0; i < kCopies; ++i)
+        In(stage).UnitAfter(write_, Down(i), Right(i)) = waiting_[i];
     }
 
     FB_DEVICE void Load(Fragments& fragments, int stage, int step) const {
 #pragma unroll
       for (int j = 0; j < kFragments; ++j) {
         const int i = 16 * j, k = step * Mma::kDepth;
-        const uint4& unit = In(stage).UnitAfter(read_, kKMajor ? i : k, kKMajor ? k : i);
-        fragments[j] = Mma::template LoadUnits<kIsB>(&unit, kKMajor);
+        if constexpr (kByWord) {
+#pragma unroll
+          for (int r = 0; r < 4; ++r) {
+            const int origin = r < 2 ? read_ : (read_ ^ 16) + Tile::kRowBytes;
+            fragments[j].r[r] =
+                reinterpret_cast<uint32_t&>(In(stage).UnitAfter(origin, k, i + r % 2 * 8));
+          }
+        } else {
+          const uint4& unit = In(stage).UnitAfter(read_, kKMajor ? i : k, kKMajor ? k : i);
+          fragments[j] = Mma::template LoadUnits<kIsB>(&unit, kKMajor);
+        }
+        if constexpr (sizeof(T) == 4) fragments[j] = Mma::Round(fragments[j]);
       }
     }
 
    private:
-    // From C++, each offset would be hoisted out of the loop into two registers, and others spill.
-    FB_DEVICE const T* RowsDown(int rows) const {
-      const T* there;
-      asm("mad.wide.s32 %0, %1, %2, %3;"
-          : "=l"(there)
-          : "r"(stride_), "r"(rows * int{sizeof(T)}), "l"(source_));
-      return there;
-    }
-
-    const T* source_;
-    int stride_, room_, own_k_, write_, read_;
+    unsigned stride_, offsets_[kCopies];  // In bytes.
+    const char* source_;
+    int own_k_, write_, read_;
     uint4 waiting_[kCopies];
   };
 
+  // The first k-block is the partial one, so that the main loop need not check for that.
+  FB_DEVICE static int FirstDepth(int depth) { return unsigned(depth - 1) % kDepth + 1; }
+
   // Starts to fill all stages but the last. A stage is named by its offset in bytes.
-  template <bool kKMajorA, bool kKMajorB>
-  FB_DEVICE static void Prime(const Panel<T, kKMajorA>& a_panel, const Panel<T, kKMajorB>& b_panel,
-                              int depth) {
-    Operand<false, kKMajorA> a(a_panel);
-    Operand<true, kKMajorB> b(b_panel);
-#pragma unroll 1
-    for (int stage = 0; stage < kLastStage; stage += kStageBytes, depth -= kDepth) {
-      a.Start(stage, depth), b.Start(stage, depth);
+  template <bool kKMajorA, bool kKMajorB, bool kGated>
+  FB_DEVICE static void Prime(const Panel<T, kKMajorA>& a_panel,
+                              const Panel<T, kKMajorB, kGated>& b_panel, int depth) {
+    Operand<false, kKMajorA> a(a_panel, 0);
+    Operand<true, kKMajorB, kGated> b(b_panel, 0);
+#pragma unroll
+    for (int turn = 0; turn + 1 < kStages; ++turn) {
+      const int stage = turn * kStageBytes, own = turn == 0 ? FirstDepth(depth) : kDepth;
+      a.Start(stage, turn * kDepth < depth, own), b.Start(stage, turn * kDepth < depth, own);
       CommitCopies<Arch>();
       if constexpr (!Arch::kAmpere) a.Land(stage), b.Land(stage);
     }
   }
 
   // As in GeneralLoop.
-  template <bool kKMajorA, bool kKMajorB, class Visit>
+  template <bool kKMajorA, bool kKMajorB, bool kGated, class Visit>
   FB_DEVICE static void Multiply(const Panel<T, kKMajorA>& a_panel,
-                                 const Panel<T, kKMajorB>& b_panel, int depth, Sums& sums,
+                                 const Panel<T, kKMajorB, kGated>& b_panel, int depth, Sums& sums,
                                  Visit visit) {
-    Operand<false, kKMajorA> a(a_panel);
-    Operand<true, kKMajorB> b(b_panel);
-    a.Advance(kStages - 1), b.Advance(kStages - 1);
-    int uncopied = depth - (kStages - 1) * kDepth;
+    const int primed = FirstDepth(depth) + (kStages - 2) * kDepth;
+    Operand<false, kKMajorA> a(a_panel, primed);
+    Operand<true, kKMajorB, kGated> b(b_panel, primed);
+    int uncopied = CeilDiv(depth, kDepth) - (kStages - 1);  // In k-blocks.
     auto start = [&](int stage) {
-      a.Start(stage, uncopied), b.Start(stage, uncopied);
+      a.Start(stage, uncopied > 0), b.Start(stage, uncopied > 0);
       CommitCopies<Arch>();
-      uncopied -= kDepth;
+      --uncopied;
     };
 
     __syncthreads();  // The last tile's results have left shared memory.
@@ -167,21 +191,24 @@ struct AlignedLoop {
     typename decltype(b)::Fragments columns[2];
     a.Load(rows[0], 0, 0), b.Load(columns[0], 0, 0);
 
-#pragma unroll 1
-    for (int k_block = 0, stage = 0; k_block * kDepth < depth; ++k_block) {
+    // On an H100 no other instruction overlaps with mma.sync, so each one here costs 0.3%. With a
+    // round of the stages unrolled, their addresses are constants.
+    auto multiply = [&](int k_block, int turn) {
+      const int own_stage = turn * kStageBytes;
+      int stage = own_stage;
       visit(k_block,
             [&](int k, int column) { return b.In(stage).template At<Vector<T, 2>>(k, column); });
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const int last_stage = stage, next_step = (step + 1) % kSteps;
+        const int next_step = (step + 1) % kSteps;
         if (next_step == 0) {
-          stage = stage + kStageBytes == kSharedBytes ? 0 : stage + kStageBytes;
+          stage = (turn + 1) % kStages * kStageBytes;
           if constexpr (!Arch::kAmpere) a.Land(stage), b.Land(stage);
           AwaitCopies<Arch, kStages - 2>();
         }
         a.Load(rows[next_step % 2], stage, next_step);
         b.Load(columns[next_step % 2], stage, next_step);
-        if (next_step == 0) start(last_stage);
+        if (next_step == 0) start(own_stage);
 #pragma unroll
         for (int j = 0; j < b.kFragments; ++j) {
 #pragma unroll
@@ -191,6 +218,15 @@ struct AlignedLoop {
             Mma::Multiply(rows[step % 2][strip], columns[step % 2][j], sums.values[strip] + 8 * j);
           }
         }
+      }
+    };
+    auto is_done = [&] { return uncopied <= -kStages; };
+#pragma unroll 1
+    for (int k_block = 0; !is_done(); k_block += kStages) {
+#pragma unroll
+      for (int turn = 0; turn < kStages; ++turn) {
+        multiply(k_block + turn, turn);
+        if (is_done()) break;
       }
     }
     __syncthreads();

@@ -22,9 +22,9 @@ void FoldGroupsIntoRows(GemmParams& p) {
 }
 
 void ReserveExchange(GemmParams& p, Context& context) {
-  // Enough for the narrowest tiles, and for rows rounded up to a cluster of the tallest.
-  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * CeilDiv(p.n, 64);
-  const int64_t rows = std::min<int64_t>(tile_rows, kMaxExchangingBlocks * 128);
+  // Enough for the narrowest tiles or two consumer groups, and for rows rounded up to a cluster.
+  const int64_t tile_rows = int64_t{p.groups} * CeilDiv(p.m, 256) * 256 * 2 * CeilDiv(p.n, 128);
+  const int64_t rows = std::min<int64_t>(tile_rows, kMaxExchangingParts * 128);
   if (p.norm_gamma) p.moments = context.ZeroedScratch(rows * kMomentsBytesPerRow);
   if (p.quantized.row_scales) p.magnitudes = context.ZeroedScratch(rows * kMagnitudesBytesPerRow);
 }
@@ -121,6 +121,11 @@ void Gemm(GemmParams p, Context& context) {
   if (p.groups > 1) p.row_count = {};
   ReserveExchange(p, context);
   FoldGroupsIntoRows(p);
+  if (p.dtype() == DType::kFloat32 && p.tf32 && !p.transpose_b && context.gpu().sm == 90) {
+    const int64_t size = int64_t{p.k} * p.ProductColumns();
+    p.transposed_b = context.ScratchArray(p.b.group_stride ? p.groups : 1, size, p.dtype());
+    if (!p.b.group_stride) p.transposed_b.group_stride = 0;
+  }
   if ((p.norm_gamma || p.quantized) && !HasKernel(p, context)) {
     GemmThenRows(p, context);
   } else {

@@ -13,6 +13,8 @@ struct Matrix : Array {
   int64_t stride = 0;
 
   bool IsAligned() const { return Array::IsAligned(stride); }
+  // Whether offsets within a tile, in bytes, also fit in 32 bits.
+  bool HasAlignedTiles() const { return IsAligned() && stride <= 1 << 20; }
 };
 
 // The stages of an epilogue, in the order in which they run. Between the first two, every epilogue
@@ -72,6 +74,7 @@ struct GemmParams {
   // blocks that share rows exchange their statistics.
   bool descending = false;
   void *moments = nullptr, *magnitudes = nullptr;
+  Array transposed_b;  // Scratch, since Hopper's TF32 instructions need b as [n, k].
 
   DType dtype() const { return a.dtype; }
 
@@ -109,15 +112,16 @@ struct GemmParams {
   void RemoveNorm() { norm_gamma = norm_beta = {}, is_rms = false, sum = {}; }
 
   // Whether a result depends on the others in its row.
-  bool SpansRows() const { return norm_gamma || quantized.row_scales; }
+  FB_HOST_DEVICE bool SpansRows() const { return norm_gamma || quantized.row_scales; }
 };
 
 template <>
 inline constexpr bool kHasAdaRows<GemmParams> = true;
 
-// The most blocks, of 128 rows each, that exchange row statistics, and the bytes they need a row.
-inline constexpr int kMaxExchangingBlocks = kMostMultiprocessors;
-inline constexpr int kMomentsBytesPerRow = 32, kMagnitudesBytesPerRow = 16;
+// The most parts, of 128 rows each, that exchange row statistics at once, and the bytes that one
+// needs a row.
+inline constexpr int kMaxExchangingParts = 2 * kMostMultiprocessors;
+inline constexpr int kMomentsBytesPerRow = 16, kMagnitudesBytesPerRow = 8;
 
 // Launches one kernel if any fuses all the stages. Else row kernels follow it, for the rotation,
 // the gate, the norm or the quantisation. All but the norm then take values rounded to the dtype of

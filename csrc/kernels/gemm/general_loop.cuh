@@ -14,22 +14,25 @@
 namespace fb::portable_gemm {
 
 // The rows of a, or the columns of b, that a tile needs: those from `first` on, and before `end`.
-template <class T, bool kDepthIsContiguous>
+// The second half of a gated tile has those that are `end` further on.
+template <class T, bool kDepthIsContiguous, bool kGated = false>
 struct Panel {
   const T* data;
   int64_t stride;
-  int extent;
+  int extent, second_half;
 
   FB_DEVICE Panel(const Matrix& matrix, int group, int first, int end, int first_k = 0)
       : data(matrix.Group<const T>(group) + (kDepthIsContiguous ? first * matrix.stride + first_k
                                                                 : first_k * matrix.stride + first)),
         stride(matrix.stride),
-        extent(end - first) {}
+        extent(end - first),
+        second_half(end) {}
 };
 
 template <class AnyMma, class Arch, int kTile>
 struct GeneralLoop {
   using Mma = AnyMma;
+  using Generation = Arch;
   using T = typename Mma::T;
   static constexpr bool kAligned = false;
   static constexpr int kRows = kTile, kColumns = kTile, kThreads = 256;

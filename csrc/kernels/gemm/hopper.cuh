@@ -1,7 +1,7 @@
 // GEMM for Hopper, with the whole epilogue fused, the layer norm and quantising included.
 //
-// Needs 8-bit or 16-bit operands and results whose rows are multiples of 16 bytes. Only 8-bit
-// operands give 8-bit results.
+// Needs operands and results whose rows are multiples of 16 bytes. Only 8-bit operands give 8-bit
+// results, and float32 ones are rounded to TF32.
 //
 // Blocks are persistent. A producer warp loads k-blocks (128 bytes of K) of a and b with TMA. In
 // the ping-pong schedule, two consumer groups of one warpgroup take alternate tiles, so that one's
@@ -44,11 +44,13 @@ struct Block {
 
   struct Storage {
     TileA a[Shape::kStages];
-    TileB b[Shape::kStages];
+    TileB b[Shape::kStages][Shape::kHalves];  // wgmma reads the halves as one tile.
     // Ping-pong groups share these, and hand them over warp by warp. With split-K a block needs
     // only the first one or two, and receives partial sums in the rest.
-    Strip staging[kMaySplit ? 7 : Shape::kTileWarps][Shape::kStrips];
-    EpilogueParams<Shape, kScaled> params[2];
+    Strip staging[kMaySplit                    ? 7
+                  : WarpEpilogue::kUsesStaging ? Shape::kTileWarps
+                                               : 1][Shape::kStrips];
+    typename WarpEpilogue::Parameters params[2];
     Pipeline<2> params_pipeline;
     Pipeline<Shape::kStages> pipeline;
     Barrier staged[Shape::kConsumerGroups][Shape::kTileWarps], received[4];
@@ -75,6 +77,7 @@ struct Block {
   FB_DEVICE bool OwnsStrip(int warp) const { return !Splits() || Owner(warp) == schedule.rank; }
 
   FB_DEVICE Strip* Staging(int warp) {
+    if (!WarpEpilogue::kUsesStaging) return nullptr;
     return shared.staging[Splits() ? warp >> args.config.cluster.splits / 2 : warp];
   }
 
@@ -97,7 +100,7 @@ struct Block {
     };
     auto depth = [&](int k_block) { return (schedule.first_k_block + k_block) * kDepth; };
     auto expect = [&](State state) {
-      to.pipeline.Expect(state, rows * kKBlockBytes + sizeof(TileB));
+      to.pipeline.Expect(state, rows * kKBlockBytes + sizeof(to.b[0]));
     };
     auto load_a = [&](State state, int k_block) {
       if (rows == 0) return;
@@ -105,8 +108,12 @@ struct Block {
                              Address(to.pipeline.full[state.stage]));
     };
     auto load_b = [&](State state, int k_block) {
-      to.b[state.stage].Load(args.b, b_group, tile.column, depth(k_block), MulticastSize(),
-                             schedule.rank, Address(to.pipeline.full[state.stage]));
+#pragma unroll
+      for (int half = 0; half < Shape::kHalves; ++half) {
+        to.b[state.stage][half].Load(args.b, b_group, tile.column + half * p.n, depth(k_block),
+                                     MulticastSize(), schedule.rank,
+                                     Address(to.pipeline.full[state.stage]));
+      }
     };
 
     set_tile(0);
@@ -138,8 +145,10 @@ struct Block {
     const Tile tile = schedule.At(0);
 #pragma unroll 1
     for (int k_block = Shape::kStages; k_block < min(schedule.k_blocks, 16); ++k_block) {
-      shared.b[0].Prefetch(args.b, GroupCoordinate(p.b, tile.group), tile.column,
-                           (schedule.first_k_block + k_block) * kDepth);
+      for (int half = 0; half < Shape::kHalves; ++half) {
+        shared.b[0][0].Prefetch(args.b, GroupCoordinate(p.b, tile.group), tile.column + half * p.n,
+                                (schedule.first_k_block + k_block) * kDepth);
+      }
     }
   }
 
@@ -168,7 +177,7 @@ struct Block {
     Results acc;
     Tile tile;
     float scales[Results::kRows];
-    auto find_scales = [&](int i) { epilogue(i).FindScales(tile, scales); };
+    auto find_scales = [&](int i) { epilogue(i).Exchange(tile).CollectScales(scales); };
     auto store_hadamard = [&](int i) { epilogue(i).StoreHadamard(acc, tile, scales); };
     for (int i = consumer_group; i < schedule.tiles; i += Shape::kConsumerGroups) {
       __syncwarp();
@@ -178,27 +187,30 @@ struct Block {
         if (Shape::kConsumerGroups == 1 && i > 0) pass_staging(i);
         if (kDefersStore && i > 0) find_scales(i - 1);
       };
+      typename WarpEpilogue::Products halves;
+      auto& products = Pick<Shape::kHalves == 1>(acc, halves);
       auto compute = [&]<class Operand>(Operand) {
-        Accumulator<Shape::kStrips, Shape::kColumns, Sum<Operand>> sums = {};
+        Accumulator<Shape::kStrips, Shape::kHalves * Shape::kColumns, Sum<Operand>> sums = {};
         Multiply<Operand>(i, consumer_group, warp, sums, midway, [&] {
           if (kDefersStore && i > 0) store_hadamard(i - 1);
         });
         // With fixed stages, waiting first lets the conversion overlap with the epilogue.
         if (Stages::kFixed) shared.params_pipeline.AwaitFull(state);
-        acc.Convert(sums);
+        products.Convert(sums);
       };
       if constexpr (kScaled) {
         VisitByte(Stages::OperandsOf(p), compute);
       } else {
         compute(T{});
       }
-      if constexpr (kMaySplit) {
+      if constexpr (kMaySplit && Shape::kHalves == 1) {
         if (Splits()) SumSplits(warp, acc);
         if (!OwnsStrip(warp)) return;
       }
       if (!Stages::kFixed) shared.params_pipeline.AwaitFull(state);
       const auto& params = shared.params[state.stage];
-      if (epilogue(i).Finish(acc, params, Staging(warp), shared.staged[consumer_group][warp])) {
+      if (epilogue(i).Finish(products, acc, params, Staging(warp),
+                             shared.staged[consumer_group][warp])) {
         tile = params.tile;
         if (!kDefersStore) find_scales(i), store_hadamard(i);
       }
@@ -236,7 +248,8 @@ struct Block {
   template <class Operand, class Sums, class Midway, class F>
   FB_DEVICE void Multiply(int i, int consumer_group, int warp, Sums& acc, Midway midway,
                           F after_issue) {
-    using Mma = Wgmma<Operand, Shape::kColumns, TileA::kTransposed, TileB::kTransposed>;
+    using Mma =
+        Wgmma<Operand, Shape::kHalves * Shape::kColumns, TileA::kTransposed, TileB::kTransposed>;
     FenceOperands(acc.values);
     if (Shape::kConsumerGroups == 2 && i > 0) Sync(consumer_group, 2 * kWarpgroup);
     const bool releases = Lane() < MulticastSize();
@@ -256,7 +269,7 @@ struct Block {
 #pragma unroll
         for (int strip = 0; strip < Shape::kStrips; ++strip) {
           Mma::Multiply(shared.a[state.stage].Operand(Shape::StripStart(warp & ~3, strip), k),
-                        shared.b[state.stage].Operand(0, k), acc.values[strip], true);
+                        shared.b[state.stage][0].Operand(0, k), acc.values[strip], true);
         }
         if (k + Mma::kDepth == kReleaseDepth) {
           cute::warpgroup_commit_batch();

@@ -4,6 +4,8 @@
 // receive c. Hadamard results are already in fragment order, and are stored from registers.
 #pragma once
 
+#include <cuda/std/functional>
+
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/hopper_operands.cuh"
 #include "kernels/gemm/row_exchange.cuh"
@@ -12,14 +14,18 @@
 namespace fb::hopper_gemm {
 
 // What a tile's epilogue reads, in shared memory. Only 8-bit operands (kScaled) have scales.
-template <class Shape, bool kScaled>
+template <class Shape, bool kScaled, class Stages>
 struct EpilogueParams {
-  static constexpr int kColumns = Shape::kColumns;
+  static constexpr int kColumns = Shape::kColumns, kProductColumns = Shape::kHalves * kColumns;
   Tile tile;
   float alpha, beta, out_scale;
-  alignas(16) float bias[kColumns];
-  float norm_gamma[kColumns], norm_beta[kColumns];
-  float column_scales[kColumns], row_scales[Shape::kRows];
+  alignas(16) float bias[kProductColumns];
+  float norm_gamma[kColumns];  // Or the gamma of each head's norm.
+  union {
+    float norm_beta[kColumns];
+    int positions[Stages::Lists(Stage::kRotate) ? Shape::kRows : 1];
+  };
+  float column_scales[kProductColumns], row_scales[Shape::kRows];
 
   // One warp calls this. Only the row scales can come from the previous kernel, so only they wait.
   FB_DEVICE void Write(const GemmParams& p, const Tile& of) {
@@ -30,31 +36,44 @@ struct EpilogueParams {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) to[32 * j + Lane()] = factor * values[j];
     };
+    // The product's column for a lane's j-th entry. Those past the result's width affect nothing.
+    auto column = [&](int j) {
+      constexpr int kEach = kColumns / 32;
+      return of.column + 32 * (j % kEach) + Lane() + j / kEach * p.n;
+    };
+    const int width = Shape::kHalves * p.n;
     auto columns = [&](const Array& array) {
-      return [&](auto& values) {
-        LoadColumns(values, array, of.group, p.n,
-                    [&](int j) { return of.column + 32 * j + Lane(); });
-      };
+      return [&](auto& values) { LoadColumns(values, array, of.group, width, column); };
     };
-    auto scales = [&](const Scales& array, int first, int end) {
-      return [&, first, end]<int kCount>(float (&values)[kCount]) {
+    auto scales = [&](const Scales& array, auto index, int end) {
+      return [&, index, end]<int kCount>(float (&values)[kCount]) {
 #pragma unroll
-        for (int j = 0; j < kCount; ++j)
-          values[j] = array.At(of.group, min(first + 32 * j + Lane(), end - 1));
+        for (int j = 0; j < kCount; ++j) values[j] = array.At(of.group, min(index(j), end - 1));
       };
     };
+    auto row = [&](int j) { return of.row + 32 * j + Lane(); };
     write(bias, ArgumentScale(p.activation), columns(p.bias));
-    if (p.norm_gamma)
+    if constexpr (Stages::Lists(Stage::kRotate)) {
+      write(norm_gamma, 1, [&](auto& values) {
+        LoadColumns(values, p.rotary.gamma, of.group, kMaxExtent,
+                    [&](int j) { return HeadGammaIndex(p.rotary, column(j)); });
+      });
+#pragma unroll
+      for (int j = 0; j < Shape::kRows / 32; ++j) {
+        positions[32 * j + Lane()] = p.rotary.positions.Group<int>(of.group)[min(row(j), p.m - 1)];
+      }
+    } else if (Stages::Has(p, Stage::kLayerNorm)) {
       write(norm_gamma, 1, columns(p.norm_gamma)), write(norm_beta, 1, columns(p.norm_beta));
+    }
     const float product_scale = Alpha(p, of.group);
     if (Lane() == 0) {
       tile = of, alpha = product_scale, beta = Beta(p, of.group);
       if (kScaled) out_scale = p.quantized.scale.At(of.group);
     }
     if constexpr (kScaled) {
-      write(column_scales, product_scale, scales(p.b_scales, of.column, p.n));
+      write(column_scales, product_scale, scales(p.b_scales, column, width));
       WaitForPreviousKernel();
-      if (p.a_scales) write(row_scales, 1, scales(p.a_scales, of.row, p.m));
+      if (p.a_scales) write(row_scales, 1, scales(p.a_scales, row, p.m));
     }
   }
 };
@@ -62,10 +81,11 @@ struct EpilogueParams {
 // One warp's share of the epilogue of its block's i-th tile. c and out are of type T.
 template <class T, class Shape, bool kScaled, class Stages>
 struct Epilogue {
-  using Strip = SwizzledTile<2, 16, Shape::kColumns>;
+  using Strip = SwizzledTile<sizeof(T), 16, Shape::kColumns>;
   using ByteStrip = SwizzledTile<1, 16, Shape::kColumns>;
   using Results = Accumulator<Shape::kStrips, Shape::kColumns>;
-  using Parameters = EpilogueParams<Shape, kScaled>;
+  using Products = Accumulator<Shape::kStrips, Shape::kHalves * Shape::kColumns>;
+  using Parameters = EpilogueParams<Shape, kScaled, Stages>;
 
   static constexpr bool kUsesStaging = Stages::kScaling != Scaling::kHadamard ||
                                        Stages::Lists(Stage::kAdd) ||
@@ -78,34 +98,57 @@ struct Epilogue {
 
   FB_DEVICE bool Has(Stage stage) const { return Stages::Has(p, stage); }
 
-  // Runs the stages. Returns whether the caller must still call StoreHadamard. `staged` signals
-  // that the staging strips are free for this warp, and hold c if it is read.
-  FB_DEVICE bool Finish(Results& acc, const Parameters& params, Strip* staging,
+  // Runs the stages from `products` to `acc`, which are the same unless there is a gate. Returns
+  // whether the caller must still call StoreHadamard. `staged` signals that the staging strips are
+  // free for this warp, and hold c if it is read.
+  FB_DEVICE bool Finish(Products& products, Results& acc, const Parameters& params, Strip* staging,
                         Barrier& staged) const {
     auto await_staging = [&] { staged.wait(i / Shape::kConsumerGroups % 2); };
     if (kScaled && Has(Stage::kScaleRows)) {
-      acc.ScaleRows([&](int row) { return params.row_scales[RowInTile(row)]; });
+      products.ScaleRows([&](int row) { return params.row_scales[RowInTile(row)]; });
     }
-    ScaleColumnsAndAddBias(acc, params);
+    ScaleColumnsAndAddBias(products, params);
+    if constexpr (Stages::Lists(Stage::kRotate)) {
+      acc.Rotate(
+          p.rotary, params.tile.column, [&](int row) { return params.positions[RowInTile(row)]; },
+          [&](int value) { return OfColumn(params.norm_gamma, value); });
+    }
     if constexpr (Stages::Lists(Stage::kSaveDerivatives)) {
       StoreWithDerivatives(acc, params.tile, staging, await_staging);
       return false;
+    } else if constexpr (sizeof(T) == 4) {
+      if (Has(Stage::kSaveDerivatives))
+        await_staging(), StoreDerivatives(acc, params.tile, staging);
     }
     const bool ends_in_8_bits = kScaled && !Has(Stage::kStoreFloats) && !Has(Stage::kLayerNorm);
-    acc.template Activate<true>(Stages::ActivationOf(p), ends_in_8_bits);
+    if constexpr (Shape::kHalves == 2) {
+      acc = products.Gate(Stages::ActivationOf(p), ends_in_8_bits);
+    } else {
+      acc.template Activate<true>(Stages::ActivationOf(p), ends_in_8_bits);
+    }
     if (const float beta = params.beta; (Has(Stage::kAdd) || Has(Stage::kMultiply)) && beta != 0) {
       await_staging();
       AddOrMultiply(acc, staging, beta);
     }
-    if (Has(Stage::kLayerNorm)) LayerNorm(acc, params);
+    if (Has(Stage::kLayerNorm)) {
+      if (Has(Stage::kStoreSum)) {
+        await_staging(), __syncwarp();
+        Store<T, Strip>(acc, args.saved, params.tile, staging);
+      }
+      LayerNorm(acc, params);
+    }
     if (!kScaled || Has(Stage::kStoreFloats)) {
       await_staging();
+      if (Has(Stage::kStoreSum) || (sizeof(T) == 4 && Has(Stage::kSaveDerivatives))) Drain();
       Store<T, Strip>(acc, args.out, params.tile, staging);
     }
     return kScaled && Has(Stage::kQuantize) && Quantize(acc, params, staging, await_staging);
   }
 
-  FB_DEVICE static void ScaleColumnsAndAddBias(Results& acc, const Parameters& params) {
+  // Waits until TMA has read what this warp staged.
+  FB_DEVICE static void Drain() { cute::tma_store_wait<0>(), __syncwarp(); }
+
+  FB_DEVICE static void ScaleColumnsAndAddBias(Products& acc, const Parameters& params) {
     const float alpha = params.alpha;
     acc.Scale([&](int value) { return kScaled ? OfColumn(params.column_scales, value) : alpha; },
               [&](int value) { return OfColumn(params.bias, value); });
@@ -137,7 +180,7 @@ struct Epilogue {
                           F await_staging) const {
     const Scaling scaling = Stages::ScalingOf(p);
     if (scaling == Scaling::kHadamard) {
-      acc.ApplyHadamard();
+      if constexpr (Shape::kColumns % 64 == 0) acc.ApplyHadamard();
       Exchange(params.tile).PublishMagnitudes(acc);
       if (kUsesStaging) await_staging();  // Keeps the barrier's phases in tile order.
       return true;
@@ -145,7 +188,7 @@ struct Epilogue {
     float scales[Results::kRows] = {};
     if (scaling == Scaling::kByRow) {
       Exchange(params.tile).PublishMagnitudes(acc);
-      FindScales(params.tile, scales);
+      Exchange(params.tile).CollectScales(scales);
       acc.ScaleRows([&](int row) { return InverseScale(p.quantized, scales[row]); });
     } else if (const float factor = InverseScale(p.quantized, params.out_scale);
                scaling == Scaling::kStaticInt8) {
@@ -154,13 +197,15 @@ struct Epilogue {
       acc.ScaleRows([&](int) { return factor; });
     }
     await_staging();
-    if (Has(Stage::kStoreFloats)) cute::tma_store_wait<0>();
+    if (Has(Stage::kStoreFloats) || Has(Stage::kStoreSum)) cute::tma_store_wait<0>();
     __syncwarp();
     VisitByte(
         scaling == Scaling::kStaticFloat8 ? DType::kFloat8 : p.quantized.dtype,
         [&]<class Out>(Out) { Store<Out, ByteStrip>(acc, args.quantized, params.tile, staging); });
     // Last, since the fence before a store would wait for these.
-    if (scaling == Scaling::kByRow) StoreScales(params.tile, scales);
+    if (const Tile& tile = params.tile; scaling == Scaling::kByRow) {
+      StoreRowScales(p, scales, tile.group, tile.column, RowsOf(tile));
+    }
     return false;
   }
 
@@ -170,7 +215,6 @@ struct Epilogue {
   FB_DEVICE void StoreWithDerivatives(Results& acc, const Tile& tile, Strip* staging,
                                       F await_staging) const {
     constexpr int kLast = Shape::kStrips - 1;
-    auto drain = [] { cute::tma_store_wait<0>(), __syncwarp(); };
     // Unrolled, this would take longer in instruction fetch than a few tiles take to compute.
 #pragma unroll 1
     for (int strip = 0; strip <= kLast; ++strip) {
@@ -196,37 +240,30 @@ struct Epilogue {
         }
         IssueStore(to, strip, map, tile);
       };
-      strip == 0 ? await_staging() : drain();
-      store(0x7632, staging[0], args.derivatives);
-      if (kLast == 0) drain();
+      strip == 0 ? await_staging() : Drain();
+      store(0x7632, staging[0], args.saved);
+      if (kLast == 0) Drain();
       store(0x5410, staging[kLast], args.out);
 #pragma unroll
       for (int j = 0; j < Results::kValues; ++j) acc.values[0][j] = acc.values[kLast][j];
     }
   }
 
+  FB_DEVICE void StoreDerivatives(const Results& acc, const Tile& tile, Strip* staging) const {
+    VisitActivation(p.activation, [&]<Activation kActivation>() {
+      Store<T, Strip>(acc, args.saved, tile, staging,
+                      [](float x) { return Activations<true>::Derivative<kActivation>(x); });
+    });
+  }
+
   FB_DEVICE void StoreHadamard(Results& acc, const Tile& tile,
                                const float (&scales)[Results::kRows]) const {
-    acc.ScaleRows([&](int row) { return InverseScale(p.quantized, scales[row]); });
-#pragma unroll
-    for (int r = 0; r < Results::kRows; ++r) {
-      const int row = tile.row + RowInTile(r);
-      int8_t* const to = p.quantized.Group<int8_t>(tile.group) + int64_t{row} * p.n + tile.column;
-#pragma unroll
-      for (int column = 0; column < Shape::kColumns; column += 64) {
-        uint32_t words[4];
-#pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          const float* c = acc.values[r / 2] + column / 2 + r % 2 * 2 + w % 2 * 16 + w / 2 * 4;
-          words[w] = PackBytes<int8_t>(c[0], c[1], PackBytes<int8_t>(c[8], c[9]));
-        }
-        if (row < p.m && tile.column + column < p.n) {
-          reinterpret_cast<uint4*>(to + column)[Lane() % 4] = {words[0], words[1], words[2],
-                                                               words[3]};
-        }
-      }
-    }
-    StoreScales(tile, scales);
+    if constexpr (Shape::kColumns % 64 == 0)
+      StoreHadamardRows(p, acc, scales, tile.group, tile.column, RowsOf(tile));
+  }
+
+  FB_DEVICE auto RowsOf(const Tile& tile) const {
+    return [this, first = tile.row](int own_row) { return first + RowInTile(own_row); };
   }
 
   FB_DEVICE int RowInTile(int own_row) const {
@@ -240,32 +277,19 @@ struct Epilogue {
             i / Shape::kConsumerGroups, warp};
   }
 
-  // Computes each row's scale, once every block of the row has published its maximum magnitude.
-  FB_DEVICE void FindScales(const Tile& tile, float (&scales)[Results::kRows]) const {
-    Exchange(tile).CollectMagnitudes(scales);
-#pragma unroll
-    for (float& x : scales) x = RowScale(p.quantized, x);
-  }
-
-  FB_DEVICE void StoreScales(const Tile& tile, const float (&scales)[Results::kRows]) const {
-#pragma unroll
-    for (int r = 0; r < Results::kRows; ++r) {
-      const int row = tile.row + RowInTile(r);
-      if (tile.column == 0 && Lane() % 4 == 0 && row < p.m) {
-        p.quantized.row_scales.Group<float>(tile.group)[row] = scales[r];
-      }
-    }
-  }
-
-  template <class Out, class OutStrip>
-  FB_DEVICE void Store(const Results& acc, const CUtensorMap& map, const Tile& tile,
-                       Strip* staging) const {
+  // Stores `f` of each value.
+  template <class Out, class OutStrip, class F = cuda::std::identity>
+  FB_DEVICE void Store(const Results& acc, const CUtensorMap& map, const Tile& tile, Strip* staging,
+                       F f = {}) const {
 #pragma unroll
     for (int strip = 0; strip < Shape::kStrips; ++strip) {
       auto& staged = reinterpret_cast<OutStrip&>(staging[strip]);
 #pragma unroll
       for (int column = 0; column < Shape::kColumns; column += 16) {
-        staged.template StoreFragment<Out>(column, acc.values[strip] + column / 2);
+        float values[8];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) values[j] = f(acc.values[strip][column / 2 + j]);
+        staged.template StoreFragment<Out>(column, values);
       }
       IssueStore(staged, strip, map, tile);
     }

@@ -8,14 +8,15 @@ namespace fb::hopper_gemm {
 // Makes the descriptor of a batched matrix. A matrix that all groups share is at coordinate 0.
 template <class Tile>
 CUtensorMap MapMatrix(const GemmParams& p, const Matrix& matrix, int rows, int columns,
-                      int box_rows = Tile::kRows) {
+                      int box_rows = Tile::kRows, bool is_operand = false) {
   // On an H100, wider fetches make BERT-base 2% faster at 4,096 tokens, and 3% slower at 128.
   const auto fetch =
       p.m >= 2048 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return MakeTensorMap(matrix, fetch,
                        {{columns, 1, Tile::kChunkColumns},
                         {rows, matrix.stride, box_rows},
-                        {matrix.group_stride == 0 ? 1 : p.groups, matrix.group_stride}});
+                        {matrix.group_stride == 0 ? 1 : p.groups, matrix.group_stride}},
+                       is_operand);
 }
 
 FB_DEVICE int GroupCoordinate(const Matrix& matrix, int group) {
@@ -30,7 +31,7 @@ struct OperandTile : std::conditional_t<kDepthIsRows, SwizzledTile<kItemBytes, k
 
   static CUtensorMap Map(const GemmParams& p, const Matrix& matrix, int extent, int box_rows) {
     return MapMatrix<OperandTile>(p, matrix, kTransposed ? p.k : extent, kTransposed ? extent : p.k,
-                                  box_rows);
+                                  box_rows, true);
   }
 
   // Calls `f(box, x, y)` for this block's share of the tile at `position` (along M or N) and `k`.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/hopper_schedule.cuh"
 
 namespace fb::hopper_gemm {
@@ -56,11 +57,11 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   const int64_t tiles = int64_t{p.groups} * row_tiles * column_tiles;
   const int k_blocks = CeilDiv(p.k, kKBlockBytes / SizeOf(p.dtype()));
   const bool spans = p.SpansRows();
-  const int sms = std::min(gpu.multiprocessors, kMaxExchangingBlocks);
+  const int sms = std::min(gpu.multiprocessors, kMostMultiprocessors);
 
   Cluster cluster;
   if (Shape::kConsumers == 1) {
-    while (cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
+    while (Shape::kHalves == 1 && cluster.splits < 4 && 2 * cluster.splits * tiles <= sms &&
            p.k >= 2 * cluster.splits * kMinSplitK) {
       cluster.splits *= 2;
     }
@@ -74,7 +75,8 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // The tiles of a row wait for each other, so they must be in the same wave.
   if (spans) clusters -= clusters % column_tiles;
   clusters = std::min<int64_t>(clusters, units);
-  const int band = spans ? column_tiles : std::min(column_tiles, kBandColumns / Shape::kColumns);
+  const int band = spans ? column_tiles
+                         : std::min(column_tiles, kBandColumns / Shape::kHalves / Shape::kColumns);
 
   // Blocks that share an SM do not run in lockstep, so they can take a fractional number of waves.
   const double waves =
@@ -82,13 +84,18 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   double k_block_cycles = Shape::kKBlockCycles;
   // If 192 does not divide the width, the GEMMs with a norm need square tiles. BERT-large is then
   // 3% faster on an H100 if its other GEMMs use them too.
-  if (std::is_same_v<Shape, Large> && p.k % 192) k_block_cycles *= 1.06;
+  if (std::is_base_of_v<Large, Shape> && p.k % 192) k_block_cycles *= 1.06;
+  // Storing a sum too makes wider tiles' epilogues outlast the main loop. On an H100, ModernBERT's
+  // output projection takes 59 us with the largest tile, and 54 with the square one.
+  if (std::is_same_v<Shape, Large> && p.sum) k_block_cycles *= 1.2;
   // L2 bandwidth limits many tiles of 96 columns, above all when b is loaded in 64-byte rows.
   if (std::is_same_v<Shape, MediumCooperative> && tiles > (p.transpose_b ? sms : sms * 3 / 4)) {
     k_block_cycles *= 1.3;
   }
   // An 8-bit mainloop is too short to hide an epilogue that waits for other blocks.
-  const double exposed = SizeOf(p.dtype()) > 1 || !spans ? 0 : p.quantized.row_scales ? 2 : 0.67;
+  const double exposed = SizeOf(p.dtype()) > 1 || !spans      ? 0
+                         : p.quantized.row_scales && !p.gated ? 2
+                                                              : 0.67;
   const double epilogues = Shape::kTileWarpgroups == 1 ? 1 + exposed * (waves - 1)
                            : spans                     ? 1.5 * waves
                                                        : waves;
@@ -117,16 +124,28 @@ inline bool IsTraining(const GemmParams& p) {
 template <class Shape>
 constexpr bool kSupports8Bit = !std::is_same_v<Shape, Large> && Shape::kColumns % 64 == 0;
 
+template <class Shape>
+constexpr DTypeSet kDTypesOf = kSupports8Bit<Shape> ? kHalfDTypes | kByteDTypes : kHalfDTypes;
+
+// These four cover all sizes well enough.
+template <class Shape>
+constexpr bool kRotates = std::is_same_v<Shape, Large> || std::is_same_v<Shape, Square> ||
+                          std::is_same_v<Shape, SquareCooperative> || std::is_same_v<Shape, Small>;
+
 // The dtype of c and out. With neither, out.dtype picks a kernel that other calls likely share.
-inline DType HalfDType(const GemmParams& p) {
-  if (SizeOf(p.dtype()) == 2) return p.dtype();
-  const DType dtype = p.c ? p.c.dtype : p.out.dtype;
+inline DType FloatDType(const GemmParams& p) {
+  if (SizeOf(p.dtype()) > 1) return p.dtype();
+  const DType dtype = p.c ? p.c.dtype : p.sum ? p.sum.dtype : p.out.dtype;
   return dtype == DType::kFloat16 ? dtype : DType::kBFloat16;
 }
 
 template <class Shape>
 bool Accepts(const GemmParams& p, const Gpu& gpu) {
-  if (p.gated || p.rotary || p.sum || p.is_rms) return false;
+  if (p.gated != (Shape::kHalves == 2)) return false;
+  if (p.rotary &&
+      !(kRotates<Shape> && Accumulator<1, Shape::kColumns>::HoldsHeads(p.rotary.head_size))) {
+    return false;
+  }
   // All blocks of a row must run at once, if they wait for each other.
   if (p.SpansRows() && 2 * CeilDiv(p.n, Shape::kColumns) > std::min(gpu.multiprocessors, 128)) {
     return false;
@@ -136,24 +155,22 @@ bool Accepts(const GemmParams& p, const Gpu& gpu) {
   const bool is_int8_by_row = p.quantized.dtype == DType::kInt8 && p.quantized.row_scales;
   if (p.quantized.hadamard && !is_int8_by_row) return false;
   if (p.dtype() == DType::kFloat8 && !p.tf32) return false;  // Its sums keep about 14 bits.
-  auto suits = [&](const Matrix& x) { return x.dtype == HalfDType(p) && x.IsAligned(); };
+  auto suits = [&](const Matrix& x) { return x.dtype == FloatDType(p) && x.IsAligned(); };
   const int64_t tiles =
       int64_t{p.groups} * CeilDiv(p.m, Shape::kRows) * CeilDiv(p.n, Shape::kColumns);
   const int unit = p.quantized.hadamard ? 64 : p.quantized ? 16 : 8;
   return p.k > 0 && p.n % unit == 0 && tiles <= kMaxExtent / 2 && p.a.IsAligned() &&
-         p.b.IsAligned() && (!p.c || suits(p.c)) && ((p.quantized && !p.out) || suits(p.out)) &&
-         p.quantized.IsAligned() && p.derivatives.IsAligned() &&
-         (kTransposesA<Shape> || !p.transpose_a);
+         p.b.IsAligned() && (!p.c || suits(p.c)) && (!p.sum || suits(p.sum)) &&
+         ((p.quantized && !p.out) || suits(p.out)) && p.quantized.IsAligned() &&
+         p.derivatives.IsAligned() && (kTransposesA<Shape> || !p.transpose_a);
 }
 
-template <class Shape>
-bool Prefers(const GemmParams& p, const Gpu& gpu) {
+template <class Shape, class... All>
+bool IsFastest(const GemmParams& p, const Gpu& gpu) {
   auto cycles = [&]<class S>(S) {
     return Accepts<S>(p, gpu) ? MakePlan<S>(p, gpu).cycles : INT64_MAX;
   };
-  return cycles(Shape{}) == std::min({cycles(Large{}), cycles(Square{}), cycles(LargeCooperative{}),
-                                      cycles(SquareCooperative{}), cycles(MediumCooperative{}),
-                                      cycles(NarrowCooperative{}), cycles(Small{})});
+  return cycles(Shape{}) == std::min({cycles(All{})...});
 }
 
 }  // namespace fb::hopper_gemm

@@ -16,6 +16,7 @@ struct TileShape {
   static constexpr int kRows = kTileRows, kColumns = kTileColumns, kStages = kStageCount;
   static constexpr int kConsumerGroups = kGroupCount, kTileWarpgroups = kGroupSize,
                        kTileWarps = 4 * kTileWarpgroups;
+  static constexpr int kHalves = 1;  // Products of kColumns that make a tile: two with a gate.
   static constexpr int kStrips = kRows / 16 / kTileWarps;  // Of each warp.
   static constexpr int kConsumers = kConsumerGroups * kTileWarpgroups;
   static constexpr int kBlocksPerSm = kConsumers == 1 ? 2 : 1;
@@ -23,6 +24,12 @@ struct TileShape {
   static constexpr int kThreads = kConsumers == 1 ? kWarpgroup + 64 : 3 * kWarpgroup;
 
   FB_DEVICE static int StripStart(int warp, int strip) { return 16 * (strip * kTileWarps + warp); }
+};
+
+// The same product, of which a gate leaves half the columns.
+template <class Shape>
+struct Gated : Shape {
+  static constexpr int kColumns = Shape::kColumns / 2, kHalves = 2;
 };
 
 // At most one of these exceeds 1.
@@ -44,7 +51,8 @@ struct ScheduleConfig {
 
 struct Arguments {
   // The boxes of `last_a` have only the rows of the last tile, if that is not whole.
-  CUtensorMap a, last_a, b, c, out, quantized, derivatives;
+  CUtensorMap a, last_a, b, c, out, quantized;
+  CUtensorMap saved;  // The derivatives or the sum.
   GemmParams p;
   ScheduleConfig config;
   int early_k_blocks;  // How many k-blocks of b to load while the previous kernel finishes.

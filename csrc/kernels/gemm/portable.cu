@@ -6,19 +6,58 @@ namespace {
 
 using Arch = Generation<FB_SM>;
 
+constexpr DTypeSet kAlignedDTypes = Arch::kHalves | kInt8DType;
+
+// Calls `f(loop)` with the aligned loop for one of those dtypes.
+template <TileShape kShape, class F>
+void VisitLoop(DType dtype, F f) {
+  if (dtype == DType::kInt8) return f(AlignedLoop<Int8Mma<Arch>, Arch, kShape>{});
+  VisitHalfMma<Arch>(dtype, [&]<class Mma>(Mma) { f(AlignedLoop<Mma, Arch, kShape>{}); });
+}
+
 template <TileShape kShape>
 fb::Kernel<GemmParams> AlignedRow(const char* name) {
   auto launch = [](const GemmParams& p, Context& context) {
-    if (p.dtype() == DType::kInt8)
-      return Launch<AlignedLoop<Int8Mma<Arch>, Arch, kShape>>(p, context);
-    VisitHalfMma<Arch>(p.dtype(),
-                       [&]<class Mma>(Mma) { Launch<AlignedLoop<Mma, Arch, kShape>>(p, context); });
+    VisitLoop<kShape>(p.dtype(), [&]<class Loop>(Loop) { Launch<Loop>(p, context); });
   };
-  return {{name, Arch::kHalves | kInt8DType, FB_SM, kAnyLaterSm},
-          launch,
-          AcceptsAligned,
-          IsFastest<kShape>};
+  return {{name, kAlignedDTypes, FB_SM, kAnyLaterSm}, launch, AcceptsAligned, IsFastest<kShape>};
 }
+
+template <TileShape kShape>
+fb::Kernel<GemmParams> FusedRow(const char* name) {
+  auto launch = [](const GemmParams& p, Context& context) {
+    VisitLoop<kShape>(p.dtype(), [&]<class Loop>(Loop) { LaunchFused<Loop>(p, context); });
+  };
+  return {{name, kAlignedDTypes, FB_SM, kAnyLaterSm},
+          launch,
+          AcceptsFused<kShape>,
+          PrefersFused<kShape>};
+}
+
+#if FB_SM >= 80
+fb::Kernel<GemmParams> TallNormedRow(const char* name) {
+  auto launch = [](const GemmParams& p, Context& context) {
+    VisitLoop<kTallFlat>(p.dtype(), [&]<class Loop>(Loop) {
+      LaunchKernel<Loop>(portable_gemm::Kernel<Loop, Form::kNormed>, p, context);
+    });
+  };
+  auto accepts = [](const GemmParams& p, const Gpu& gpu) {
+    return FormOf(p) == Form::kNormed && AcceptsFused<kTallFlat>(p, gpu);
+  };
+  return {{name, kAlignedDTypes, FB_SM, kAnyLaterSm}, launch, accepts, IsFastest<kWide>};
+}
+
+template <TileShape kShape>
+fb::Kernel<GemmParams> Tf32Row(const char* name) {
+  auto accepts = [](const GemmParams& p, const Gpu& gpu) {
+    return p.tf32 && !p.transpose_a && AcceptsAligned(p, gpu);
+  };
+  return {{name, {DType::kFloat32}, FB_SM, kAnyLaterSm},
+          Launch<AlignedLoop<Tf32RowMma, Arch, kShape>, false>,
+          accepts,
+          PrefersLargeTiles};
+}
+#endif
 
 template <int kTile>
 fb::Kernel<GemmParams> GeneralRow(const char* name) {
@@ -44,6 +83,14 @@ fb::Table<fb::GemmParams> fb::GenerationRows<fb::GemmParams, FB_SM>() {
       AlignedRow<kSquare>(FB_ROW_NAME("gemm", "_aligned_128x128")),
       AlignedRow<kSmall>(FB_ROW_NAME("gemm", "_aligned_64x64")),
       AlignedRow<kSliced>(FB_ROW_NAME("gemm", "_aligned_32x32")),
+#if FB_SM >= 80
+      TallNormedRow("gemm_sm80_aligned_fused_256x128"),
+#endif
+      FusedRow<kFlat>(FB_ROW_NAME("gemm", "_aligned_fused_128x128")),
+      FusedRow<kSmallFlat>(FB_ROW_NAME("gemm", "_aligned_fused_64x64")),
+#if FB_SM >= 80
+      Tf32Row<kSquare>("gemm_sm80_aligned_tf32"),
+#endif
       GeneralRow<128>(FB_ROW_NAME("gemm", "_128x128")),
       GeneralRow<64>(FB_ROW_NAME("gemm", "_64x64")),
   };

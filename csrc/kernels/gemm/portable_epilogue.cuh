@@ -2,60 +2,100 @@
 #pragma once
 
 #include "kernels/device/strip_store.cuh"
+#include "kernels/device/swizzled_tile.cuh"
+#include "kernels/device/tile_copy.cuh"
 #include "kernels/device/warp_mma.cuh"
-#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/row_exchange.cuh"
 
 namespace fb::portable_gemm {
 
-// A call with a transposed floating-point operand has no activation, and no other multiplies by c.
-template <class Loop, bool kMayActivate>
+// The calls that a kernel is compiled for. One form's stages would cost another's registers.
+enum class Form {
+  kPlain,       // Every stage that works element by element, but kMultiply.
+  kTransposed,  // A floating-point operand is transposed. No activation, but kMultiply.
+  // The rest need the aligned loop, and a warp's columns to be wholly in or out of the result.
+  kNormed,      // c, the sum and the norm, to floats or an 8-bit recipe or both.
+  kQuantizing,  // From int8 through any GELU to the int8 recipe.
+  kGated,       // To floats, or from 8 bits to their own recipe. It may have any width.
+  kRotating,    // To floats, with or without rotary positions. It may have any width too.
+};
+
+template <class Loop, Form kForm>
 class Epilogue {
   using T = typename Loop::T;
   static constexpr int kRows = Loop::kWarpRows, kColumns = Loop::kWarpColumns;
+  static constexpr bool kMayActivate = kForm != Form::kTransposed, kGated = kForm == Form::kGated;
+  static_assert(!kGated || kColumns == Loop::kColumns, "a warp needs both halves");
+  using Results = Accumulator<kRows / 16, kColumns>;
   using Strip = Accumulator<1, kColumns>;
-  static_assert(kRows <= 64 && kColumns <= 64, "a lane holds the factors of two of each");
+  // A value for each of the warp's columns or rows, spread over its lanes.
+  using ByColumn = float[2 * CeilDiv(kColumns, 64)];
+  using ByRow = float[CeilDiv(kRows, 32)];
 
  public:
   // Comes before the main loop, which hides the latency of its loads.
   FB_DEVICE Epilogue(const GemmParams& p, int group, int first_row, int first_column, int rows)
       : p_(p), group_(group), first_row_(first_row), first_column_(first_column), rows_(rows) {
-    auto column = [&](int j) { return first_column + 2 * Lane() + j; };
-    LoadColumns(biases_, p.bias, group, p.n, column);
+    LoadColumns(biases_, p.bias, group, Columns(), [&](int j) { return LaneColumn(j); });
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
+    for (int j = 0; Byte<T> && j < int(std::size(column_scales_)); ++j) {
+      column_scales_[j] = p.b_scales.At(group, min(LaneColumn(j), Columns() - 1));
+    }
+#pragma unroll
+    for (int j = 0; j < int(std::size(row_scales_)); ++j) {
       const int row = first_row + Lane() + 32 * j;
-      if constexpr (Byte<T>) {
-        column_scales_[j] = p.b_scales.At(group, min(column(j), p.n - 1));
-        row_scales_[j] = p.a_scales.At(group, min(row, rows - 1));
-      }
-      if (p.c && row < min(first_row + kRows, rows) && first_column < p.n) {
-        const int64_t at = group * p.c.group_stride + row * p.c.stride + first_column;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.c.Group<char>(0) + at * SizeOf(p.c.dtype)));
+      if (Byte<T>) row_scales_[j] = p.a_scales.At(group, min(row, rows - 1));
+#pragma unroll
+      for (int column = 0; kForm <= Form::kNormed && column < kColumns;
+           column += sizeof(T) == 4 ? 32 : 64) {
+        if (p.c && row < min(first_row + kRows, rows) && first_column + column < p.n) {
+          const int64_t at = group * p.c.group_stride + row * p.c.stride + first_column + column;
+          asm volatile(
+              "prefetch.global.L2 [%0];" ::"l"(p.c.Group<char>(0) + at * SizeOf(p.c.dtype)));
+        }
       }
     }
   }
 
-  FB_DEVICE void Finish(const typename Loop::Sums& sums) const {
-    Accumulator<kRows / 16, kColumns> acc;
-    acc.Convert(sums);
-    if constexpr (Byte<T>) {
-      float scales[kRows / 8];
-#pragma unroll
-      for (int j = 0; j < kRows / 8; ++j)
-        scales[j] = __shfl_sync(kAllLanes, row_scales_[j / 4], j % 4 * 8 + Lane() / 4);
-      acc.ScaleRows([&](int row) { return scales[row]; });
+  // `round` counts the block's tiles. It calls `free_stages()` once it needs only the last stage.
+  template <class F>
+  FB_DEVICE void Finish(typename Loop::Sums& sums, int round, F free_stages) {
+    if (kForm == Form::kNormed) {
+      StartStagingC();
+    } else {
+      free_stages();
     }
-    const float alpha = Alpha(p_, group_) * kSumScale<typename Loop::Mma>;
-    float scales[kColumns / 4], biases[kColumns / 4];
-#pragma unroll
-    for (int j = 0; j < kColumns / 4; ++j) {
-      const int lane = j / 2 * 4 + Lane() % 4;
-      scales[j] = Byte<T> ? __shfl_sync(kAllLanes, alpha * column_scales_[j % 2], lane) : alpha;
-      biases[j] = __shfl_sync(kAllLanes, ArgumentScale(p_.activation) * biases_[j % 2], lane);
-    }
-    acc.Scale([&](int i) { return scales[i / 4 * 2 + i % 2]; },
-              [&](int i) { return biases[i / 4 * 2 + i % 2]; });
-    if constexpr (Loop::kAligned) {
+    if (!Loop::Reduce(sums)) return;
+    Results acc;
+    Scale(sums, acc);
+    if constexpr (kForm == Form::kNormed) {
+      AddStagedC(acc);
+      __syncthreads();
+      free_stages();
+      if (IsOutside()) return;
+      ByColumn gamma, beta;
+      LoadColumns(gamma, p_.norm_gamma, group_, p_.n, [&](int j) { return LaneColumn(j); });
+      LoadColumns(beta, p_.norm_beta, group_, p_.n, [&](int j) { return LaneColumn(j); });
+      if (p_.Has(Stage::kStoreSum)) StoreHalves(acc, p_.sum);
+      Exchange<kColumns>(round).Normalize(acc, [](float x, int) { return x; });
+      ScaleColumns<true>(acc, gamma, beta);
+      if (p_.Has(Stage::kStoreFloats)) StoreHalves(acc, p_.out);
+      if (p_.Has(Stage::kQuantize)) StoreInRecipe(acc, round);
+    } else if constexpr (kForm == Form::kQuantizing) {
+      if (IsOutside()) return;
+      if (p_.Has(Stage::kActivate)) acc.template Activate<true>(Activation::kGelu, true);
+      StoreInRecipe(acc, round);
+    } else if constexpr (kGated) {
+      const bool is_quantized = Byte<T> && p_.Has(Stage::kQuantize);
+      auto gated = acc.Gate(p_.activation, is_quantized);
+      if constexpr (Byte<T> && kColumns == 128) {
+        if (is_quantized) return StoreInRecipe(gated, round);
+      }
+      StoreHalves(gated, p_.out);
+    } else if constexpr (kForm == Form::kRotating) {
+      if (p_.rotary) Rotate(acc);
+      StoreHalves(acc, p_.out);
+    } else if constexpr (Loop::kAligned && sizeof(T) <= 2) {
       // In the common cases all strips go together, so that all of c loads at once.
       const bool is_gelu =
           kMayActivate && p_.activation == Activation::kGelu && p_.out.dtype != DType::kFloat32;
@@ -71,8 +111,153 @@ class Epilogue {
   }
 
  private:
+  FB_DEVICE int Columns() const { return p_.n << kGated; }
+  FB_DEVICE bool IsOutside() const { return __all_sync(kAllLanes, first_column_ >= p_.n); }
+
+  // The product's column for a lane's j-th entry in a ByColumn, or Columns() if there is none.
+  FB_DEVICE int LaneColumn(int j) const {
+    const int i = j / 2 * 64 + 2 * Lane() + j % 2;
+    if (!kGated) return first_column_ + i;
+    const int column = first_column_ + i % (kColumns / 2);
+    return column < p_.n ? column + i / (kColumns / 2) * p_.n : Columns();
+  }
+
+  // The entries for a thread's i-th value, and for one of its rows.
+  FB_DEVICE static float OfColumn(const ByColumn& x, int i) {
+    return __shfl_sync(kAllLanes, x[i / 32 * 2 + i % 2], i % 32 / 4 * 4 + Lane() % 4);
+  }
+  template <class Value, int N>
+  FB_DEVICE static Value OfRow(const Value (&x)[N], int row) {
+    return __shfl_sync(kAllLanes, x[row / 4], row % 4 * 8 + Lane() / 4);
+  }
+
+  FB_DEVICE void Scale(const typename Loop::Sums& sums, Results& acc) {
+    acc.Convert(sums);
+    if constexpr (Byte<T>) {
+      float scales[Results::kRows];
+#pragma unroll
+      for (int r = 0; r < Results::kRows; ++r) scales[r] = OfRow(row_scales_, r);
+      acc.ScaleRows([&](int row) { return scales[row]; });
+    }
+    const float alpha = Alpha(p_, group_) * kSumScale<typename Loop::Mma>;
+    for (float& x : column_scales_) x = Byte<T> ? alpha * x : alpha;
+    for (float& x : biases_) x *= ArgumentScale(p_.activation);
+    ScaleColumns<Byte<T>>(acc, column_scales_, biases_);
+  }
+
+  // Without kVaries, all scales are the same.
+  template <bool kVaries>
+  FB_DEVICE static void ScaleColumns(Results& acc, const ByColumn& scales, const ByColumn& biases) {
+#pragma unroll
+    for (int j = 0; j < kColumns / 4; ++j) {
+      const int i = j / 2 * 4 + j % 2;
+      const float scale = kVaries ? OfColumn(scales, i) : scales[0], bias = OfColumn(biases, i);
+#pragma unroll
+      for (int r = 0; r < Results::kRows; ++r) {
+        float& x = acc.values[r / 2][i + r % 2 * 2];
+        x = fmaf(scale, x, bias);
+      }
+    }
+  }
+
+  FB_DEVICE void Rotate(Results& acc) const {
+    const Rotary& rotary = p_.rotary;
+    ByColumn gamma;
+    LoadColumns(gamma, rotary.gamma, group_, kMaxExtent,
+                [&](int j) { return HeadGammaIndex(rotary, LaneColumn(j)); });
+    auto position = [&](int row) {
+      return rotary.positions.Group<const int>(group_)[min(RowOf(row), rows_ - 1)];
+    };
+    acc.Rotate(rotary, first_column_, position, [&](int i) { return OfColumn(gamma, i); });
+  }
+
+  FB_DEVICE int RowOf(int own_row) const { return first_row_ + 8 * own_row + StripRow(0); }
+
+  // A warp's part of c passes through the free stages. Read as fragments straight from global
+  // memory, it would take 64 registers and use half of each sector.
+  using StagedC = SwizzledTile<2, kRows, kColumns>;
+  FB_DEVICE static StagedC& OwnC() {
+    return reinterpret_cast<StagedC*>(DynamicShared())[threadIdx.x / 32];
+  }
+
+  FB_DEVICE void StartStagingC() const {
+    constexpr int kAcross = kColumns / 8, kDown = 32 / kAcross;
+    const int row = Lane() / kAcross, column = Lane() % kAcross * 8;
+    const int room = p_.c && first_column_ + column < p_.n ? rows_ - first_row_ - row : 0;
+    const auto* from = p_.c.Group<const uint16_t>(group_) + (first_row_ + row) * p_.c.stride +
+                       first_column_ + column;
+#pragma unroll
+    for (int down = 0; down < kRows; down += kDown, from += kDown * p_.c.stride) {
+      CopyUnit<typename Loop::Generation>(OwnC().template At<uint4>(row + down, column),
+                                          *reinterpret_cast<const uint4*>(from), down < room);
+    }
+    CommitCopies<typename Loop::Generation>();
+  }
+
+  FB_DEVICE void AddStagedC(Results& acc) const {
+    if constexpr (Loop::Generation::kAmpere) cute::cp_async_wait<0>();
+    __syncwarp();
+    VisitResult(p_.c.dtype, [&]<class C>(C) {
+#pragma unroll
+      for (int j = 0; j < kRows * kColumns / 256; ++j) {
+        const int strip = j / (kColumns / 16), column = j % (kColumns / 16) * 16;
+        const Vector<C, 8> c = OwnC().template LoadFragment<C>(column, 16 * strip);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) acc.values[strip][column / 2 + i] += c[i];
+      }
+    });
+  }
+
+  // The results of a column of warps, as RowExchange needs them.
+  template <int kResultColumns>
+  struct Part {
+    static constexpr int kRows = Loop::kRows, kColumns = kResultColumns;
+    static constexpr int kStrips = Loop::kWarpRows / 16;
+    FB_DEVICE static int StripStart(int warp, int strip) { return 16 * (warp * kStrips + strip); }
+  };
+
+  // A block keeps its columns from tile to tile, and the blocks of a row are consecutive.
+  template <int kResultColumns>
+  FB_DEVICE RowExchange<Part<kResultColumns>, true> Exchange(int round) const {
+    const int row_of_blocks = blockIdx.x / CeilDiv(p_.n, Loop::kColumns >> kGated);
+    return {p_, row_of_blocks * (p_.n / kResultColumns), first_column_ / kResultColumns, round,
+            Loop::WarpRow() / kRows};
+  }
+
+  // That of fp8 operands is fp8 with a static scale. Others give int8, after the Hadamard transform
+  // and with a scale for each row.
+  template <int kStrips, int kResultColumns>
+  FB_DEVICE void StoreInRecipe(Accumulator<kStrips, kResultColumns>& acc, int round) const {
+    if constexpr (std::is_same_v<T, Float8>) {
+      StoreQuantized(acc, first_row_);
+    } else {
+      const auto exchange = Exchange<kResultColumns>(round);
+      float scales[2 * kStrips];
+      acc.ApplyHadamard();
+      exchange.PublishMagnitudes(acc);
+      exchange.CollectScales(scales);
+      StoreHadamardRows(p_, acc, scales, group_, first_column_, [&](int r) { return RowOf(r); });
+    }
+  }
+
+  // Calls `f(Out{})` with a 16-bit dtype, which is that of the operands unless they have 8 bits.
+  template <class F>
+  FB_DEVICE static void VisitResult(DType dtype, F f) {
+    if constexpr (Byte<T>) {
+      VisitHalf(dtype, f);
+    } else {
+      f(T{});
+    }
+  }
+
+  template <class Acc>
+  FB_DEVICE void StoreHalves(const Acc& acc, const Matrix& to) const {
+    VisitResult(to.dtype,
+                [&]<class Out>(Out) { Store(acc, first_row_, to.Group<Out>(group_), to.stride); });
+  }
+
   // A rolled loop: unrolled, the dispatch on activation and dtype would dominate the code's size.
-  FB_DEVICE void FinishByStrip(Accumulator<kRows / 16, kColumns>& acc) const {
+  FB_DEVICE void FinishByStrip(Results& acc) const {
 #pragma unroll 1
     for (int row = first_row_; row < min(first_row_ + kRows, rows_); row += 16) {
       Strip strip;
@@ -86,8 +271,8 @@ class Epilogue {
     }
   }
 
-  template <int kStrips, class Out>
-  FB_DEVICE void Store(const Accumulator<kStrips, kColumns>& acc, int row, Out* out,
+  template <int kStrips, int kResultColumns, class Out>
+  FB_DEVICE void Store(const Accumulator<kStrips, kResultColumns>& acc, int row, Out* out,
                        int64_t stride) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip, row += 16) {
@@ -102,7 +287,7 @@ class Epilogue {
       if (p_.Has(Stage::kSaveDerivatives)) {
         Strip derivatives = strip;
         VisitActivation(p_.activation, [&]<Activation kActivation>() {
-          using F = Activations<sizeof(T) == 2>;
+          using F = Activations<sizeof(T) == 2 || Loop::kAligned>;
           derivatives.ForEach(
               [](float& x, int, int) { x = F::template Derivative<kActivation>(x); });
         });
@@ -110,7 +295,8 @@ class Epilogue {
       }
     }
     if (!p_.Has(Stage::kActivate)) return;
-    if (sizeof(T) <= 2 && p_.out.dtype != DType::kFloat32) {
+    // In the aligned loop float32 is TF32, which is no more accurate than the fast activations.
+    if (sizeof(T) <= 2 ? p_.out.dtype != DType::kFloat32 : Loop::kAligned) {
       strip.template Activate<true>(p_.activation);
     } else {
       strip.template Activate<false>(p_.activation);
@@ -152,13 +338,19 @@ class Epilogue {
     }
   }
 
+  template <class Acc>
+  FB_DEVICE void StoreQuantized(Acc& acc, int row) const {
+    const QuantizedOut& out = p_.quantized;
+    const float factor = InverseScale(out, out.scale.At(group_));
+    acc.ForEach([&](float& x, int, int) { x *= factor; });
+    VisitByte<std::conditional_t<FB_SM >= 89, Float8, PortableFloat8>>(
+        out.dtype, [&]<class Out>(Out) { Store(acc, row, out.Group<Out>(group_), p_.n); });
+  }
+
   template <int kStrips>
   FB_DEVICE void StoreResult(Accumulator<kStrips, kColumns>& acc, int row) const {
-    if (const QuantizedOut& out = p_.quantized; Byte<T> && p_.Has(Stage::kQuantize)) {
-      const float factor = InverseScale(out, out.scale.At(group_));
-      acc.ForEach([&](float& x, int, int) { x *= factor; });
-      VisitByte<std::conditional_t<FB_SM >= 89, Float8, PortableFloat8>>(
-          out.dtype, [&]<class Out>(Out) { Store(acc, row, out.Group<Out>(group_), p_.n); });
+    if (Byte<T> && p_.Has(Stage::kQuantize)) {
+      StoreQuantized(acc, row);
     } else {
       VisitFloat(p_.out.dtype, [&]<class Out>(Out) {
         Store(acc, row, p_.out.Group<Out>(group_), p_.out.stride);
@@ -168,7 +360,8 @@ class Epilogue {
 
   const GemmParams& p_;
   const int group_, first_row_, first_column_, rows_;
-  float biases_[2], column_scales_[2], row_scales_[2];
+  ByColumn biases_, column_scales_;
+  ByRow row_scales_;
 };
 
 }  // namespace fb::portable_gemm

@@ -1,4 +1,4 @@
-// The layer norm and the largest magnitude of rows whose columns are spread over several blocks.
+// The norm and the largest magnitude of rows whose columns are spread over several blocks.
 //
 // Each block publishes the mean and the centred sum of squares of its part of a row, or its maximum
 // magnitude, in global memory, and polls for the others'. Distributed shared memory would work, but
@@ -18,20 +18,26 @@
 
 namespace fb {
 
-template <class Shape>
+// A part is Shape::kColumns of Shape::kRows rows: a block's on Hopper, and else a column of warps'.
+// With kWholeParts, that divides the width.
+template <class Shape, bool kWholeParts = false>
 struct RowExchange {
   static constexpr int kStrips = Shape::kStrips, kColumns = Shape::kColumns;
   static constexpr int kOwn = 2 * kStrips;  // A thread's rows.
   static constexpr int kSlotsPerBlock = 2 * Shape::kRows;
   using Results = Accumulator<kStrips, kColumns>;
   using Word = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+  static_assert(2 * sizeof(uint64_t) == kMomentsBytesPerRow &&
+                2 * sizeof(uint32_t) == kMagnitudesBytesPerRow);
 
   const GemmParams& p;
   int first_block;  // Where the slots of this row of blocks start. Each column tile has its own.
   int part, round, warp;
   const int width = p.n, last = CeilDiv(width, kColumns) - 1;
 
-  FB_DEVICE int Columns(int of_part) const { return min(kColumns, width - of_part * kColumns); }
+  FB_DEVICE int Columns(int of_part) const {
+    return kWholeParts ? kColumns : min(kColumns, width - of_part * kColumns);
+  }
   FB_DEVICE unsigned Tag() const { return round % 3 + 1; }
 
   template <class Message>
@@ -56,7 +62,10 @@ struct RowExchange {
     float mean[kOwn] = {}, squares[kOwn] = {}, shift[kOwn] = {};
     acc.ForEach([&](float x, int strip, int i) { mean[acc.Row(strip, i)] += x; });
 #pragma unroll
-    for (int r = 0; r < kOwn; ++r) mean[r] = Quotient(LaneSum<4>(mean[r]), columns);
+    for (int r = 0; r < kOwn; ++r) {
+      const float own = Quotient(LaneSum<4>(mean[r]), columns);
+      mean[r] = p.is_rms ? 0 : own;
+    }
     acc.ForEach([&](float& x, int strip, int i) {
       x -= mean[acc.Row(strip, i)];
       if (i / 4 * 8 < columns) squares[acc.Row(strip, i)] += x * x;
@@ -71,7 +80,7 @@ struct RowExchange {
 
     // A row's four lanes split the polling. Moments are taken about this block's mean, whose
     // distance from the row's mean is itself part of the variance, so there is little cancellation.
-    constexpr int kAtOnce = kColumns == 64 ? 4 : kStrips == 1 ? 2 : 1;
+    constexpr int kAtOnce = kOwn > 4 ? 3 : kColumns == 64 ? 4 : kStrips == 1 ? 2 : 1;
     for (int start = 0; start <= last; start += 4 * kAtOnce) {
       const int first = start + Lane() % 4;
       uint64_t messages[kAtOnce][kOwn];
@@ -123,19 +132,21 @@ struct RowExchange {
     if (Lane() % 4 == 0) message.Store(MagnitudeSlots(part));
   }
 
-  FB_DEVICE void CollectMagnitudes(float (&largest)[kOwn]) const {
+  // Computes each row's scale, once every part of the row has published its largest magnitude.
+  FB_DEVICE void CollectScales(float (&scales)[kOwn]) const {
     // Non-negative floats compare like their bit patterns, with NaN above all.
     uint32_t bits[kOwn] = {};
-    // Enough for BERT's widest rows in one round trip.
-    constexpr int kAtOnce = kColumns >= 192 ? 4 : kColumns == 128 ? 8 : 12;
-    if (last < 4 * (kAtOnce / 4)) {
-      Collect<kAtOnce / 4>(0, bits);
+    // Enough for BERT's widest rows in one round trip, if registers allow.
+    constexpr int kMany = kOwn > 4 ? 6 : kColumns >= 192 ? 4 : kColumns == 128 ? 8 : 12;
+    constexpr int kFew = kOwn > 4 ? 3 : kMany / 4;
+    if (last < 4 * kFew) {
+      Collect<kFew>(0, bits);
     } else {
-      for (int first = 0; first <= last; first += 4 * kAtOnce) Collect<kAtOnce>(first, bits);
+      for (int first = 0; first <= last; first += 4 * kMany) Collect<kMany>(first, bits);
     }
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
-      largest[r] = LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Maximum());
+      scales[r] = RowScale(p.quantized, LaneReduce<4>(__uint_as_float(bits[r] & ~3u), Maximum()));
     }
   }
 
@@ -175,10 +186,13 @@ struct RowExchange {
     uint32_t rows[kOwn];
 
     FB_DEVICE void Load(const uint32_t* from) {
-      if constexpr (kOwn == 4) {
-        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(rows[0]), "=r"(rows[1]), "=r"(rows[2]), "=r"(rows[3])
-                     : "l"(from));
+      if constexpr (kOwn % 4 == 0) {
+#pragma unroll
+        for (int r = 0; r < kOwn; r += 4) {
+          asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                       : "=r"(rows[r]), "=r"(rows[r + 1]), "=r"(rows[r + 2]), "=r"(rows[r + 3])
+                       : "l"(from + r));
+        }
       } else {
         asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
                      : "=r"(rows[0]), "=r"(rows[1])

@@ -26,6 +26,16 @@ fb::Kernel<GemmParams> Row(const char* name) {
   return {{name, {DType::kFloat8}, 89, kAnyLaterSm}, Launch<Loop>, accepts, IsFastest<kShape>};
 }
 
+template <TileShape kShape>
+fb::Kernel<GemmParams> FusedRow(const char* name) {
+  using Loop = AlignedLoop<NativeFloat8Mma, Generation<89>, kShape>;
+  auto accepts = [](const GemmParams& p, const Gpu& gpu) {
+    return p.tf32 && AcceptsFused<kShape>(p, gpu);
+  };
+  return {
+      {name, {DType::kFloat8}, 89, kAnyLaterSm}, LaunchFused<Loop>, accepts, PrefersFused<kShape>};
+}
+
 }  // namespace
 }  // namespace fb::portable_gemm
 
@@ -37,5 +47,7 @@ fb::Table<fb::GemmParams> fb::GenerationRows<fb::GemmParams, 89>() {
       Row<kSquare>("gemm_sm89_aligned_128x128"),
       Row<kSmall>("gemm_sm89_aligned_64x64"),
       Row<kSliced>("gemm_sm89_aligned_32x32"),
+      FusedRow<kFlat>("gemm_sm89_aligned_fused_128x128"),
+      FusedRow<kSmallFlat>("gemm_sm89_aligned_fused_64x64"),
   };
 }

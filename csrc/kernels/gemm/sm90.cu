@@ -14,42 +14,33 @@ using GeluToInt8 = FixedStages<DType::kInt8, Scaling::kHadamard, kScaleRows, kAc
 template <DType kOperands, Scaling kScaling>
 using NormTo = FixedStages<kOperands, kScaling, kAdd, kLayerNorm, kStoreFloats, kQuantize>;
 using NormToFloat8 = NormTo<DType::kFloat8, Scaling::kStaticFloat8>;
-// It takes both int8 and fp8 operands.
-struct NormToInt8 : NormTo<DType::kInt8, Scaling::kHadamard> {
-  FB_HOST_DEVICE static DType OperandsOf(const GemmParams& p) { return p.a.dtype; }
-  FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) {
-    return stage == kScaleRows ? p.Has(stage) : Lists(stage);
-  }
-};
-
-// Launches the first kernel whose stages are the call's.
-template <class T, class Shape, class... Choices>
-void LaunchFirstOf(const GemmParams& p, Context& context) {
-  auto launched = [&]<class Stages>(Stages) {
-    if (!Computes<Stages>(p)) return false;
-    using Floats = std::conditional_t<Stages::kFixed && !Stages::Lists(kStoreFloats), BFloat16, T>;
-    LaunchBlocks<Block<Floats, 1, Shape, false, true, Stages>>(p, context);
-    return true;
-  };
-  (... || launched(Choices{})) || launched(RuntimeStages{});
-}
+using NormToInt8 = WithOptional<NormTo<DType::kInt8, Scaling::kHadamard>, kScaleRows>;
+// A pre-norm layer keeps the sum in floats, and not the norm's result.
+template <DType kOperands, Scaling kScaling>
+using PreNormTo = FixedStages<kOperands, kScaling, kAdd, kStoreSum, kLayerNorm, kQuantize>;
+using PreNormToFloat8 = PreNormTo<DType::kFloat8, Scaling::kStaticFloat8>;
+using PreNormToInt8 = WithOptional<PreNormTo<DType::kInt8, Scaling::kHadamard>, kScaleRows>;
 
 template <class T, class Shape>
 void Launch8Bit(const GemmParams& p, Context& context) {
   if constexpr (Shape::kColumns == 64) {
     // One sequence is 20% faster if its four GEMMs share a kernel, and so the instruction cache.
-    LaunchFirstOf<T, Shape>(p, context);
+    LaunchFirstOf<T, Shape, RuntimeStages>(p, context);
   } else if constexpr (Shape::kConsumerGroups == 2) {
-    LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8>(p, context);
+    LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8,
+                  PreNormToFloat8, RuntimeStages>(p, context);
   } else {
     LaunchFirstOf<T, Shape, Int8ToFloats, Float8ToFloats, GeluToFloat8, NormToFloat8, GeluToInt8,
-                  NormToInt8>(p, context);
+                  NormToInt8, PreNormToFloat8, PreNormToInt8, RuntimeStages>(p, context);
   }
 }
 
 template <class Shape>
 void LaunchShape(const GemmParams& p, Context& context) {
-  VisitHalf(HalfDType(p), [&]<class T>(T) {
+  if constexpr (kRotates<Shape>) {
+    if (p.rotary) return LaunchRotating<Shape>(p, context);
+  }
+  VisitHalf(FloatDType(p), [&]<class T>(T) {
     if constexpr (kSupports8Bit<Shape>) {
       if (SizeOf(p.dtype()) == 1) return Launch8Bit<T, Shape>(p, context);
     }
@@ -65,8 +56,11 @@ void LaunchShape(const GemmParams& p, Context& context) {
 
 template <class Shape>
 fb::Kernel<GemmParams> Row(const char* name) {
-  constexpr DTypeSet kDTypes = kSupports8Bit<Shape> ? kHalfDTypes | kByteDTypes : kHalfDTypes;
-  return {{name, kDTypes, 90, 90}, LaunchShape<Shape>, Accepts<Shape>, Prefers<Shape>};
+  return {{name, kDTypesOf<Shape>, 90, 90},
+          LaunchShape<Shape>,
+          Accepts<Shape>,
+          IsFastest<Shape, Large, Square, LargeCooperative, SquareCooperative, MediumCooperative,
+                    NarrowCooperative, Small>};
 }
 
 }  // namespace
@@ -75,7 +69,7 @@ fb::Kernel<GemmParams> Row(const char* name) {
 template <>
 fb::Table<fb::GemmParams> fb::GenerationRows<fb::GemmParams, 90>() {
   using namespace hopper_gemm;
-  return {
+  const Table<GemmParams> rows = {
       Row<Large>("gemm_sm90_128x192"),
       Row<Square>("gemm_sm90_128x128"),
       Row<LargeCooperative>("gemm_sm90_128x192_together"),
@@ -84,4 +78,5 @@ fb::Table<fb::GemmParams> fb::GenerationRows<fb::GemmParams, 90>() {
       Row<NarrowCooperative>("gemm_sm90_128x64_together"),
       Row<Small>("gemm_sm90_64x64"),
   };
+  return Concatenate<GemmParams>({rows, GatedRows(), {Tf32Row()}});
 }

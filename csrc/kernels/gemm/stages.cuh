@@ -11,7 +11,7 @@ namespace fb::hopper_gemm {
 // How kQuantize finds its scale. kHadamard is by row, after the Hadamard transform.
 enum class Scaling { kNone, kStaticFloat8, kStaticInt8, kByRow, kHadamard };
 
-// Chooses the stages at run time. It supports all but the training-only ones.
+// Chooses the stages at run time. It supports all but those of training, gates and rotation.
 struct RuntimeStages {
   static constexpr bool kFixed = false;
   static constexpr Scaling kScaling = Scaling::kNone;
@@ -32,6 +32,11 @@ struct RuntimeStages {
   }
 };
 
+// In float32 the main loop is long enough to hide any epilogue, so one kernel serves training too.
+struct Float32Stages : RuntimeStages {
+  FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) { return p.Has(stage); }
+};
+
 // kOperands matters only in 8 bits. A listed kActivate is the GELU.
 template <DType kOperands, Scaling kResultScaling, Stage... kList>
 struct FixedStages {
@@ -49,6 +54,22 @@ struct FixedStages {
 
 template <Stage... kList>
 using FloatStages = FixedStages<DType::kFloat16, Scaling::kNone, kList..., Stage::kStoreFloats>;
+
+// The same, with the call's own operands, and each of these stages if the call has it.
+template <class Fixed, Stage... kOptional>
+struct WithOptional : Fixed {
+  FB_HOST_DEVICE static constexpr bool IsOptional(Stage stage) {
+    return (... || (stage == kOptional));
+  }
+
+  FB_HOST_DEVICE static bool Has(const GemmParams& p, Stage stage) {
+    return IsOptional(stage) ? p.Has(stage) : Fixed::Lists(stage);
+  }
+  FB_HOST_DEVICE static DType OperandsOf(const GemmParams& p) { return p.a.dtype; }
+  FB_HOST_DEVICE static Activation ActivationOf(const GemmParams& p) {
+    return IsOptional(Stage::kActivate) ? p.activation : Fixed::ActivationOf(p);
+  }
+};
 
 // Whether a kernel with these stages computes an 8-bit call.
 template <class Stages>

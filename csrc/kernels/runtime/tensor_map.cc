@@ -20,7 +20,7 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
 }  // namespace
 
 CUtensorMap MakeTensorMap(const Array& array, CUtensorMapL2promotion fetch,
-                          std::initializer_list<TensorAxis> axes) {
+                          std::initializer_list<TensorAxis> axes, bool to_tf32) {
   static const auto encode = FindEncoder();
   const int item_bytes = SizeOf(array.dtype);
   cuuint64_t sizes[5], byte_strides[5];
@@ -31,8 +31,10 @@ CUtensorMap MakeTensorMap(const Array& array, CUtensorMapL2promotion fetch,
     boxes[rank++] = axis.box;
   }
 
-  const auto type =
-      item_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type = item_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : item_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : to_tf32         ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                      : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const int row_bytes = boxes[0] * item_bytes;
   const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

@@ -19,7 +19,8 @@ struct TensorAxis {
 // or 128 bytes, sets the swizzle. Loads read zeros outside the sizes, and stores write nothing
 // there. The array must start in mapped memory, even if no copy covers it. `fetch` is how much L2
 // reads at once.
+// With `to_tf32`, loads round float32 to TF32, which wgmma would truncate.
 CUtensorMap MakeTensorMap(const Array& array, CUtensorMapL2promotion fetch,
-                          std::initializer_list<TensorAxis> axes);
+                          std::initializer_list<TensorAxis> axes, bool to_tf32 = false);
 
 }  // namespace fb

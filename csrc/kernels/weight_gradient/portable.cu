@@ -62,16 +62,21 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
 template <class Loop>
 void LaunchLoop(const WeightGradientParams& p, Context& context) {
   constexpr Tiling kTiling{Loop::kRows, Loop::kColumns, Loop::kBlocksPerSm,
-                           Loop::kAligned ? 1100 : 2500, kBiasParts<Loop>};
+                           Loop::kAligned ? 550 * sizeof(typename Loop::T) : 2500,
+                           kBiasParts<Loop>};
   LaunchAndAddUp(p, kTiling, context, [&](const SplitK& split_k, int64_t blocks) {
     Launch(context, PortableKernel<Loop>, {blocks, Loop::kThreads, Loop::kSharedBytes}, p, split_k);
   });
 }
 
 void LaunchAligned(const WeightGradientParams& p, Context& context) {
-  VisitHalfMma<Arch>(p.dtype(), [&]<class Mma>(Mma) {
+  auto launch = [&]<class Mma>(Mma) {
     LaunchLoop<portable_gemm::AlignedLoop<Mma, Arch, portable_gemm::kSquare>>(p, context);
-  });
+  };
+#if FB_SM >= 80
+  if (p.dtype() == DType::kFloat32) return launch(Tf32RowMma{});
+#endif
+  VisitHalfMma<Arch>(p.dtype(), launch);
 }
 
 void LaunchGeneral(const WeightGradientParams& p, Context& context) {
@@ -88,8 +93,10 @@ void LaunchGeneral(const WeightGradientParams& p, Context& context) {
 template <>
 fb::Table<fb::WeightGradientParams> fb::GenerationRows<fb::WeightGradientParams, FB_SM>() {
   using namespace weight_gradient;
-  auto aligned = [](const WeightGradientParams& p, const Gpu&) { return p.IsAligned(); };
-  return {{{FB_ROW_NAME("weight_gradient", "_aligned"), Arch::kHalves, FB_SM, kAnyLaterSm},
+  auto aligned = [](const WeightGradientParams& p, const Gpu&) {
+    return p.IsAligned() && (p.dtype() != DType::kFloat32 || (Arch::kAmpere && p.tf32));
+  };
+  return {{{FB_ROW_NAME("weight_gradient", "_aligned"), Arch::kFloats, FB_SM, kAnyLaterSm},
            LaunchAligned,
            aligned},
           {{FB_ROW_NAME("weight_gradient", ""), Arch::kFloats, FB_SM, kAnyLaterSm}, LaunchGeneral}};

@@ -32,7 +32,7 @@ struct WeightGradientParams {
   bool IsAligned() const {
     return std::ranges::all_of(layers, [](const DenseLayer& own) {
       return !own.IsWanted() ||
-             (own.x.IsAligned() && own.d_y.IsAligned() && own.d_weight.IsAligned());
+             (own.x.HasAlignedTiles() && own.d_y.HasAlignedTiles() && own.d_weight.IsAligned());
     });
   }
 };
