@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jax_fused_bert.bert import encoder, heads
+from jax_fused_bert.bert import buckets, encoder, heads
 from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.layer import Stream
 from jax_fused_bert.bert.parameters import Model
@@ -143,20 +143,23 @@ def _encode_padded(
         x = packing.shard_like(jnp.broadcast_to(x, like.shape), like, axes=1)
         return x.reshape(pieces, rows, length, out_sharding=by_piece)
 
+    def encode_masked(size: int, mask: jax.Array, model: Model, ids: Ids, key: Any) -> jax.Array:
+        plan = packing.Packing(mask, size)
+        # No hint: a length that fills the buffer would tell the kernels that the batch is full.
+        ids = jax.tree.map(plan.pack, ids)
+        states = _encode(model, ids, plan.cu_seqlens, key, max_seqlen=None, **options)
+        return states[:, None] if first_token_only else plan.unpack(states)
+
     def one_piece(ids: Ids, mask: jax.Array | None, row_numbers: Any) -> jax.Array:
-        if mask is None:
-            cu_seqlens = jnp.asarray(np.arange(rows + 1, dtype=np.int32) * length)
-            ids, hint = jax.tree.map(jnp.ravel, ids), length
-        else:
-            plan = packing.Packing(mask.astype(bool), rows * length)
-            # No hint: a length that fills the buffer would tell the kernels that the batch is full.
-            ids, cu_seqlens, hint = jax.tree.map(plan.pack, ids), plan.cu_seqlens, None
         # With one key, all pieces would have the same masks.
         own_key = None if key is None else jax.random.fold_in(key, row_numbers[:1, :1].sum())
-        states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=hint, **options)
-        if mask is None or first_token_only:
-            return states.reshape(rows, kept, width)
-        return plan.unpack(states)
+        if mask is not None:
+            sizes = buckets.sizes(model, rows * length) if key is None else [rows * length]
+            return buckets.run(encode_masked, sizes, mask.astype(bool), model, ids, own_key)
+        cu_seqlens = jnp.asarray(np.arange(rows + 1, dtype=np.int32) * length)
+        ids = jax.tree.map(jnp.ravel, ids)
+        states = _encode(model, ids, cu_seqlens, own_key, max_seqlen=length, **options)
+        return states.reshape(rows, kept, width)
 
     row_numbers = None if key is None else jnp.arange(batch, dtype=jnp.int32)[:, None]
     states = jax.vmap(one_piece)(*jax.tree.map(cut, (ids, mask, row_numbers)))

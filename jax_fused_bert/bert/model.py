@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fused_bert import _extension
-from jax_fused_bert.bert import checkpoint, forward, inputs, parameters, probe
+from jax_fused_bert.bert import checkpoint, forward, inputs, parameters, probe, recipe
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.inputs import Ids
@@ -138,11 +137,8 @@ class Bert(parameters.Model):
             raise ValueError(
                 f"{op}: the model is already in {held}. Quantize the original instead."
             )
-        if dtype == quantization.FP8 and not _extension.multiplies_fp8():
-            warnings.warn(
-                f"{op}: this GPU has no fp8 instructions, so fp8 is slower than 16 bits. Use int8.",
-                stacklevel=2,
-            )
+        if reason := recipe.why_slower(dtype):
+            warnings.warn(f"{op}: {reason}", stacklevel=2)
         return dataclasses.replace(self, layers=probe.quantize(op, self, dtype))
 
     def __call__(

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fused_bert import _extension
 from jax_fused_bert.bert.parameters import WEIGHTS, Layers, PartlyQuantized
+from jax_fused_bert.ops.products.routes import DATA_CENTRE_BLACKWELL
 from jax_fused_bert.ops.quantization import FP8, INT8, Quantized, dequantize
 from jax_fused_bert.ops.quantize import quantize
 
@@ -100,6 +102,15 @@ def with_floats_in(layers: Layers, dtype: np.dtype) -> Layers:
         return weight if isinstance(weight, Quantized) else weight.astype(dtype)
 
     return layers._replace(**{name: cast(getattr(layers, name)) for name in WEIGHTS})
+
+
+def why_slower(dtype: np.dtype) -> str:
+    """Why this GPU is slower in that 8-bit dtype than in 16 bits, if it is."""
+    if _extension.traced_sm() in DATA_CENTRE_BLACKWELL:
+        return "on this GPU, large batches are faster in 16 bits, which cuBLAS multiplies."
+    if dtype == FP8 and not _extension.multiplies_fp8():
+        return "this GPU has no fp8 instructions, so fp8 is slower than 16 bits. Use int8."
+    return ""
 
 
 def without_fp8(layers: Layers, dtype: np.dtype) -> Layers:

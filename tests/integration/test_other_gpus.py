@@ -1,5 +1,6 @@
 """What other GPUs would run, under `force_gpu`."""
 
+import collections
 import dataclasses
 import functools
 import warnings
@@ -11,12 +12,14 @@ import pytest
 
 import jax_fused_bert as fb
 from jax_fused_bert import _extension
+from jax_fused_bert.bert import buckets
 from jax_fused_bert.bert.recipe import without_fp8
+from jax_fused_bert.ops.products import routes
 from support import harness, models, places
 from support.cases import training
 from support.harness import BF16, F16, F32, Call, normal
 
-each_gpu = pytest.mark.parametrize("sm", [75, 80, 86, 89, 100, 120])
+each_gpu = pytest.mark.parametrize("sm", [75, 80, 86, 89, 120])
 
 
 @pytest.fixture
@@ -26,9 +29,9 @@ def on_an_h100(monkeypatch):
     monkeypatch.setattr(_extension, "gpu", lambda: _extension.Gpu(90, 132))
 
 
-def bert_base(mode=None):
+def bert_base(mode=None, dtype=F16):
     def make():
-        model = fb.Bert.init(fb.BertConfig(num_hidden_layers=2), jax.random.key(0), jnp.float16)
+        model = fb.Bert.init(fb.BertConfig(num_hidden_layers=2), jax.random.key(0), dtype)
         return model.quantize(mode) if mode else model
 
     return jax.eval_shape(make)
@@ -41,9 +44,9 @@ def encode(model, tokens=16384):
 
 def rows(function, *args):
     """The kernels of attention and of the products."""
-    routes = [route for _, route in harness.routes(function, *args)]
-    assert {route.kind for route in routes} == {"kernel"}
-    return {name for route in routes for name in route.kernels if "_sm" in name}
+    chosen = [route for _, route in harness.routes(function, *args)]
+    assert {route.kind for route in chosen} == {"kernel"}
+    return {name for route in chosen for name in route.kernels if "_sm" in name}
 
 
 @each_gpu
@@ -73,6 +76,74 @@ def test_an_int8_model_emulates_no_fp8(on_an_h100, sm):
     assert ("float8_e4m3fn" in text) == (sm >= 89)
 
 
+def handlers_by_route(function, *args):
+    found = collections.defaultdict(set)
+    for handler, route in harness.routes(function, *args):
+        found[route.kind].add(handler.removesuffix("_backward"))
+    return found
+
+
+@pytest.mark.parametrize("sm", [100, 103])
+def test_blackwell_leaves_only_large_products_to_xla(on_an_h100, sm):
+    with fb.force_gpu(sm):
+        large = handlers_by_route(jax.grad(lambda model: encode(model).sum()), bert_base())
+        small = handlers_by_route(functools.partial(encode, tokens=128), bert_base())
+    assert large == {
+        "xla": {"linear"},
+        "kernel": {"embedding_layer_norm", "packed_attention", "layer_norm"},
+    }
+    assert set(small) == {"kernel"}
+
+
+def test_float32_skips_spare_rows_in_tf32(on_an_h100):
+    step, model = jax.grad(lambda model: encode(model).sum()), bert_base(dtype=F32)
+    with jax.default_matmul_precision("default"):
+        assert "gemm_sm90_tf32" in rows(step, model)
+        with fb.force_gpu(80):
+            assert "gemm_sm80_aligned_tf32" in rows(step, model)
+    with jax.default_matmul_precision("highest"):
+        assert handlers_by_route(step, model)["xla"] == {"linear"}
+
+
+@pytest.fixture
+def ragged(monkeypatch):
+    """A model, and a padded batch that has buckets of 72, 104 and 156 rows."""
+    monkeypatch.setattr(buckets, "_LEAST_ROWS", 64)
+    monkeypatch.setattr(buckets, "_TILE_ROWS", 8)
+    monkeypatch.setattr(routes, "computes_spare_rows", lambda _: True)
+    jax.clear_caches()
+    model = models.random_model(dataclasses.replace(models.TINY, num_hidden_layers=1))
+    return model, np.random.default_rng(0).integers(1, model.config.vocab_size, (13, 12))
+
+
+def test_buckets_give_the_states_of_the_whole_buffer(ragged):
+    model, ids = ragged
+    run = jax.jit(lambda mask: model(ids, mask).last_hidden_state)
+    assert buckets.sizes(model, ids.size) == [72, 104, 156]
+    assert "custom_vmap_call" in str(run.trace(ids > 0).jaxpr)
+    for lengths in [12, 0, 9, 11, 1, 12, 12, 8, 0, 0, 7, 12, 3], [12] * 6 + [0] * 7, [8] * 12 + [9]:
+        mask = np.arange(12) < np.array(lengths)[:, None]
+        tokens, cu_seqlens = fb.pack(ids, mask)
+        expected = fb.unpack(model.packed(tokens, cu_seqlens).last_hidden_state, mask)
+        np.testing.assert_allclose(run(mask), expected, atol=1e-4)
+
+
+def test_buckets_leave_derivatives_and_batches_to_the_whole_buffer(ragged, monkeypatch):
+    model, ids = ragged
+    masks = np.arange(12) < np.arange(26).reshape(2, 13, 1) % 7
+
+    def both(model):
+        def loss(model, mask):
+            return model(ids, mask).last_hidden_state[..., 0].sum()
+
+        return jax.vmap(loss, (None, 0))(model, masks), jax.grad(loss)(model, masks[0])
+
+    found = jax.jit(both)(model)
+    monkeypatch.setattr(routes, "computes_spare_rows", lambda _: False)
+    jax.clear_caches()
+    jax.tree.map(np.testing.assert_allclose, found, jax.jit(both)(model))
+
+
 @pytest.mark.parametrize("width", [64, 576], ids=["two terms", "one term"])
 def test_the_output_projection_in_floats_is_the_quantised_one(width):
     config = dataclasses.replace(models.TINY, hidden_size=width)
@@ -86,6 +157,8 @@ def test_quantize_says_where_fp8_is_slow():
     model = models.random_model(models.TINY)
     with fb.force_gpu(86), pytest.warns(UserWarning, match="fp8 is slower than 16 bits"):
         model.quantize("fp8")
+    with fb.force_gpu(100), pytest.warns(UserWarning, match="faster in 16 bits"):
+        model.quantize("int8")
     for sm, mode in [(86, "int8"), (89, "fp8")]:
         with fb.force_gpu(sm), warnings.catch_warnings(action="error"):
             model.quantize(mode)

@@ -80,7 +80,9 @@ def linear(
     options = norm_options(op, norm_type, epsilon)
     if norm is None and norm_type != "layer":
         raise ValueError(f"{op}: norm_type needs a norm.")
-    if norm is not None and drops:
+    x = inputs.checked(op, "x", x)
+    weight, weight_axes = inputs.matching(op, "weight", weight, "x", x), "in out"
+    if norm is not None and (drops or routes.splits_off_norm(x, weight)):
         # The norm adds the bias where it can, which spares that a rounding.
         early, late = (bias, None) if activation or gated else (None, bias)
         dtype = getattr(residual, "dtype", None) if isinstance(x, Quantized) else None
@@ -110,8 +112,6 @@ def linear(
             rotate=rotate,
             return_unquantized=return_unquantized,
         )
-    x = inputs.checked(op, "x", x)
-    weight, weight_axes = inputs.matching(op, "weight", weight, "x", x), "in out"
     if isinstance(x, Quantized) and isinstance(weight, Quantized):
         if weight.ndim != 2 or weight.shape[0] != x.shape[-1]:
             raise ValueError(
@@ -157,7 +157,11 @@ def linear(
                 x.dtype if is_activated else None,
                 f"{rows} 2 out" if gated else f"{rows} out",
             ),
-            "activated": (x.dtype if norm else None, f"{rows} out"),
+            # The norm's gradient needs its input, which a plain product's sum already is.
+            "sum" if return_sum and not is_activated else "activated": (
+                x.dtype if norm else None,
+                f"{rows} out",
+            ),
         },
         units=units,
         activation=activation or "none",

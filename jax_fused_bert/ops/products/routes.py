@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_fused_bert import _extension
 from jax_fused_bert._primitive import Arrays, Reference, Site, forced_kernels
 from jax_fused_bert.ops import inputs
 from jax_fused_bert.ops.layer_norm import normalize, per_row
-from jax_fused_bert.ops.numerics import contract, widen
+from jax_fused_bert.ops.numerics import allows_tf32, contract, widen
 from jax_fused_bert.ops.output import Output
 from jax_fused_bert.ops.products import reference
 
@@ -23,6 +24,10 @@ _UNIT_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128
 _SIZEABLE, _LARGE = 1 << 21, 1 << 30
 # A tile has at least so many rows and columns, however few the product has.
 _LEAST_EXTENT = 16
+# Our kernels use `mma.sync` there, which has a fraction of the rate of cuBLAS's `tcgen05`.
+DATA_CENTRE_BLACKWELL = 100, 103
+# From so many rows, skipping the spare ones matters, and our TF32 kernels fill the GPU.
+_MANY_ROWS = 4096
 
 # The other limits come from `benchmarks.corners` on an H100, and apply to Hopper alone.
 # cuBLAS gains 5 to 25% on large products from this depth, or up to so many results, since it has
@@ -48,7 +53,18 @@ class Product(NamedTuple):
             return False
         return math.prod(max(size, _LEAST_EXTENT) for size in sizes) >= multiplications
 
-    def why_xla(self, site: Site, out_dtype: Any, is_plain: bool, awkward: bool = False) -> str:
+    def why_cublas(self, sm: int, skips_in_tf32: bool) -> str:
+        """Why cuBLAS multiplies it so much faster that no fusion would make up for that, if so."""
+        if self.dtype.itemsize == 1 or not self._has(_SIZEABLE):
+            return ""
+        if sm in DATA_CENTRE_BLACKWELL and self._has(_LARGE):
+            return "only cuBLAS has this GPU's fastest instructions"
+        is_ours = skips_in_tf32 and sm >= 80 and self.rows >= _MANY_ROWS
+        return "cuBLAS is faster in float32" * (self.dtype == jnp.float32 and not is_ours)
+
+    def why_xla(
+        self, site: Site, out_dtype: Any, is_plain: bool, tf32: bool, awkward: bool = False
+    ) -> str:
         """Why XLA's product, and its fusion of the rest, is the faster way, if it is.
 
         One that `is_plain` has nothing to fuse but a bias. One that is `awkward` has a transposed
@@ -56,8 +72,10 @@ class Product(NamedTuple):
         """
         if 1 in (self.dtype.itemsize, out_dtype.itemsize) or not self._has(_SIZEABLE):
             return ""
-        if jnp.float32 in (self.dtype, out_dtype):
-            return "cuBLAS is faster in float32"
+        if reason := self.why_cublas(site.sm, tf32 and "token_count" in site.operands):
+            return reason
+        if out_dtype == jnp.float32 != self.dtype:
+            return "cuBLAS is faster with a float32 result"
         if self._is_odd(_UNIT_BYTES):
             return "its rows are not whole units of 16 bytes"
         # XLA would compute the spare rows, copy a slice of a stack, and end the custom call.
@@ -98,6 +116,18 @@ class Product(NamedTuple):
         }
 
 
+def splits_off_norm(x: inputs.Input, weight: inputs.Input) -> bool:
+    """Whether a `linear` is best as XLA's product, followed by our norm's kernel."""
+    sm, sizes = _extension.traced_sm(), (math.prod(x.shape[:-1]), *weight.shape)
+    is_candidate = sm in DATA_CENTRE_BLACKWELL and weight.ndim == 2 and not forced_kernels.value
+    return is_candidate and bool(Product(*sizes, x.dtype).why_cublas(sm, False))
+
+
+def computes_spare_rows(product: Product) -> bool:
+    """Whether a `linear` of this size goes to XLA in spite of its token count."""
+    return bool(product.why_cublas(_extension.traced_sm(), allows_tf32()))
+
+
 def _sizes(site: Site, a: str, depth_axis: int = -1) -> Product:
     *rows, width = site.out.shape
     operand = site.operands[a]
@@ -110,10 +140,11 @@ def linear(site: Site, *, activation: str, **options: Any) -> tuple[str, Referen
     is_plain = not is_activated and not {"residual", "gamma"} & site.operands.keys()
     # A gradient's products have the operands' dtype, whatever that of the result.
     dtype = product.dtype if site.is_backward else site.out.dtype
-    if not (reason := product.why_xla(site, dtype, is_plain)):
+    if not (reason := product.why_xla(site, dtype, is_plain, options["tf32"])):
         return None
-    rounds = dtype == product.dtype and (is_plain or training)
-    if rounds and not (training or options.get("zero_spare_rows")) and "bias" in site.operands:
+    rounds = dtype == product.dtype and (is_plain or training or site.sm in DATA_CENTRE_BLACKWELL)
+    is_bare = is_plain and not (training or options.get("zero_spare_rows"))
+    if rounds and is_bare and "bias" in site.operands:
         return reason, _biased_product
     return reason, functools.partial(_linear, rounds=rounds, training=training)
 
@@ -145,7 +176,10 @@ def _linear(
     if "bias" in operands:
         y += per_row(operands["bias"], y)
     if activation != "none" or gated:
-        y, saved["derivatives"] = _with_derivatives(y, activation, gated)
+        activate = functools.partial(reference.activate, activation=activation)
+        if activation == "gelu" and rounds and operands["x"].dtype.itemsize == 2:
+            activate = _gelu_for_16_bits
+        y, saved["derivatives"] = _with_derivatives(y, activate, gated)
         saved["activated"] = y
     if "residual" in operands:
         # XLA would fold an addition into cuBLAS's call, which then needs a widened copy.
@@ -156,24 +190,29 @@ def _linear(
     return {"out": out, "sum": y} | saved
 
 
-def _with_derivatives(y: jax.Array, activation: str, gated: bool) -> tuple[jax.Array, jax.Array]:
+def _gelu_for_16_bits(y: jax.Array) -> jax.Array:
+    """XLA's erf takes half the time of the erfc that keeps a float32 GELU's tail accurate."""
+    return 0.5 * y * (1 + jax.lax.erf(y * math.sqrt(0.5)))
+
+
+def _with_derivatives(y: jax.Array, activate: Any, gated: bool) -> tuple[jax.Array, jax.Array]:
     """The activation and its derivatives: with a gate, those for each half, `[..., 2, out]`."""
     if not gated:
-        activate = functools.partial(reference.activate, activation=activation)
         return jax.jvp(activate, [y], [jnp.ones_like(y)])
     gate, up = jnp.split(y, 2, -1)
-    activated, slope = _with_derivatives(gate, activation, False)
+    activated, slope = _with_derivatives(gate, activate, False)
     return activated * up, jnp.stack([slope * up, activated], -2)
 
 
-def gemm(site: Site, *, transpose_a: bool, **_: Any) -> tuple[str, Reference] | None:
+def gemm(site: Site, *, transpose_a: bool, tf32: bool, **_: Any) -> tuple[str, Reference] | None:
     product = _sizes(site, "a", -2 if transpose_a else -1)
     is_plain = not {"alpha", "c"} & site.operands.keys()
     matrices = math.prod(site.out.shape[:-2])
     is_paired = matrices != 1 and all(
         math.prod(site.operands[x].shape[:-2]) == matrices for x in "ab"
     )
-    if not (reason := product.why_xla(site, site.out.dtype, is_plain, transpose_a or is_paired)):
+    awkward = transpose_a or is_paired
+    if not (reason := product.why_xla(site, site.out.dtype, is_plain, tf32, awkward)):
         return None
     return reason, _rounded_gemm if is_plain and site.out.dtype == product.dtype else reference.gemm
 
