@@ -23,8 +23,7 @@ from jax_fused_bert.ops.products.linear import linear
 from jax_fused_bert.ops.quantization import INT8
 
 
-# Fused, so that the kernel reads the token count in place. In one call with the layers, its
-# gradient would keep more memory alive.
+# Fused, so that the kernel reads the token count in place.
 @fuse
 def embeddings(model: Model, ids: Ids, key: jax.Array | None, cu_seqlens: jax.Array) -> Any:
     """The first layer's input, and its residual if that differs. The ids must have positions."""

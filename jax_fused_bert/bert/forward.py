@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import buckets, encoder, heads
 from jax_fused_bert.bert.inputs import Ids
 from jax_fused_bert.bert.layer import Stream
@@ -18,6 +19,10 @@ from jax_fused_bert.ops import packing
 from jax_fused_bert.ops.dropout import split_keys
 
 Outputs = tuple[jax.Array, jax.Array | None]
+
+# Up to so many, the embeddings join the layers' call, which saves a launch. With more, that would
+# cost a gradient memory: the saved activations would outlive the layers' backward pass.
+_FEW_TOKENS = 512
 
 
 @functools.partial(jax.jit, static_argnames=("max_seqlen", "remat", "first_token_only"))
@@ -183,5 +188,11 @@ def _encode(
     embedding_key, key = _split(key)
     sites = 4 if model.config.layer_specs[0].inner_dropout_rate else 3
     keys = None if key is None else split_keys(key, (model.config.num_hidden_layers, sites))
-    stream = Stream.of(encoder.embeddings(model, ids, embedding_key, cu_seqlens))
-    return encoder.layers(model, stream, cu_seqlens, ids.position_ids, keys, **options)
+
+    def run() -> jax.Array:
+        stream = Stream.of(encoder.embeddings(model, ids, embedding_key, cu_seqlens))
+        return encoder.layers(model, stream, cu_seqlens, ids.position_ids, keys, **options)
+
+    tokens = ids.input_ids.shape[-1]
+    is_small = key is None and isinstance(tokens, int) and tokens <= _FEW_TOKENS
+    return fuse(run)() if is_small else run()

@@ -307,7 +307,7 @@ def test_the_cuda_program_has_one_call_for_the_layers_and_reads_weights_in_place
     }[call]()
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     targets = re.findall(r"stablehlo\.custom_call @(\S+?)\(", text)
-    ops = ["embedding_layer_norm", "graph", *["unpack"] * (call == "padded")]
+    ops = ["graph", *["unpack"] * (call == "padded")]
     assert targets == [f"jax_fused_bert_{op}" for op in ops]
     assert not re.search(r"stablehlo\.(sort|while|dot_general)", text)
     # Anything but a change of rank would make XLA copy a table or a weight.

@@ -182,14 +182,10 @@ def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):
 def test_the_cuda_program_has_one_call_each_way_for_all_layers(key):
     model = dataclasses.replace(MODEL, dtype=np.dtype(jnp.bfloat16))
     _, text = custom_calls(jax.grad(loss), model, key)
-    # A call is named after its first step.
-    last = "linear" if key is None else "layer_norm"
-    encoder = [
-        "embedding_layer_norm",
-        "linear",
-        f"{last}_backward",
-        "embedding_layer_norm_backward",
-    ]
+    # With a key, the embeddings have calls of their own. A short call is named after its first step.
+    encoder = ["graph"] * 2
+    if key is not None:
+        encoder += ["embedding_layer_norm", "embedding_layer_norm_backward"]
     others = [*["unpack"] * 4, "linear", "linear_backward"]
     assert sorted(re.findall(r"@jax_fused_bert_(\w+)", text)) == sorted(encoder + others)
 
