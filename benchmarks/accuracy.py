@@ -94,7 +94,12 @@ def _evaluate(name: str, texts: list[str], dtype: str) -> None:
         exact = _states(oracle, tokens)
     model = fb.Bert.from_pretrained(name, np.dtype(dtype), head=None)
     for mode in ("int8", "fp8", *[dtype] * (dtype != "float32")):
-        states = _states(model if mode == dtype else model.quantize(mode), tokens)
+        try:
+            rounded = model if mode == dtype else model.quantize(mode)
+        except ValueError as refusal:
+            _print_row(mode, [f"refused: {refusal}"])
+            continue
+        states = _states(rounded, tokens)
         _print_row(mode, [f"{figure:.5f}" for figure in _figures(states, exact, tokens)])
 
 

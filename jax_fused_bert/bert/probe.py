@@ -1,8 +1,9 @@
 """Checks what 8 bits do to a model, by running it on a few generated sequences.
 
-Some checkpoints give a few tokens activations thousands of times the usual size, on which later
-layers depend. Rounding a product that makes or cancels those swamps everything else. So each layer
-runs in floats and in 8 bits on the same input, and the products that err too much stay in floats.
+Each layer runs in floats and in 8 bits on the same input, and the products that err too much stay
+in floats. Some checkpoints also give a few tokens massive activations, on which later layers
+depend. Which tokens get them is a close decision, and rounding any earlier product can tip it. So
+every layer stays in floats up to the last one that makes them.
 """
 
 import dataclasses
@@ -74,20 +75,18 @@ class _Probe:
         start = f"{op}: {mode} would wreck this model"
         if not np.isfinite(self._exact[-1].x).all():
             raise ValueError(f"{op}: the model's own results are not finite, even in float32.")
-        # Which tokens become massive is a close decision, which fp8's rounding often tips.
         is_massive = (peak := float(self._peak())) > _MASSIVE
         if is_massive and self._dtype == FP8:
             raise ValueError(
                 f"{start}, as a few tokens' activations are {peak:.0f} times as large as the "
                 f"others'. {other}"
             )
-        formats = zip(WEIGHTS, RECIPES[self._dtype], strict=True)
-        candidates = [name for name, own in formats if not (is_massive and own.dtype == FP8)]
-        # The first layers' errors tip it most: on ModernBERT-base, those of two out of 22.
         depth = len(self._specs)
-        first = depth // 10 if is_massive else 0
-        chosen = [self._safe(index, candidates) if index >= first else [] for index in range(depth)]
-        if 2 * sum(map(len, chosen)) < len(WEIGHTS) * len(chosen):
+        first = self._last_massive_layer() + 1 if is_massive else 0
+        if first == depth:
+            raise ValueError(f"{start}, as even its last layer makes massive activations. {other}")
+        chosen = [self._safe(index) if index >= first else () for index in range(depth)]
+        if 2 * sum(map(len, chosen)) < len(WEIGHTS) * (depth - first):
             raise ValueError(f"{start}, as most of its products lose too much in it. {other}")
         if not (cosine := float(self._cosine(chosen))) >= _LEAST_COSINE:
             raise ValueError(
@@ -104,10 +103,16 @@ class _Probe:
         is_close = (error <= 2 * self._most_error) & (self._peak() <= _MASSIVE)
         return is_close & (self._cosine([WEIGHTS] * depth) >= _LEAST_COSINE)
 
-    def _safe(self, index: int, names: list[str]) -> list[str]:
-        if self._error(index, names) <= self._most_error:
-            return names
-        return [name for name in names if self._error(index, [name]) <= self._most_error]
+    def _last_massive_layer(self) -> int:
+        """The last one that adds a massive norm to some token, or else the one that adds most."""
+        norms = np.linalg.norm([stream.residual for stream in self._exact], axis=-1)
+        growth = np.diff(norms, axis=0).max(-1) / np.maximum(np.median(norms[1:], axis=-1), 1e-30)
+        return int(np.flatnonzero(growth >= min(_MASSIVE, growth.max()))[-1])
+
+    def _safe(self, index: int) -> tuple[str, ...]:
+        if self._error(index, WEIGHTS) <= self._most_error:
+            return WEIGHTS
+        return tuple(name for name in WEIGHTS if self._error(index, [name]) <= self._most_error)
 
     def _run(self, stream: Stream, index: int, names: Collection[str]) -> Stream:
         """One layer, with these weights in 8 bits."""

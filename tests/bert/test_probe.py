@@ -31,16 +31,19 @@ def saturating(config=CONFIG):
     return model
 
 
-def massive():
-    """A model whose second layer gives word 3 a huge residual."""
-    model = models.random_model(CONFIG)
+def massive(gains=(0, 40, 0)):
+    """A model in which each layer with a gain gives a word of its own a huge residual."""
+    model = models.random_model(dataclasses.replace(CONFIG, num_hidden_layers=len(gains)))
     p, inner = model.layers, CONFIG.intermediate_size
-    # Only that word has the first channel, which no branch writes to.
-    model.embeddings.word_table[:, 0] = np.where(np.arange(50) == 3, 100, 0)
-    model.embeddings.gamma[0] = p.attention_gamma[1, 0] = 4
-    p.out_weight[..., 0] = p.down_weight[..., 0] = p.up_weight[1, :, ::inner] = 0
-    p.up_weight[1, 0], p.up_weight[1, 0, ::inner] = 0, 1
-    p.down_weight[1, 0] *= 40
+    for channel, index in enumerate(np.flatnonzero(gains)):
+        # Only that word has this channel, which no branch writes to.
+        model.embeddings.word_table[:, channel] = np.where(np.arange(50) == 3 - channel, 100, 0)
+        model.embeddings.gamma[channel] = p.attention_gamma[index, channel] = 4
+        p.out_weight[..., channel] = p.down_weight[..., channel] = p.up_weight[
+            index, :, ::inner
+        ] = 0
+        p.up_weight[index, channel], p.up_weight[index, channel, ::inner] = 0, 1
+        p.down_weight[index, 0] *= gains[index]
     return model
 
 
@@ -90,12 +93,22 @@ def test_massive_activations_rule_out_fp8(backend):
     with pytest.raises(ValueError, match=r"fp8 would wreck .* \d+ times as large .* Use int8"):
         model.quantize("fp8")
     rounded = jax.device_get(dataclasses.replace(model, dtype=F16).quantize("int8"))
-    kept = float_layers(rounded)
-    assert (kept["out_weight"], kept["down_weight"]) == ((0, 1, 2), (1,))
+    assert float_layers(rounded) == dict.fromkeys(WEIGHTS, (0, 1))
     assert rounded.layers.eight_bits == INT8 and rounded.quantize("int8") is rounded
     call = Call(states_of, rounded, IDS)
     found = call.on_gpu() if backend.is_gpu else call.on_cpu()
     assert relative_errors(found, states_of(model)).mean() < 0.04
+
+
+@pytest.mark.parametrize(("gains", "count"), [((40, 0, 0, 0), 1), ((400, 0, 40, 0), 3)])
+def test_layers_stay_in_floats_up_to_the_last_that_makes_massive_activations(gains, count):
+    rounded = massive(gains).quantize("int8")
+    assert float_layers(rounded) == dict.fromkeys(WEIGHTS, tuple(range(count)))
+
+
+def test_massive_activations_from_the_last_layer_rule_out_int8():
+    with pytest.raises(ValueError, match=r"int8 would wreck .* last layer .* Use 16 bits"):
+        massive((0, 0, 40)).quantize("int8")
 
 
 def test_a_model_that_8_bits_wreck_is_refused():
@@ -121,7 +134,7 @@ def test_float_layers_are_saved_in_version_2_and_exported(tmp_path):
     model = massive().quantize("int8")
     model.save_pretrained(tmp_path)
     stated = fields_in(tmp_path)["jax_fused_bert"]
-    assert stated["format_version"] == 2 and stated["float_layers"]["down_weight"] == [1]
+    assert stated["format_version"] == 2 and stated["float_layers"]["down_weight"] == [0, 1]
     data = jax.export.export(jax.jit(lambda model: model))(model).serialize()
     for found in (fb.Bert.from_pretrained(tmp_path), jax.export.deserialize(data).call(model)):
         jax.tree.map(assert_array_equal, found.layers, model.layers)
