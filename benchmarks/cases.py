@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     def totalling(cls, tokens: int) -> "Batch":
         """Sequences of median length 48, the last of which is cut to give so many tokens."""
         ends = cls.ragged(tokens, median=48, shortest=6, padded=256, seed=tokens).cu_seqlens
-        return cls(np.diff(np.append(ends[ends < tokens], tokens)).astype(np.int32), 256)
+        return cls(np.diff([*ends[ends < tokens], tokens]).astype(np.int32), 256)
 
     @property
     def tokens(self) -> int:

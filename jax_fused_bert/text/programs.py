@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_fused_bert._fusion import fuse
 from jax_fused_bert.bert import Bert
 from jax_fused_bert.ops.packing import pack
 from jax_fused_bert.text import batching
@@ -88,7 +89,9 @@ def program(
     With bare arrays as its only arguments, a call has nothing to flatten, hash or compare.
     """
 
+    # Fused, so that the kernels read the buffer's fields in place. Each copy would be a launch.
     @jax.jit
+    @fuse
     def text_encoder(buffer: jax.Array, *leaves: jax.Array) -> jax.Array:
         tokens, prompt_length = batching.fields(buffer, capacity)
         batch = tokens._asdict() | {PROMPT_LENGTH: prompt_length}
