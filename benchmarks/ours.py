@@ -1,5 +1,6 @@
 """Each case, computed by jax_fused_bert."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import jax_fused_bert as fb
 from benchmarks import cases, data, equinox_model
 from benchmarks.jax_runner import Converted, Program, bound
 from benchmarks.method import Sample
+from jax_fused_bert.bert.recipe import RECIPES
 
 _MODES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
@@ -115,7 +117,9 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
         yield Program("ours_split", split, case.inputs())
     else:
         activation = "gelu" if case.epilogue == "gelu" else None
-        yield Program("ours", functools.partial(fb.linear, activation=activation), case.inputs())
+        # On another GPU's route, a plain product would go to this GPU's cuBLAS.
+        count = {"token_count": case.rows} if case.gpu else {}
+        yield Program("ours", bound(fb.linear, activation=activation, **count), case.inputs())
 
 
 @programs.register
@@ -149,13 +153,18 @@ def _spare_encoder(case: cases.SpareEncoder) -> Iterator[Program]:
         )
 
 
+def _rounded(model: fb.Bert, mode: str) -> fb.Bert:
+    """`model.quantize(mode)` without its check, which would take most of the set-up's time."""
+    return dataclasses.replace(model, layers=RECIPES[np.dtype(_MODES[mode])].quantize(model.layers))
+
+
 @programs.register
 def _encoder8(case: cases.Encoder8) -> Iterator[Program]:
     def quantized(program: Program, mode: str) -> Program:
         model, *rest = program.args
         return program._replace(
             name=program.name.replace("ours", f"ours_{mode}"),
-            args=(Converted(bound(fb.Bert.quantize, mode=mode), model), *rest),
+            args=(Converted(bound(_rounded, mode=mode), model), *rest),
             dtype=_MODES[mode],
         )
 
