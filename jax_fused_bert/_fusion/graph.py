@@ -122,5 +122,7 @@ class Graph:
         base = step.outputs[name].base
         self.writers.setdefault(base, []).append((step, name))
         self._ready[base] = self.steps[step] + 1
-        if self._uses[base] == 1:
+        if any(x.base is base for x in step.inputs.values()):  # It works in place.
+            self._unshared.discard(base)
+        elif self._uses[base] == 1:
             self._unshared.add(base)

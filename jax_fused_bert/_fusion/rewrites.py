@@ -116,6 +116,19 @@ def rotate_in_product(graph: Graph, step: Step) -> bool:
     return True
 
 
+def rotate_back_in_place(graph: Graph, step: Step) -> None:
+    """In place, the gradient of rotary positions need not copy the heads that pass through."""
+    if step.handler != "rope_backward" or "gamma" in step.inputs:
+        return
+    d_out, d_x = step.inputs["d_out"], step.outputs["d_x"]
+    others = [graph.located(x) for name, x in step.inputs.items() if name != "d_out"]
+    match graph.sole_writers(d_out.base):
+        case [(writer, _)] if writer is next(reversed(graph.steps)) and d_out.dtype == d_x.dtype:
+            if all(graph.is_known_before(x.base, writer) for x in others):
+                graph.redirect(d_out.base, d_x.base)
+                step.inputs["d_out"] = d_x
+
+
 def _keep_sum_wide(graph: Graph, equation: Any) -> bool:
     """A float32 parameter that was rounded for its op gets its gradient unrounded."""
     (operand,), (result,) = equation.invars, equation.outvars

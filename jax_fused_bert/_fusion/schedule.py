@@ -35,6 +35,7 @@ class Schedule:
         for equation in self._flat.eqns:
             if step := as_step(equation):
                 rewrites.multiply_in_product(graph, step)
+                rewrites.rotate_back_in_place(graph, step)
                 if not rewrites.rotate_in_product(graph, step):
                     graph.add_step(step, OPS[equation.primitive].activations)
             elif not rewrites.absorb(graph, equation):

@@ -182,7 +182,7 @@ def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):
 def test_the_cuda_program_has_one_call_each_way_for_all_layers(key):
     model = dataclasses.replace(MODEL, dtype=np.dtype(jnp.bfloat16))
     _, text = custom_calls(jax.grad(loss), model, key)
-    # With a key, the embeddings have calls of their own. A short call is named after its first step.
+    # With a key, the embeddings have calls of their own, each named after its one step.
     encoder = ["graph"] * 2
     if key is not None:
         encoder += ["embedding_layer_norm", "embedding_layer_norm_backward"]
