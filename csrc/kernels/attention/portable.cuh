@@ -178,9 +178,10 @@ struct Block {
       if (row < item.queries) {
         Score(scores, key);
         ForEachStrip([&](int s) {
-          if (kIsLazy && softmax[s].CanKeepOffsets(scores[s])) return;
+          const bool has_sums = kIsLazy && key != first;
+          if (has_sums && softmax[s].CanKeepOffsets(scores[s])) return;
           softmax[s].FindOffsets(scores[s]);
-          if (kIsLazy) softmax[s].Rescale(sums[s]);
+          if (has_sums) softmax[s].Rescale(sums[s]);
         });
       }
       if (kSharesBuffer) __syncthreads(), copy_values(key);

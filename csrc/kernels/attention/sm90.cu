@@ -91,11 +91,13 @@ bool Accepts(const AttentionParams& p, const Gpu&) {
          Shape::kFeatures.Includes(p.features()) && covers(p.query, p.key, p.value, p.out);
 }
 
-// On an H100, 71 us against 79 at length 384, and 379 against 445 at 4,096.
+// On an H100, 71 us against 79 at length 384, and 379 against 445 at 4,096. Without a hint, a
+// ragged buffer is a padded batch's, whose sequences may be far shorter than it allows.
 bool PrefersTall(const AttentionParams& p, const Gpu& gpu) {
   const int length = p.MeanLength(), padded = CeilDiv(length, 192) * 192;
-  return p.IsDense() && 256 < length && (padded <= 1.06 * length || length >= 1024) &&
-         p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
+  const bool fills_tiles = p.IsDense() && 256 < length && padded <= 1.06 * length;
+  const bool is_long = length >= 1024 && (p.IsDense() || p.max_seqlen > 0);
+  return (fills_tiles || is_long) && p.MaxWorkItems(192) >= 2 * gpu.multiprocessors;
 }
 
 bool PrefersLong(const AttentionParams& p, const Gpu&) {

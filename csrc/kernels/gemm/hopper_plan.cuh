@@ -85,17 +85,16 @@ Plan MakePlan(const GemmParams& p, const Gpu& gpu) {
   // If 192 does not divide the width, the GEMMs with a norm need square tiles. BERT-large is then
   // 3% faster on an H100 if its other GEMMs use them too.
   if (std::is_base_of_v<Large, Shape> && p.k % 192) k_block_cycles *= 1.06;
-  // Storing a sum too makes wider tiles' epilogues outlast the main loop. On an H100, ModernBERT's
-  // output projection takes 59 us with the largest tile, and 54 with the square one.
-  if (std::is_same_v<Shape, Large> && p.sum) k_block_cycles *= 1.2;
+  // A short main loop does not hide the largest tile's gate. On an H100 that costs ModernBERT 1%.
+  if (std::is_same_v<Shape, Gated<Large>> && p.k < 1024) k_block_cycles *= 1.09;
   // L2 bandwidth limits many tiles of 96 columns, above all when b is loaded in 64-byte rows.
   if (std::is_same_v<Shape, MediumCooperative> && tiles > (p.transpose_b ? sms : sms * 3 / 4)) {
     k_block_cycles *= 1.3;
   }
-  // An 8-bit mainloop is too short to hide an epilogue that waits for other blocks.
-  const double exposed = SizeOf(p.dtype()) > 1 || !spans      ? 0
-                         : p.quantized.row_scales && !p.gated ? 2
-                                                              : 0.67;
+  // An 8-bit mainloop is too short to hide an epilogue that waits for other blocks. So is a short
+  // one where a sum, c and out all pass through the staging that ping-pong groups share.
+  double exposed = p.sum && p.k <= 1536;
+  if (SizeOf(p.dtype()) == 1 && spans) exposed = p.quantized.row_scales && !p.gated ? 2 : 0.67;
   const double epilogues = Shape::kTileWarpgroups == 1 ? 1 + exposed * (waves - 1)
                            : spans                     ? 1.5 * waves
                                                        : waves;

@@ -15,7 +15,7 @@ using ToInt8 = GatedTo<Scaling::kHadamard, kQuantize>;
 // With row scales the blocks of a row run together, and this shape's fewer blocks leave fewer
 // multiprocessors idle. It has no room for staging.
 struct Widest : Gated<TileShape<128, 256, 4, 1, 2>> {
-  static constexpr int kKBlockCycles = 1024, kEpilogueCycles = 2000;
+  static constexpr int kKBlockCycles = 1024, kEpilogueCycles = 2900;
 };
 
 template <class Shape>
