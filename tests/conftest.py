@@ -6,6 +6,8 @@ marked `any_device` gains the mark `gpu` where there is one. So `-m gpu` selects
 
 import gc
 import os
+import sys
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -66,6 +68,14 @@ def _on_its_device(request):
     yield
     jax.config.update("jax_default_device", None)
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_mappings():
+    """Each CPU program maps memory, and XLA crashes at Linux's default limit of 65,530 mappings."""
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
