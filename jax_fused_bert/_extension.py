@@ -7,7 +7,7 @@ import importlib.util
 import re
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -101,8 +101,8 @@ def multiplies_fp8() -> bool:
     return traced_sm() >= 89
 
 
-def first_rows(result: jax.Array, count: int) -> np.ndarray:
-    """`np.asarray(result)[:count]`. From a GPU they come sooner, as this thread itself waits."""
+def first_rows(result: Any, count: int) -> np.ndarray:
+    """A JAX array's first rows in NumPy. From a GPU they come sooner, as this thread waits."""
     kind, ordinal = result.__dlpack_device__()
     if native is None or kind.name != "kDLCUDA":
         return np.asarray(result)[:count]

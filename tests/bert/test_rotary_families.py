@@ -234,8 +234,8 @@ def test_a_layer_is_five_steps_that_one_call_can_take(name, mode):
     model = jax.tree.map(lambda x: x.astype(jnp.bfloat16), small(name))
     model = dataclasses.replace(model, dtype=np.dtype(jnp.bfloat16))
     model = jax.eval_shape(lambda x: x.quantize(mode), model) if mode else model
-    _, *calls = places.programs(places.lowered(run_packed, model, BATCH))
-    assert [[step.handler for step in call] for call in calls] == [STEPS.split()] * 2
+    (call,) = places.programs(places.lowered(run_packed, model, BATCH))
+    assert [step.handler for step in call] == ["embedding_layer_norm", *STEPS.split() * 2]
 
 
 @pytest.mark.parametrize("name", ROTARY)

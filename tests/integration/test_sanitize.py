@@ -226,7 +226,7 @@ CASES = {
     "fp8 linear": case("gemm", linear, Call, 131, 80, 384, FP8, with_norm=True, **ROTATED),
     "odd int8 linear": case("gemm", linear, Call, 3, 37, 5, INT8, **TO_FP8),
     "gated linear": case("gemm", gate, Call, 131, 72, 136, F16),
-    "gated int8 linear": case("gemm", gate, Call, 131, 80, 192, INT8, **FORMS["rotated"]),
+    "gated int8 linear": case("gemm", gate, Call, 131, 80, 256, INT8, **FORMS["rotated"]),
     "gated fp8 linear": case("gemm", gate, Call, 131, 80, 144, FP8),
     "fp8 norm to fp8": case("gemm", linear, Call, 131, 80, 384, FP8, with_norm=True, **TO_FP8),
     "linear in TF32": case("gemm", linear, Call, 131, 72, 136, F32, activation="gelu"),

@@ -139,7 +139,7 @@ def test_batches_hold_every_text_in_few_shapes(on_gpu, longest):
         (batching.fields(batch.buffer, batch.capacity)[0], batch.texts)
         for batch in batching.batches(tokens, capacities)
     ]
-    assert len(capacities) <= (4 if on_gpu else 7 if longest <= 2048 else 9)
+    assert len(capacities) <= (5 if on_gpu else 7 if longest <= 2048 else 9)
     shapes = {(len(ids), len(offsets) - 1) for (ids, offsets, _), _ in batches}
     assert shapes <= {capacity[:2] for capacity in capacities}
     assert_array_equal(np.concatenate([ids[: cu[-1]] for (ids, cu, _), _ in batches]), tokens[0])

@@ -118,9 +118,10 @@ class Product(NamedTuple):
 
 def splits_off_norm(x: inputs.Input, weight: inputs.Input) -> bool:
     """Whether a `linear` is best as XLA's product, followed by our norm's kernel."""
-    sm, sizes = _extension.traced_sm(), (math.prod(x.shape[:-1]), *weight.shape)
-    is_candidate = sm in DATA_CENTRE_BLACKWELL and weight.ndim == 2 and not forced_kernels.value
-    return is_candidate and bool(Product(*sizes, x.dtype).why_cublas(sm, False))
+    if (sm := _extension.traced_sm()) not in DATA_CENTRE_BLACKWELL or weight.ndim != 2:
+        return False
+    product = Product(math.prod(x.shape[:-1]), weight.shape[0], weight.shape[1], x.dtype)
+    return bool(product.why_cublas(sm, False)) and not forced_kernels.value
 
 
 def computes_spare_rows(product: Product) -> bool:
@@ -176,7 +177,7 @@ def _linear(
     if "bias" in operands:
         y += per_row(operands["bias"], y)
     if activation != "none" or gated:
-        activate = functools.partial(reference.activate, activation=activation)
+        activate: Any = functools.partial(reference.activate, activation=activation)
         if activation == "gelu" and rounds and operands["x"].dtype.itemsize == 2:
             activate = _gelu_for_16_bits
         y, saved["derivatives"] = _with_derivatives(y, activate, gated)
