@@ -175,6 +175,14 @@ def test_a_product_rotates_its_heads(place, function, count):
     check(place, function, "head_size", count)
 
 
+def test_a_gradient_is_rotated_back_in_place():
+    function = fb.fuse(lambda x, a: fb.linear(rotated(x), a))
+    text = places.lowered(with_gradients(function), X, A)
+    pattern = r"step rope_backward.*?buffer d_out (.*?)\\0Abuffer d_x (.*?)\\0A"
+    ((d_out, d_x),) = re.findall(pattern, text)
+    assert d_out == d_x
+
+
 @rewrite_cases(
     {
         "a parameter": (normed_heads, 1),

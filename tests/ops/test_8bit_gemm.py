@@ -250,6 +250,8 @@ def test_ragged_edges_on_every_kernel(backend, dtype):
     ran |= check_linear(backend, *args, **post_norm(131, 384), **FORMS["rotated and floats"])
     ran |= check_linear(backend, *layer(3, 37, 5, dtype), **FORMS["static fp8"])
     ran |= check_linear(backend, *layer(3, 1040, 64, dtype), **FORMS["static int8"])
+    gated = layer(131, 80, 512, dtype)
+    ran |= check_linear(backend, *gated, activation="relu", gated=True, **FORMS["rotated"])
     backend.assert_all_ran("gemm", ran, dtype)
 
 

@@ -281,6 +281,7 @@ def test_ragged_edges_on_every_kernel(backend):
     ran = backend.check(fb.linear, *layer(131, 72, 264, F16), activation="gelu")
     ran |= backend.check(fb.linear, *layer(131, 72, 384, F16), **post_norm(131, 384, F16))
     ran |= backend.check(fb.linear, *layer(3, 776, 384, F16), **post_norm(3, 384, F16))
+    ran |= backend.check(fb.linear, *layer(131, 72, 272, F16), activation="gelu", gated=True)
     for m, k, n, dtype in [(72, 40, 24, F16), (5, 37, 3, F16), (5, 37, 3, F32)]:
         args, options = product(m, k, n, dtype, (True, True), [(2,), ()])
         ran |= backend.check(fb.gemm, *args, normal(2, (m, n), dtype), beta=1, **options)

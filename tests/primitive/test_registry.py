@@ -86,6 +86,9 @@ def test_every_kernel_runs_a_standard_call(table):
     """Other tests pass over a kernel that declines their call, so none may decline them all."""
     make, sizes = STANDARD[table]
     calls = [make(dtype, size) for dtype in DTYPES for size in sizes]
+    if table == "gemm":
+        extras = {"gated": True}, {"norm": harness.norm_parameters(768, F16)}
+        calls += [Call(fb.linear, *linear().args, **extra) for extra in extras]
     calls = [call for call in calls if harness.kernel_names(table, call.dtype)]
     KERNELS.assert_all_ran(table, set().union(*map(KERNELS.check_call, calls)))
 

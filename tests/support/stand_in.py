@@ -138,6 +138,8 @@ def _run_step(formula, buffers, tf32=None, length_limit=0, **options):
     if addend is not None and d_residual is not None and np.shares_memory(addend, d_residual):
         del arrays["d_x_addend"]
         options["adds_own_residual"] = True
+    if formula is _FORMULAS["rope_backward"]:  # It may work in place.
+        arrays["d_out"] = arrays["d_out"].copy()
     for result in results.values():
         result.view(np.uint8)[...] = 0xFF
     sums = {name: np.zeros(result.shape) for name, result in results.items()}

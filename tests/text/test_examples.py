@@ -9,9 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import openai
 import pytest
-import uvicorn
 
 import jax_fused_bert as fb
 from jax_fused_bert.text import batching
@@ -44,6 +42,7 @@ def test_fine_tuning_learns_and_saves(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def client(load):
+    openai, uvicorn = map(pytest.importorskip, ("openai", "uvicorn"))
     app = runpy.run_path(f"{EXAMPLES}/embeddings_server.py")["make_app"](load({}), "tiny")
     server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
     # The socket listens already, so a request waits in its queue until the server has started.
@@ -82,7 +81,7 @@ def test_the_server_answers_the_official_client(client):
         ({"texts": [[1, 2]]}, 422, "valid string"),
         ({"extra_headers": {"Host": "elsewhere.invalid"}}, 400, "host"),
     ]:
-        with pytest.raises(openai.APIStatusError) as error:
+        with pytest.raises(pytest.importorskip("openai").APIStatusError) as error:
             embed(**{"texts": "a"} | options)
         assert error.value.status_code == status
         assert message in error.value.response.text

@@ -155,10 +155,10 @@ def test_only_long_work_shows_a_progress_bar(load, capsys, monkeypatch):
     encoder.encode(TEXTS)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(runner, "_SECONDS_BEFORE_PROGRESS_BAR", 0)
-    encoder.encode(TEXTS * 60, show_progress_bar=False)
+    encoder.encode(TEXTS * 220, show_progress_bar=False)
     assert capsys.readouterr().err == ""
-    encoder.encode(TEXTS * 60)
-    assert "300/300" in capsys.readouterr().err
+    encoder.encode(TEXTS * 220)
+    assert "1100/1100" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ bool PrefersGated(const GemmParams& p, const Gpu& gpu) {
 
 template <class Shape>
 fb::Kernel<GemmParams> Row(const char* name) {
-  return {{name, kDTypesOf<Shape>, 90, 90},
+  return {{name, std::is_same_v<Shape, Widest> ? kByteDTypes : kDTypesOf<Shape>, 90, 90},
           LaunchShape<Shape>,
           AcceptsGated<Shape>,
           PrefersGated<Shape, Gated<Large>, Gated<Square>, Gated<SquareCooperative>, Gated<Small>>};
