@@ -355,7 +355,9 @@ def test_the_rows_read_nothing_unwritten(case):
     call = case.make()
     harness.skip_without_kernels(call.dtype)
     for rows, traced in unread_programs(case, call):
-        if READS_BACK in rows:
+        # The gate's own kernel is not a row, but reads the product before it.
+        gates_later = call.kwargs.get("gated") and "gated" not in rows[-1]
+        if READS_BACK in rows or (gates_later and stores_by_tma(rows[-1])):
             continue
         if stores_by_tma(rows[-1]):
             jax.block_until_ready(traced.lower().compile()(call.arrays))
