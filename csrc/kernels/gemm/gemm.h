@@ -49,8 +49,6 @@ struct GemmParams {
   bool tf32 = false;  // Whether float32 operands, and sums of fp8, may be about as coarse as TF32.
   Array alpha, beta;  // Optional float32 scalars; 1 if absent.
   Array bias;         // Optional [n], in any floating-point dtype.
-  // Optional. Then out is dense, and there is no activation, gate, c, norm or 8-bit result.
-  Rotary rotary;
   Activation activation = Activation::kNone;
   // Whether the product's first n columns, once activated, multiply its other n. Then b, bias,
   // b_scales and derivatives have 2 * n columns, there is no beta, and c and out are dense.
@@ -75,6 +73,10 @@ struct GemmParams {
   bool descending = false;
   void *moments = nullptr, *magnitudes = nullptr;
   Array transposed_b;  // Scratch, since Hopper's TF32 instructions need b as [n, k].
+
+  // Optional. Then out is dense, and there is no activation, gate, c, norm or 8-bit result.
+  // It is last, so that its table does not spread the rest over more lines of the constant cache.
+  Rotary rotary;
 
   DType dtype() const { return a.dtype; }
 

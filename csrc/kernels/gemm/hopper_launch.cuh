@@ -30,10 +30,10 @@ void LaunchBlocks(const GemmParams& p, Context& context) {
       strips(p.out),
       strips.template operator()<typename B::WarpEpilogue::ByteStrip>({p.quantized, p.n}),
       strips(p.sum ? p.sum : p.derivatives),
-      p,
       plan.config,
       early_k_blocks,
-      context.TakeUncleared()};
+      context.TakeUncleared(),
+      p};
   // In a single wave, skipping tiles saves no time, and reading the row count delays the others.
   if (plan.is_one_wave) args.p.row_count = {};
   const int blocks = plan.config.clusters.divisor * cluster.size();

@@ -53,10 +53,10 @@ struct Arguments {
   // The boxes of `last_a` have only the rows of the last tile, if that is not whole.
   CUtensorMap a, last_a, b, c, out, quantized;
   CUtensorMap saved;  // The derivatives or the sum.
-  GemmParams p;
   ScheduleConfig config;
   int early_k_blocks;  // How many k-blocks of b to load while the previous kernel finishes.
   Region clear;        // Scratch to zero for later kernels.
+  GemmParams p;
 };
 
 struct Tile {
