@@ -42,6 +42,7 @@ def pytest_configure(config):
     for marker in (
         "gpu: runs on a CUDA GPU, and is skipped where there is none",
         "any_device: runs on the GPU if there is one, and else on the CPU",
+        "reference_cases(*ids): the only cases of a `backend` test that the reference runs too",
         "sanitize: tiny launches for compute-sanitizer to watch",
         "initcheck: those for its initcheck, which does not see what TMA writes",
         "parity: needs PyTorch and 5 GB of models; see make parity",
@@ -87,8 +88,17 @@ def calls():
         yield calls
 
 
+def _is_redundant(item):
+    """Many cases differ only in a kernel's tiles, and the reference has none."""
+    mark = item.get_closest_marker("reference_cases")
+    if mark is None or item.callspec.params["backend"].is_gpu:
+        return False
+    return item.callspec.id.removeprefix("reference-") not in mark.args
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_redundant(item)]
     if jax.default_backend() == "gpu":
         for item in items:
             if item.get_closest_marker("any_device"):

@@ -43,8 +43,9 @@ def test_two_processes_equal_one_device():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", data_parallel.__name__, address, "2"]
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     options = {
-        "env": os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
+        "env": os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)},
         "stdout": subprocess.PIPE,
         "text": True,
     }

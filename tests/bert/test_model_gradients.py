@@ -1,6 +1,7 @@
 """The model's gradients, against its reference in float64 on the CPU with the same dropout key."""
 
 import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -25,9 +26,18 @@ from support.cases.training import (
 from support.harness import F16, F32, Call
 
 
-@harness.cases("case", CASES)
-def test_gradients_match_float64(backend, case):
-    expected, failures = oracle(case), []
+@functools.cache
+def for_the_cpu(name):
+    """A case and its answer. Each layer is compiled anew, so only three cases keep a second."""
+    is_deep = name in ("packed", "padded with a head", "modernbert")
+    case = CASES[name] if is_deep else CASES[name].with_one_layer()
+    return case, oracle(case)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients_match_float64(backend, name):
+    case, expected = (CASES[name], oracle(CASES[name])) if backend.is_gpu else for_the_cpu(name)
+    failures = []
     assert all(np.isfinite(x).all() for x in expected.values())
     for dtype, param_dtype in case.dtypes[: None if backend.is_gpu else 1]:
         call = case.call(dtype, param_dtype)
@@ -55,8 +65,8 @@ def test_heads_that_are_padded_for_hopper(varied):
 
 @pytest.mark.parametrize("name", ["padded with a head", "mpnet", "groups", "frozen layers"])
 def test_the_custom_calls_have_the_reference_s_gradients(name):
-    case = CASES[name]
-    expected, call = oracle(case), case.call(*SINGLE)
+    case, expected = for_the_cpu(name)
+    call = case.call(*SINGLE)
     with stand_in.enabled(forced=True) as calls:
         found = call.on_cpu()
     harness.fail_on(complaints("stand-in", found, expected, F32), "The model's gradients:")

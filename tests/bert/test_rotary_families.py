@@ -199,19 +199,20 @@ def test_each_rate_of_dropout_acts_alone(tmp_path, model_type, rate):
     assert error > 0.05 if rate else error < 1e-5
 
 
-@pytest.mark.parametrize("axis_type", [meshes.AUTO, meshes.EXPLICIT], ids=str)
 @pytest.mark.parametrize("kind", ["eurobert", "qwen3"])
-def test_a_sharded_batch_trains_without_gathering(tmp_path, kind, axis_type):
+def test_a_sharded_batch_trains_without_gathering(tmp_path, kind):
     def summed(model, ids, cu_seqlens):
         padded = model(ids, jnp.cumsum(ids < 4, -1) == 0, remat=True).logits
         return jnp.sin(padded).sum() + jnp.sin(model.packed(ids, cu_seqlens).logits).sum()
 
     model = fb.Bert.from_pretrained(checkpoint(tmp_path, kind, SEQUENCES), num_hidden_layers=1)
-    model, mesh, offsets = jax.device_get(model), meshes.mesh_of(axis_type), np.int32([0, 5, 5, 11])
-    ids = jax.device_put(IDS, NamedSharding(mesh, P("a")))
-    found, collectives = meshes.run_sharded(mesh, jax.grad(summed), model, ids, offsets)
-    assert collectives == {"all-reduce"}
-    places.assert_agree(jax.device_get(found), jax.jit(jax.grad(summed))(model, IDS, offsets))
+    model, offsets = jax.device_get(model), np.int32([0, 5, 5, 11])
+    expected = jax.jit(jax.grad(summed))(model, IDS, offsets)
+    for mesh in map(meshes.mesh_of, (meshes.AUTO, meshes.EXPLICIT)):
+        ids = jax.device_put(IDS, NamedSharding(mesh, P("a")))
+        found, collectives = meshes.run_sharded(mesh, jax.grad(summed), model, ids, offsets)
+        assert collectives == {"all-reduce"}
+        places.assert_agree(jax.device_get(found), expected)
 
 
 # Kernels

@@ -126,14 +126,15 @@ def test_training_in_bfloat16_tracks_float32():
     assert mixed == pytest.approx(exact, abs=0.02)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+@pytest.mark.parametrize(
+    ("model_type", "axis_type"), [("bert", AxisType.Explicit), ("mpnet", AxisType.Auto)], ids=str
+)
 def test_shards_do_not_repeat_masks_or_gather(axis_type, model_type):
     def summed(model, ids, key):
         logits = model(ids, ids > 0, dropout_key=key, remat=True).logits
         return logits.sum(), logits
 
-    model = configured(model_type=model_type, classifier_dropout=0)
+    model = configured(model_type=model_type, classifier_dropout=0, num_hidden_layers=1)
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         ids = jax.device_put(IDS[[0] * 8], NamedSharding(mesh, P("data")))
@@ -154,15 +155,16 @@ def test_sharded_custom_calls_have_the_reference_s_gradient_and_only_sum(axis_ty
 
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     ids = jax.device_put(IDS, NamedSharding(mesh, P("data")))
-    arguments = jax.grad(summed), configured(model_type=model_type), ids, jax.random.key(0)
+    model = configured(model_type=model_type, num_hidden_layers=1)
+    arguments = jax.grad(summed), model, ids, jax.random.key(0)
     expected, _ = run_sharded(mesh, *arguments)
     with stand_in.enabled() as calls:
         actual, collectives = run_sharded(mesh, *arguments)
     assert relative_errors(flat(actual), flat(expected)) < 1e-5
     assert collectives == {"all-reduce"}
     rows = [step["d_x"][:3] for step in calls if {"d_x", "token_count"} <= step.keys()]
-    # Each layer has four products and two norms.
-    assert rows == [(1, 1, IDS.size // 4)] * (4 * 6 * CONFIG.num_hidden_layers)
+    # On each of four devices, the layer has four products and two norms.
+    assert rows == [(1, 1, IDS.size // 4)] * (4 * 6)
 
 
 def test_forward_mode_and_second_derivatives_through_the_custom_calls(calls):

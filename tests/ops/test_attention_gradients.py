@@ -44,11 +44,13 @@ with_and_without_dropout = harness.cases("dropout", {"plain": {}, "dropout": DRO
         "float32": (F32, {}),
     },
 )
+@pytest.mark.reference_cases("float16 causal dropout", "float32")
 def test_lengths_at_tile_edges(backend, dtype, options):
     check_packed(backend, *batch(TILE_EDGES, dtype, heads=1), tables=BOTH, **options)
 
 
 @with_and_without_dropout
+@pytest.mark.reference_cases("dropout")
 def test_long_sequences_with_no_short_one_to_widen_the_bound(backend, dropout):
     check_packed(backend, *batch([513, 700], BF16, heads=1), max_seqlen=700, **dropout)
 
@@ -75,6 +77,7 @@ def test_a_full_batch_with_a_true_hint(length, dtype, dropout):
     ],
     ids=lambda x: ("dropout" if x else "plain") if isinstance(x, dict) else str(x),
 )
+@pytest.mark.reference_cases("26-float16-dropout", "80-bfloat16-plain", "128-float32-dropout")
 def test_head_sizes(backend, head_size, dtype, dropout):
     check_packed(backend, *batch([*RAGGED, 200], dtype, 3, head_size), tables=BOTH, **dropout)
 
@@ -212,11 +215,13 @@ def test_a_sequence_is_as_right_last_of_many_as_alone(backend):
     "options",
     {"plain": {}, "relative bias": {"relative_bias": normal(1, (2, 9), F32), **DROPOUT}},
 )
+@pytest.mark.reference_cases("relative bias")
 def test_packed_runs_give_the_same_bits(backend, options):
     call = Backward(fb.packed_attention, *batch([513, *RAGGED], F16), **options)
     gradients.assert_repeatable(backend, call)
 
 
+@pytest.mark.reference_cases()
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for head_size, spare, dropout in [
@@ -340,6 +345,7 @@ def test_keys_that_a_key_mask_hides_may_hold_nan(backend, dtype, dropout):
         "lengths": (F16, 100, lengths([100, 17, 65, 0, 64], [40, 100, 100, 70, 9])),
     },
 )
+@pytest.mark.reference_cases("two tiles, causal, dropout", "lengths")
 def test_short_self_attention_with_a_key_mask(backend, dtype, length, options):
     query, key, value = qkv(dtype, (5,), length, length, heads=2)
     mask = key_masks(length)

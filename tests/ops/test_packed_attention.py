@@ -20,6 +20,7 @@ from support.harness import BF16, DTYPES, F16, F32, KERNELS, Call, int32, normal
 
 @harness.every_dtype
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.reference_cases("False-float16", "True-bfloat16", "True-float32")
 def test_lengths_at_tile_edges(backend, dtype, is_causal):
     backend.check(fb.packed_attention, *batch(TILE_EDGES, dtype), is_causal=is_causal)
 
@@ -33,6 +34,7 @@ def test_lengths_at_tile_edges(backend, dtype, is_causal):
     ],
     ids=str,
 )
+@pytest.mark.reference_cases("1-float16", "127-float16", "32-bfloat16", "26-float32")
 def test_head_sizes(backend, head_size, dtype):
     backend.check(fb.packed_attention, *batch(RAGGED, dtype, heads=3, head_size=head_size))
 
@@ -246,6 +248,7 @@ def test_any_call(backend, lengths, spare, heads, head_size, dtype, reach, optio
     backend.check(fb.packed_attention, *args, relative_bias=bias, **options)
 
 
+@pytest.mark.reference_cases()
 def test_ragged_edges_on_every_kernel(backend):
     ran = set()
     for head_size, spare in [(26, 3), (32, 0), (64, 3), (128, 0)]:

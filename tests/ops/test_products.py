@@ -187,6 +187,7 @@ class TestWithTheSameResults:
         },
     )
     def test_a_float32_model(self, backend, case, op):
+        case = case if backend.is_gpu else case.with_one_layer()
         call = case.call(F32, F32)
         with jax.default_matmul_precision("highest"):
             found = call.on_gpu() if backend.is_gpu else call.on_cpu()

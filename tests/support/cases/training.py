@@ -92,6 +92,9 @@ class Case(NamedTuple):
     remat: bool = False
     varied: tuple = ("embeddings", "layers", "head")
 
+    def with_one_layer(self):
+        return self._replace(fields=(self.fields or {}) | {"num_hidden_layers": 1})
+
     def call(self, dtype, param_dtype):
         model, (inputs, real) = model_of(self.sizes, **self.fields or {}), self.batch
         model = dataclasses.replace(
