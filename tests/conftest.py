@@ -6,6 +6,7 @@ marked `any_device` gains the mark `gpu` where there is one. So `-m gpu` selects
 
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -25,6 +26,9 @@ _QUICK_TO_COMPILE = (
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+# Beside a GPU, the reference is the kernels' yardstick, so it is compiled as usual.
+if not shutil.which("nvidia-smi"):
+    _QUICK_TO_COMPILE += " --xla_cpu_opt_preset=FAST_COMPILE"
 if _QUICK_TO_COMPILE not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = f"{_QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}".strip()
 
