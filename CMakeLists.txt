@@ -62,6 +62,12 @@ list(TRANSFORM archs APPEND "-real" OUTPUT_VARIABLE sm75_targets)
 if(ptx_arch)
   list(APPEND sm75_targets ${ptx_arch}-virtual)
 endif()
+# Later GPUs run Turing's products and attention only when forced. To keep the wheel small, Ampere
+# then compiles them from PTX.
+set(sm75_only_targets ${sm75_targets})
+if(ptx_arch)
+  list(REMOVE_ITEM sm75_only_targets 80-real)
+endif()
 set(sm80_targets ${sm75_targets})
 list(REMOVE_ITEM sm80_targets 75-real)
 # Ada runs the binaries of any Ampere, so each of those gives it one for its own instructions.

@@ -14,7 +14,7 @@ function(add_kernels generation)
   endif()
   add_library(${generation} OBJECT ${ARGN})
   set_target_properties(${generation} PROPERTIES CUDA_ARCHITECTURES "${${generation}_targets}")
-  string(REPLACE sm "" sm ${generation})
+  string(REGEX MATCH "[0-9]+" sm ${generation})
   target_compile_definitions(${generation} PRIVATE FB_SM=${sm} ${generations})
   target_compile_options(${generation} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
                                                -Xptxas=--warn-on-spills)
@@ -33,7 +33,7 @@ add_kernels(sm90 ${sm90_files} attention/copy_heads.cu gemm/sm90_gated.cu gemm/s
             gemm/sm90_tf32.cu gemm/sm90_training.cu)
 add_kernels(sm89 gemm/sm89.cu)
 add_kernels(sm80 ${portable_files})
-add_kernels(sm75 ${portable_files} elementwise/clear.cu elementwise/elementwise.cu
-            elementwise/gate.cu elementwise/partial_sums.cu embedding/backward.cu
-            embedding/embedding.cu layer_norm/backward.cu layer_norm/layer_norm.cu rope/rope.cu
-            unpack/unpack.cu)
+add_kernels(sm75_only ${portable_files})
+add_kernels(sm75 elementwise/clear.cu elementwise/elementwise.cu elementwise/gate.cu
+            elementwise/partial_sums.cu embedding/backward.cu embedding/embedding.cu
+            layer_norm/backward.cu layer_norm/layer_norm.cu rope/rope.cu unpack/unpack.cu)
