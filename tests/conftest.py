@@ -8,6 +8,7 @@ import gc
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import hypothesis
@@ -75,12 +76,22 @@ def _on_its_device(request):
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(autouse=True, scope="module")
+_next_count_of_mappings = 0.0
+
+
+@pytest.fixture(autouse=True)
 def _few_mappings():
-    """Each CPU program maps memory, and XLA crashes at Linux's default limit of 65,530 mappings."""
-    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+    """Each CPU program maps memory, and XLA crashes at Linux's default limit of 65,530 mappings.
+
+    Counting them takes longer than most tests, so it is done once a second.
+    """
+    global _next_count_of_mappings
+    if sys.platform != "linux" or time.monotonic() < _next_count_of_mappings:
+        return
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
+    _next_count_of_mappings = time.monotonic() + 1
 
 
 @pytest.fixture
