@@ -5,13 +5,10 @@ from jax_fused_bert.bert.family import Dropouts, Family, HeadLayout, Modules
 # The distances that MPNet tells apart.
 RELATIVE_BUCKETS = 32
 
-
-def _pooled_classifier(prefix: str) -> HeadLayout:
-    return HeadLayout("classifier", f"{prefix}.pooler.dense", "tanh", dropout="classifier_dropout")
-
+_POOLED_CLASSIFIER = HeadLayout("classifier", "pooler.dense", "tanh", dropout="classifier_dropout")
 
 _BERT_HEADS = {
-    "sequence_classification": _pooled_classifier("bert"),
+    "sequence_classification": _POOLED_CLASSIFIER,
     "token_classification": HeadLayout("classifier", dropout="classifier_dropout"),
     "question_answering": HeadLayout("qa_outputs"),
     "masked_lm": HeadLayout(
@@ -193,7 +190,7 @@ _NOMIC_BERT = Family(
     "NomicBert",
     ("nomic_bert", "bert"),
     {
-        "sequence_classification": _pooled_classifier("nomic_bert"),
+        "sequence_classification": _POOLED_CLASSIFIER,
         "token_classification": _BERT_HEADS["token_classification"],
         "masked_lm": _BERT_HEADS["masked_lm"]._replace(norm="cls.predictions.transform.layer_norm"),
     },
@@ -251,7 +248,7 @@ _GTE = Family(
     "Gte",
     ("gte", "new"),
     {
-        "sequence_classification": _pooled_classifier("gte"),
+        "sequence_classification": _POOLED_CLASSIFIER,
         "token_classification": _BERT_HEADS["token_classification"],
         "masked_lm": HeadLayout("lm_head.decoder", "lm_head.dense", "gelu", "lm_head.norm"),
     },
