@@ -47,6 +47,7 @@ _RATES = (
     "qa_dropout",
     "embedding_dropout",
     "mlp_dropout",
+    "summary_last_dropout",
 )
 _FLAGS = "is_causal", "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "decoder_bias"
 GLOBAL, LOCAL = LAYER_TYPES = "full_attention", "sliding_attention"
@@ -81,8 +82,9 @@ class BertConfig:
       pad_token_id: That of the `model_type` by default, or -1 for none. Only RoBERTa's positions
         and the token that Qwen3's classifier reads depend on it.
       layer_norm_eps: That of every norm, of either kind.
-      head: "sequence_classification", "token_classification", "question_answering", "masked_lm",
-        "causal_lm", "replaced_token_detection" or None, as far as the family has them.
+      head: "sequence_classification", "multiple_choice", "token_classification",
+        "question_answering", "masked_lm", "causal_lm", "replaced_token_detection" or None, as far
+        as the family has them.
       num_labels: The logits of a classifier; as many as `id2label` has, or 2.
       id2label: The labels' names in order, as a tuple. A list or a dictionary is taken too.
       classifier_dropout: The rate in a classification head; `hidden_dropout_prob` if None.
@@ -142,6 +144,7 @@ class BertConfig:
     classifier_pooling: str | None = _option()
     embedding_dropout: float | None = _option()
     mlp_dropout: float | None = _option()
+    summary_last_dropout: float | None = _option()
 
     def __post_init__(self) -> None:
         op, values = type(self).__name__, vars(self)

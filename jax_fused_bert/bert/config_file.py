@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,10 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
         stale.update(rope_fields.NAMES, ["layer_types"])
         stated |= rope_fields.parse(model, fields, BertConfig(**stated | overrides))
     stated["other_fields"] = _without(others, stale)
-    return BertConfig(**stated | overrides)
+    config = BertConfig(**stated | overrides)
+    if config.head is not None:
+        _check_required(model, fields, config.head_layout.required)
+    return config
 
 
 def with_new_head(
@@ -167,14 +170,19 @@ def _heads_by_class(family: Family) -> dict[str, str | None]:
     return {"Model": None, **pretraining} | {HEADS[head]: head for head in family.heads}
 
 
+def _check_required(model: str, fields: dict[str, Any], required: Mapping[str, Any]) -> None:
+    for name, value in required.items():
+        if fields.get(name, value) != value:
+            wanted = "null" if value is None else repr(value)
+            raise ValueError(f"{model}: {name} must be {wanted} or absent, got {fields[name]!r}.")
+
+
 def _check_supported(model: str, fields: dict[str, Any], family: Family) -> None:
     for name, what in _without(_UNSUPPORTED, family.defaults).items():
         if fields.get(name):
             raise ValueError(f"{model}: {name} must be false or absent, as {what} are unsupported.")
-    for name, value in family.required.items():
-        if fields.get(name) not in (None, "", value):
-            wanted = "null" if value is None else repr(value)
-            raise ValueError(f"{model}: {name} must be {wanted} or absent, got {fields[name]!r}.")
+    stated = {name: x for name, x in fields.items() if x not in (None, "")}
+    _check_required(model, stated, family.required)
     if "is_causal" in family.defaults:
         if (types := fields.get("layer_types")) and types != [GLOBAL] * len(types):
             raise ValueError(f"{model}: layer_types must all be {GLOBAL!r}, got {types!r}.")

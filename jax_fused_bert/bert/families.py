@@ -9,6 +9,7 @@ _POOLED_CLASSIFIER = HeadLayout("classifier", "pooler.dense", "tanh", dropout="c
 
 _BERT_HEADS = {
     "sequence_classification": _POOLED_CLASSIFIER,
+    "multiple_choice": _POOLED_CLASSIFIER,
     "token_classification": HeadLayout("classifier", dropout="classifier_dropout"),
     "question_answering": HeadLayout("qa_outputs"),
     "masked_lm": HeadLayout(
@@ -27,15 +28,16 @@ _ROBERTA_HEADS = _BERT_HEADS | {
         dropout="classifier_dropout",
         drops_input=True,
     ),
+    "multiple_choice": _POOLED_CLASSIFIER._replace(dropout="hidden_dropout_prob"),
     "masked_lm": HeadLayout(
         "lm_head.decoder", "lm_head.dense", "gelu", "lm_head.layer_norm", "lm_head.bias"
     ),
 }
 
+_DISTILBERT_CLASSIFIER = _POOLED_CLASSIFIER._replace(dense="pre_classifier", activation="relu")
 _DISTILBERT_HEADS = {
-    "sequence_classification": HeadLayout(
-        "classifier", "pre_classifier", "relu", dropout="classifier_dropout"
-    ),
+    "sequence_classification": _DISTILBERT_CLASSIFIER,
+    "multiple_choice": _DISTILBERT_CLASSIFIER,
     "token_classification": HeadLayout("classifier", dropout="hidden_dropout_prob"),
     "question_answering": HeadLayout("qa_outputs", dropout="qa_dropout"),
     "masked_lm": HeadLayout("vocab_projector", "vocab_transform", norm="vocab_layer_norm"),
@@ -44,6 +46,19 @@ _DISTILBERT_HEADS = {
 _ELECTRA_HEADS = _BERT_HEADS | {
     "sequence_classification": _ROBERTA_HEADS["sequence_classification"]._replace(
         activation="gelu"
+    ),
+    "multiple_choice": HeadLayout(
+        "classifier",
+        "sequence_summary.summary",
+        "gelu",
+        dropout="summary_last_dropout",
+        required={
+            "summary_type": "first",
+            "summary_use_proj": True,
+            "summary_proj_to_labels": False,
+            "summary_activation": "gelu",
+            "summary_first_dropout": 0,
+        },
     ),
     "masked_lm": HeadLayout(
         "generator_lm_head",
@@ -119,6 +134,7 @@ _ELECTRA = Family(
         "hidden_size": 256,
         "num_attention_heads": 4,
         "intermediate_size": 1024,
+        "summary_last_dropout": 0.1,
     },
 )
 
@@ -127,6 +143,7 @@ _MODERNBERT = Family(
     ("model",),
     {
         "sequence_classification": _MODERNBERT_CLASSIFIER,
+        "multiple_choice": _MODERNBERT_CLASSIFIER,
         "token_classification": _MODERNBERT_CLASSIFIER,
         "question_answering": _MODERNBERT_CLASSIFIER,
         "masked_lm": _MODERNBERT_CLASSIFIER._replace(

@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 # Each kind of head, and the end of the name of transformers' class that has it.
 HEADS = {
     "sequence_classification": "ForSequenceClassification",
+    "multiple_choice": "ForMultipleChoice",
     "token_classification": "ForTokenClassification",
     "question_answering": "ForQuestionAnswering",
     "masked_lm": "ForMaskedLM",
     "causal_lm": "ForCausalLM",
     "replaced_token_detection": "ForPreTraining",
 }
-# The heads that have a logit for each word.
+# The heads that have a logit for each word, those that have only one, and those that give a row of
+# logits for each sequence rather than for each token.
 LANGUAGE_MODELS = "masked_lm", "causal_lm"
+SINGLE_LOGIT = "multiple_choice", "replaced_token_detection"
+PER_SEQUENCE = "sequence_classification", "multiple_choice"
 # What the names of a bare encoder's tensors start with, in any family.
 ENCODER_MODULES = (
     "embeddings.",
@@ -42,6 +46,7 @@ class HeadLayout(NamedTuple):
       pooling: What a sequence classifier reads: the "first" token, the "last" one that is not the
         padding token, or the "mean" state. With "late" it takes the mean of the tokens' logits.
       prefix: That of the encoder's tensors, if it is not the family's first.
+      required: The one value that each of these fields of config.json may have with this head.
     """
 
     out: str
@@ -55,6 +60,7 @@ class HeadLayout(NamedTuple):
     has_dense_bias: bool | str = True
     pooling: str = "first"
     prefix: str | None = None
+    required: Mapping[str, Any] = {}
 
 
 class Modules(NamedTuple):

@@ -78,6 +78,24 @@ def padded(
     return states[:, 0] if first_token_only else states, logits
 
 
+@functools.partial(jax.jit, static_argnames=("remat", "first_token_only"))
+def choices(
+    model: Model,
+    ids: Ids,
+    mask: jax.Array | None,
+    key: jax.Array | None,
+    remat: bool,
+    first_token_only: bool = False,
+) -> Outputs:
+    """The states of `[batch, choices, length]`, and a logit for each choice."""
+    shape = ids.input_ids.shape
+    ids, mask = jax.tree.map(
+        lambda x: jax.lax.collapse(jnp.broadcast_to(x, shape), 0, 2), (ids, mask)
+    )
+    states, logits = padded(model, ids, mask, key, remat, first_token_only)
+    return states.reshape(*shape[:2], *states.shape[1:]), logits[:, 0].reshape(shape[:2])
+
+
 def _outputs(
     model: Model,
     states: jax.Array,

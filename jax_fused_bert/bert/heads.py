@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_fused_bert.bert.family import PER_SEQUENCE
 from jax_fused_bert.bert.parameters import Head, Model
 from jax_fused_bert.bert.sequences import Packed, Padded
 from jax_fused_bert.ops import packing
@@ -13,7 +14,7 @@ from jax_fused_bert.ops.unpack import unpack_rows
 
 
 def is_per_sequence(model: Model) -> bool:
-    return model.config.head == "sequence_classification"
+    return model.config.head in PER_SEQUENCE
 
 
 def needs_every_state(model: Model) -> bool:

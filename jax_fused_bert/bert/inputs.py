@@ -1,5 +1,6 @@
 """Checks the arguments of a model's calls: shapes always, and values where they are concrete."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -23,10 +24,14 @@ def padded(op: str, config: BertConfig, given: Ids, mask: Any) -> tuple[Ids, jax
     checks.cells(op, "input_ids", given.input_ids)
     ids = _integers(op, given)
     shape = ids.input_ids.shape
-    if len(shape) != 2:
-        raise ValueError(f"{op}: input_ids must have shape [batch, length], got {shape}.")
+    takes_choices = config.head == "multiple_choice"
+    if takes_choices and len(shape) == 3:
+        checks.extent(op, "batch * choices * length of input_ids", math.prod(shape))
+    elif len(shape) != 2:
+        wanted = "[batch, choices, length] or " * takes_choices + "[batch, length]"
+        raise ValueError(f"{op}: input_ids must have shape {wanted}, got {shape}.")
     if ids.position_ids is None:
-        _check_length(op, config, "input_ids", shape[1])
+        _check_length(op, config, "input_ids", shape[-1])
     if mask is None:
         _check_ranges(op, config, given, np.ones((), bool))
         return ids, None

@@ -25,8 +25,8 @@ class BertOutput(NamedTuple):
       last_hidden_state: The shape of `input_ids` and then `hidden_size`, in the model's dtype.
         Padding and spare rows are zero.
       logits: float32, or None without a head. For sequence classification, `num_labels` for each
-        sequence. Otherwise `num_labels`, or `vocab_size` in a language model, for each token.
-        They are zero where there is no token.
+        sequence, and one for multiple choice. Otherwise `num_labels`, or `vocab_size` in a language
+        model, for each token. They are zero where there is no token.
     """
 
     last_hidden_state: jax.Array
@@ -158,8 +158,9 @@ class Bert(parameters.Model):
         otherwise makes its sequence NaN. The ids of padding may be anything.
 
         Args:
-          input_ids: Integers, `[batch, length]`. The other ids broadcast to this shape.
-          attention_mask: `[batch, length]`, 1 on real tokens and 0 on padding, which may lie
+          input_ids: Integers, `[batch, length]`. The other ids broadcast to this shape. A multiple
+            choice head also takes `[batch, choices, length]`, and gives `[batch, choices]` logits.
+          attention_mask: The shape of `input_ids`, 1 on real tokens and 0 on padding, which may lie
             anywhere. By default every token is real.
           token_type_ids: Each token's segment; 0 by default.
           position_ids: Each token's position; by default as in transformers.
@@ -175,7 +176,8 @@ class Bert(parameters.Model):
         ids, mask = inputs.padded("Bert", self.config, Ids(*given), attention_mask)
         key = self._dropout_key("Bert", dropout_key)
         flags = bool(remat), bool(first_token_only)
-        return BertOutput(*forward.padded(self, ids, mask, key, *flags))
+        run = forward.choices if ids.input_ids.ndim == 3 else forward.padded
+        return BertOutput(*run(self, ids, mask, key, *flags))
 
     def packed(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_fused_bert.bert.config import BertConfig
 from jax_fused_bert.bert.families import RELATIVE_BUCKETS
-from jax_fused_bert.bert.family import LANGUAGE_MODELS
+from jax_fused_bert.bert.family import LANGUAGE_MODELS, SINGLE_LOGIT
 from jax_fused_bert.ops.quantization import FP8, INT8, Quantized
 
 # Three times as many as XLM-R XXL has.
@@ -156,7 +156,7 @@ def shapes(config: BertConfig) -> dict[str, tuple[int, ...]]:
         found |= {"projection_weight": (narrow, width), "projection_bias": (width,)}
     if config.head is not None:
         layout, predicts_words = config.head_layout, config.head in LANGUAGE_MODELS
-        labels = 1 if config.head == "replaced_token_detection" else config.num_labels
+        labels = 1 if config.head in SINGLE_LOGIT else config.num_labels
         inner, labels = (narrow, config.vocab_size) if predicts_words else (width, labels)
         if layout.dense:
             found["dense_weight"] = width, inner

@@ -39,7 +39,7 @@ def test_the_padded_call_matches_transformers(tmp_path, model_type, head):
     assert (out.logits is None) == (head == "none")
     result = out.last_hidden_state if head == "none" else out.logits
     assert_matches(families.sample(result, head), expected)
-    if head != SEQUENCES:
+    if head not in (SEQUENCES, families.CHOICES):
         assert_array_equal(result[~REAL], 0)
 
 
@@ -149,8 +149,8 @@ def test_a_head_that_lacks_a_tensor(tmp_path, head, lost):
 
 def test_an_unknown_architecture(tmp_path):
     recipe, _ = families.stored("bert", "none")
-    recipe["config"]["architectures"] = ["BertForMultipleChoice"]
-    with pytest.raises(ValueError, match=r"got 'BertForMultipleChoice'\. Pass head=None"):
+    recipe["config"]["architectures"] = ["BertLMHeadModel"]
+    with pytest.raises(ValueError, match=r"got 'BertLMHeadModel'\. Pass head=None"):
         fb.Bert.from_pretrained(families.write(tmp_path, recipe))
     assert fb.Bert.from_pretrained(tmp_path, head=None).head is None
 

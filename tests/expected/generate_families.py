@@ -50,6 +50,8 @@ def load(kind, head):
 
 
 def run(model, head, batch):
+    if head == families.CHOICES:  # Each sequence is the only choice of its question.
+        batch = {name: x[:, None] for name, x in batch.items()}
     with torch.no_grad():
         out = model(**{name: torch.tensor(x).long() for name, x in batch.items()})
     if head == "question_answering":

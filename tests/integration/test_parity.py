@@ -71,6 +71,8 @@ def theirs(transformers, source, head, **options):
 
 def their_results(torch, model, batch):
     """The states and the logits."""
+    if type(model).__name__.endswith("ForMultipleChoice"):
+        batch = {name: x[:, None] for name, x in batch.items()}
     with torch.no_grad():
         out = model(
             **{n: torch.tensor(x).long() for n, x in batch.items()}, output_hidden_states=True

@@ -20,8 +20,11 @@ CLASSES = {
     "causal_lm": "ForCausalLM",
     "untied_causal_lm": "ForCausalLM",
     "replaced_token_detection": "ForPreTraining",
+    "multiple_choice": "ForMultipleChoice",
 }
-_NONE, _SEQUENCES, _TOKENS, _ANSWERS, *_MASKED = _USUAL = list(CLASSES)[:6]
+_NONE, _SEQUENCES, _TOKENS, _ANSWERS, *_MASKED = list(CLASSES)[:6]
+CHOICES = "multiple_choice"
+_USUAL = [_NONE, _SEQUENCES, _TOKENS, _ANSWERS, *_MASKED, CHOICES]
 _LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 1.5}
 _GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
 _BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -29,7 +32,7 @@ _BIASES = {"attention_bias": True, "mlp_bias": True}
 # For each kind of model: the fields of its config, and its heads. Its name starts with its type.
 KINDS = {
     **dict.fromkeys(MODEL_TYPES, ({}, _USUAL)),
-    "camembert": ({}, [_NONE, _SEQUENCES, "masked_lm"]),
+    "camembert": ({}, [_NONE, _SEQUENCES, "masked_lm", CHOICES]),
     "electra": ({"embedding_size": 8}, [*_USUAL, "replaced_token_detection"]),
     "electra, wide": ({"embedding_size": 16}, [_NONE]),
     "modernbert": ({"num_hidden_layers": 3, "local_attention": 8}, _USUAL),
@@ -48,7 +51,7 @@ KINDS = {
                 "sliding_attention": _LINEAR | {"rope_theta": 7.0},
             },
         },
-        [_SEQUENCES, "masked_lm"],
+        [_SEQUENCES, "masked_lm", CHOICES],
     ),
     "nomic_bert": ({}, [_NONE, _SEQUENCES, _TOKENS, *_MASKED]),
     "gte": ({"type_vocab_size": 2}, [_NONE, _SEQUENCES, _TOKENS, *_MASKED]),
@@ -93,7 +96,7 @@ def scattered(model_type):
 
 def sample(result, head):
     """The part of a padded result that is stored."""
-    return result if head == "sequence_classification" else result[REAL][::-7]
+    return result if head in (_SEQUENCES, CHOICES) else result[REAL][::-7]
 
 
 def weight(name, shape):

@@ -153,9 +153,9 @@ def test_the_head_is_kept(load, files, head):
     [
         ({}, "ForTokenClassification", None),
         ({}, "ForSequenceClassification", "is missing"),
-        ({}, "ForMultipleChoice", "BertForMultipleChoice"),
+        ({}, "LMHeadModel", "BertLMHeadModel"),
         (SENTENCE_MODEL, "ForSequenceClassification", None),
-        (SENTENCE_MODEL, "ForMultipleChoice", None),
+        (SENTENCE_MODEL, "LMHeadModel", None),
     ],
 )
 def test_a_head_that_is_only_named(tmp_path, files, ending, message):
