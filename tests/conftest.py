@@ -30,6 +30,8 @@ _QUICK_TO_COMPILE = (
 # Beside a GPU, the reference is the kernels' yardstick, so it is compiled as usual.
 if not shutil.which("nvidia-smi"):
     _QUICK_TO_COMPILE += " --xla_cpu_opt_preset=FAST_COMPILE"
+    if jax.__version_info__ < (0, 11):  # Its older emitters compile in half the time.
+        _QUICK_TO_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 if _QUICK_TO_COMPILE not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = f"{_QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}".strip()
 

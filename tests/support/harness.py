@@ -19,7 +19,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import hypothesis
 import jax
@@ -90,6 +90,8 @@ def poisoned(shape, dtype):
 class Call:
     """One call of a function, whose NumPy arrays are traced and other arguments static."""
 
+    cpu_options: ClassVar = {}
+
     def __init__(self, function, *args, **kwargs):
         self.function, self.args, self.kwargs = function, args, kwargs
         self._leaves, self._tree = jax.tree.flatten((args, kwargs))
@@ -117,7 +119,7 @@ class Call:
         # At these sizes, optimising takes longer than it saves. Without it, though, tanh stops a
         # step short of -1.
         level = 2 if self.kwargs.get("activation") == "gelu_tanh" else 0
-        quick = {"xla_backend_optimization_level": level}
+        quick = {"xla_backend_optimization_level": level} | self.cpu_options
         with on_cpu():
             return jax.device_get(jax.jit(self, compiler_options=quick)(arrays or self.arrays))
 
@@ -165,6 +167,13 @@ class SlicedCall(Call):
 
     def __call__(self, arrays):
         return super().__call__(arrays | {i: arrays[i][1] for i in self.floating})
+
+
+class DefaultEmittersCall(Call):
+    """A call that XLA emits as it does for users, where conftest.py chose the older emitters."""
+
+    if jax.__version_info__ < (0, 11):
+        cpu_options: ClassVar = {"xla_cpu_use_fusion_emitters": True}
 
 
 class _Op(NamedTuple):
