@@ -57,7 +57,12 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="print the GPU time of each kernel that ours runs, and a model's layer in order",
     )
-    add("--autotune", action="store_true", help="let XLA search for GEMM kernels, which is slow")
+    add(
+        "--autotune",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="let XLA search for GEMM kernels, as it does by default. Without, set-up is quicker",
+    )
     add("--jobs", type=int, help="programs that compile at once; more than 1 inflates their times")
     return parser
 
@@ -113,8 +118,8 @@ def main() -> int:
     options.summary = list(suites) == ["summary"] and not (
         options.contenders or options.each_kernel or options.profile
     )
-    if options.summary:  # JAX keeps its default settings, and no profiler is needed.
-        options.autotune = options.wall = True
+    if options.summary:  # So that no profiler is needed.
+        options.wall = True
     elif any(isinstance(x, Train) and x.wants("ours_padded", "stock_jax") for x in cases):
         # A padded step needs tens of GB in one piece, which a pool that grew in steps may lack.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "true")

@@ -12,7 +12,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from benchmarks import data
-from benchmarks.architectures import POSITIONS, SIZES, TOKEN_TYPES, VOCABULARY, Size
+from benchmarks.architectures import (
+    MODERNBERT,
+    POSITIONS,
+    QWEN3,
+    SIZES,
+    TOKEN_TYPES,
+    VOCABULARY,
+    Size,
+)
 
 
 class Batch(NamedTuple):
@@ -360,6 +368,9 @@ def _smoke() -> Iterator[Case]:
     size = Size(width=64, heads=2, inner=128, layers=2)
     yield Encoder("smoke/model_ragged", ragged, size)
     yield Encoder("smoke/model_full", full, size)
+    past_the_window = Batch(np.int32([100, 7]), 128)
+    yield Encoder("smoke/modernbert", past_the_window, size._replace(family=MODERNBERT))
+    yield Encoder("smoke/qwen3", ragged, size._replace(family=QWEN3, key_heads=1, head_size=48))
     yield PackedAttention("smoke/attention", ragged, 2, 32)
     yield PaddedAttention("smoke/lengths", ragged, 2, 32, "lengths")
     yield PaddedAttention("smoke/mask", ragged, 2, 32, "mask")

@@ -12,13 +12,21 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _PEERS = {"stock_jax": "Over stock\nJAX", "expert_torch": "Over hand-tuned\nPyTorch"}
-_MODELS = {"base": "BERT-base", "minilm": "MiniLM", "large": "BERT-large", "train": "Training step"}
+_MODELS = {
+    "base": "BERT-base",
+    "minilm": "MiniLM",
+    "large": "BERT-large",
+    "modernbert": "ModernBERT-base",
+    "train": "Training step",
+}
 _BATCHES = {
     "sentences": "512 short sentences",
     "passages": "128 ragged passages",
+    "documents": "16 long documents",
     "full128": "128 sequences of 128",
     "full384": "64 sequences of 384",
     "batch32": "32 sequences of 128",
+    "few16": "16 short texts",
     "batch8": "8 sequences of 128",
     "single": "one sequence of 128",
 }

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cases, data, machine
+from benchmarks import cases, data, jax_rotary, machine
 from benchmarks.architectures import EPSILON
 from benchmarks.jax_runner import Program
 
@@ -93,10 +93,12 @@ def encoder_layer(
 
 
 def unstacked_layers(case: cases.Encoder) -> list[dict[str, Any]]:
+    cuts = np.cumsum(case.size.qkv_heads[:2]) * case.size.head_width
+
     def unstacked(index: int) -> dict[str, Any]:
         p = {name: array[index] for name, array in case.layers().items()}
         # Three projections, because slicing one result for cuDNN would copy it.
-        return p | {name: np.split(p[name], 3, -1) for name in ("qkv_weight", "qkv_bias")}
+        return p | {name: np.split(x, cuts, -1) for name, x in p.items() if name.startswith("qkv")}
 
     return list(map(unstacked, range(case.size.layers)))
 
@@ -152,8 +154,6 @@ def _linear(case: cases.Linear) -> Iterator[Program]:
 
 @programs.register
 def _encoder(case: cases.Encoder) -> Iterator[Program]:
-    if case.size.family:
-        return
     layer = jax.jit(functools.partial(encoder_layer, heads=case.size.heads))
 
     def encode(embedding: Any, layers: Any, ids: jax.Array, lengths: Any) -> jax.Array:
@@ -164,4 +164,5 @@ def _encoder(case: cases.Encoder) -> Iterator[Program]:
 
     ids = case.batch.pad(case.input_ids())
     args = case.embedding(), unstacked_layers(case), ids, lengths_if_ragged(case.batch)
-    yield Program("stock_jax", encode, args, case.batch)
+    function = jax_rotary.encoder(case.size, implementation()) if case.size.family else encode
+    yield Program("stock_jax", function, args, case.batch)

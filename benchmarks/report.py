@@ -81,9 +81,9 @@ class Summary(Report):
             "",
             *(f"- {name}: {value}" for name, value in self.setting.items()),
             "",
-            "Stock JAX has XLA's default settings, and cuDNN's attention from compute capability "
-            "8.0. The ratio is its time over ours. The check gives the outputs' relative distance, "
-            "or under dropout that of their norms.",
+            "Stock JAX has cuDNN's attention from compute capability 8.0. The ratio is its time "
+            "over ours. The check gives the outputs' relative distance, or under dropout that of "
+            "their norms.",
             "",
             self._ROW.format("Case", "Ours, us", "Stock JAX, us", "Ratio", "Check"),
             self._ROW.format("-" * 42, *("-" * width + ":" for width in (8, 12, 5)), "-----"),

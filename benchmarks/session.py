@@ -29,6 +29,7 @@ def run(cases: Sequence[Case], torch: Sequence[TorchProcess], options: argparse.
     setting = machine.description() | {
         "dtype": " and ".join(dict.fromkeys(case.dtype.name for case in cases)),
         "ops timed by": "wall clock" if options.wall else "CUPTI",
+        "XLA's autotuning": "on" if options.autotune else "off",
     }
     if options.gpu:
         setting["kernels chosen for"] = f"sm_{options.gpu}"

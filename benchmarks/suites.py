@@ -73,9 +73,10 @@ def _float32() -> Iterator[Case]:
 
 def _latency() -> Iterator[Case]:
     base = [("base", batch) for batch in ("single", *cases.FEW)]
+    contenders = "ours", "stock_jax", "expert_torch"
     for size, batch in (*base, ("minilm", "few1"), ("minilm", "few16")):
         own = (BATCHES | cases.FEW)[batch], SIZES[size]
-        yield Encoder(f"latency/{size}/{batch}", *own, contenders=("ours", "expert_torch"))
+        yield Encoder(f"latency/{size}/{batch}", *own, contenders=contenders)
     for tokens, buffers in ((40, (64, 1024)), (300, (320, 4096))):
         for size in ("minilm", "base"):
             own = Batch.totalling(tokens), SIZES[size], buffers
@@ -93,7 +94,7 @@ def _tokens() -> Iterator[Case]:
 
 def _rotary() -> Iterator[Case]:
     batches = BATCHES | {"documents": cases.DOCUMENTS}
-    in_floats = "ours", "expert_torch", "transformers"
+    in_floats = "ours", "stock_jax", "expert_torch", "transformers"
     in_8_bits = "ours_int8", "ours_fp8", "ours_bf16", "ours_fp16", "expert_torch"
     for family, suffix, kind, contenders, names in (
         ("modernbert", "", Encoder, in_floats, ("sentences", "passages", "documents", "single")),

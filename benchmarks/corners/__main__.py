@@ -94,7 +94,12 @@ def main() -> int:
     add("patterns", nargs="*", default=["*"], metavar="PATTERN", help="as in 'linear/float32/*'")
     add("--json", type=Path, metavar="FILE", help="write the figures there too")
     add("--passes", type=int, default=1, help="time all calls so often, and keep each one's median")
-    add("--autotune", action="store_true", help="let XLA search for GEMM kernels, which is slow")
+    add(
+        "--autotune",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="let XLA search for GEMM kernels, as it does by default. Without, set-up is quicker",
+    )
     options = parser.parse_args()
     corners = [x for x in CORNERS if any(fnmatch.fnmatch(x.name, y) for y in options.patterns)]
     if not corners:
