@@ -158,3 +158,34 @@ def test_the_page_of_gpus_is_current():
         assert script["kernel_line"](kernel) in text, advice
     if script["is_complete"](kernels):
         assert text == script["page"](kernels), advice
+
+
+@pytest.fixture(scope="module")
+def figures():
+    return runpy.run_path(ROOT / "docs/write_figures.py")
+
+
+def test_the_tables_of_figures_name_cases_of_the_benchmarks(figures):
+    command = [sys.executable, "-m", "benchmarks", "--list", "--cases", "*"]
+    known = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    for page in figures["PAGES"]:
+        shown = figures["cases"](read(page))
+        assert shown and set(shown) <= set(known)
+
+
+def test_a_run_replaces_the_whole_rows_of_its_cases(figures):
+    start = (
+        "<!-- ms | ours | xla (xla/ours) | torch -->\n\n| Case | A | B | C |\n|---|---|---|---|\n"
+    )
+    page = start + "| `a` | 1 | 2 | 3 |\n| Two <!-- b --> | 1 | 2 | 3 |\n| `c` | 1 | 2 | 3 |\n\nEnd"
+    measured = {
+        "a": {"ours": {"us": 290.64}, "xla": {"us": 1_234_567}},
+        "b": {"ours": {"us": 9_999}, "torch": {"us": 12_340}},
+    }
+    assert figures["filled"](page, measured) == start + (
+        "| `a` | 0.291 | 1,230 (4247.75) |  |\n"
+        "| Two <!-- b --> | 10.0 |  | 12.3 |\n"
+        "| `c` | 1 | 2 | 3 |\n\nEnd"
+    )
+    with pytest.raises(ValueError, match="c failed for xla"):
+        figures["filled"](page, {"c": {"ours": {"us": 1}, "xla": {"error": "Out of memory"}}})
