@@ -61,6 +61,11 @@ def with_precision(rows: np.ndarray, precision: str) -> np.ndarray:
         return rows
     if precision.endswith("binary"):
         levels = np.packbits(rows > 0, -1)
+    elif len(rows) == 1:
+        raise ValueError(
+            f"TextEncoder: precision={precision!r} takes its ranges from the texts of the call, so "
+            "it needs more than one."
+        )
     else:
         least = rows.min(0, initial=np.inf)
         steps = (rows.max(0, initial=-np.inf) - least) / 255

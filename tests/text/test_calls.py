@@ -52,6 +52,8 @@ def test_the_other_arguments_of_encode(load):
         levels + 128.5, 255 * (expected - expected.min(0)) / np.ptp(expected, 0), 0, 0.51
     )
     assert encoder.encode([], precision="uint8").shape == (0, 64)
+    with pytest.raises(ValueError, match=r"precision='int8' .* needs more than one"):
+        encoder.encode("a", precision="int8")
     with pytest.raises(TypeError, match="unexpected keyword argument 'normalise'"):
         encoder.encode_query(TEXTS, normalise=True)
     with pytest.raises(ValueError, match="output_value must be one of"):
