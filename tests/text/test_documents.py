@@ -158,6 +158,7 @@ def located(tokenizer, text):
         ("bert", "zz\u1400z", ["zz", "\u1400", "z"]),  # Punctuation since Unicode 5.2.
         ("qwen2", "e\u0301c", ["e\u0301", "+c"]),
         ("xlm-roberta", "a😀😀b zz\u3000ab", ["a", "😀😀", "b", "", "+zz", "ab"]),
+        ("xlm-roberta", "a😀<unk> ab", ["a", "😀", "<unk>", "ab"]),
     ],
 )
 def test_offsets(tmp_path, model_type, text, expected):

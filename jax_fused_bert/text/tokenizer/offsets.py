@@ -136,10 +136,9 @@ class Aligner:
 
     def _unknown_size(self, stream: bytes, start: int, following: Sequence[int]) -> int:
         """The bytes of the word, or else of the run of characters, that no token spells."""
-        after = next(iter(following), self._unknown)
         # Within an unknown word, only an added token counts. The others may spell parts of it.
-        is_sure = after != self._unknown and (after in self._added or not self._has_words)
-        stop = (self._spelling(after) if is_sure else b"") or b" "
+        sure = [x for x in following if x in self._added or not self._has_words]
+        stop = b"".join(map(self._spelling, sure)) or b" "
         last = _character(stream, start)
         end = start + len(last.encode())
         while end < len(stream) and not stream.startswith((b" ", stop), end):
