@@ -153,3 +153,11 @@ def test_its_files_give_the_same_tokenizer_beside_another_model(tmp_path):
     for name, contents in tokenizer.files.items():
         (folder / name).write_bytes(contents)
     assert rows(load(folder), ["a <q> b "]) == rows(tokenizer, ["a <q> b "])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "prompt", "length"),
+    [("bert", "a b", 3), ("bert", "a[SEP]", 3), ("qwen2", "c", 1), ("qwen2", "c<|endoftext|>", 1)],
+)
+def test_a_prompt_s_length_lacks_one_special_token_at_its_end(tmp_path, model_type, prompt, length):
+    assert load(write(tmp_path, model_type)).prompt_length(prompt) == length

@@ -95,6 +95,13 @@ def with_newer_names(fields: Json) -> Json:
     return fields | {_NAMED: named or fields.get(_NAMED) or {}}
 
 
+def special_ids(rules: TokenizerClass, fields: Json, tokens: list[Json]) -> frozenset[int]:
+    """transformers' `all_special_ids`, from the result of `numbered`."""
+    named, extra = _special_tokens(rules, fields)
+    texts = set(map(content, named + extra))
+    return frozenset(token["id"] for token in tokens if token["content"] in texts)
+
+
 def _special_tokens(rules: TokenizerClass, fields: Json) -> tuple[list[Any], list[Any]]:
     """Those that have a role or a name, and the others."""
     fields = {**rules.defaults, **fields}

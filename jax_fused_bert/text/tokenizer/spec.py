@@ -58,6 +58,7 @@ class Spec(NamedTuple):
       keeps_end: Whether a text that is too long loses its start.
       splits_special: Whether a special token in a text is read as ordinary text.
       gives_types: Whether the model gets token types.
+      special_ids: Those of the tokens that its fields name as special.
       files: The contents of the tokenizer's files, by name.
     """
 
@@ -66,6 +67,7 @@ class Spec(NamedTuple):
     keeps_end: bool
     splits_special: bool
     gives_types: bool
+    special_ids: frozenset[int]
     files: dict[str, bytes]
 
 
@@ -104,6 +106,7 @@ def read_spec(files: ModelFiles, lower_case: bool) -> Spec:
         keeps_end=side == "left",
         splits_special=bool(fields.get("split_special_tokens")),
         gives_types=rules.gives_types if inputs is None else "token_type_ids" in inputs,
+        special_ids=added_tokens.special_ids(rules, fields, pipeline["added_tokens"]),
         files=contents,
     )
 

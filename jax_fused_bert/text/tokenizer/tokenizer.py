@@ -64,6 +64,7 @@ class Tokenizer:
             raise ValueError(f"{files.name}: a tokenizer file is malformed: {error!r}.") from error
         self.files, self._pipeline = spec.files, spec.pipeline
         self.gives_types, self._keeps_end = spec.gives_types, spec.keeps_end
+        self._special_ids = spec.special_ids
         self._backend = Backend(spec.pipeline, spec.splits_special)
         self._long_texts = LongTexts(spec, self._backend)
         stated = settings.max_length or spec.max_length or positions
@@ -97,8 +98,10 @@ class Tokenizer:
         """The tokens that a prompt puts before a text, with the special ones that open it."""
         if not prompt:
             return 0
-        ids, (_, alone, both), _ = self([prompt, ""])
-        return int(alone - (alone < both and ids[alone - 1] == ids[-1]))
+        ids, (_, alone, _), _ = self([prompt, ""])
+        closing = self._special_ids.union(ids[alone:][-1:].tolist())
+        # sentence-transformers leaves out a special token that ends the prompt itself, too.
+        return int(alone - (alone > 0 and ids[alone - 1] in closing))
 
     def whole(self, text: str, most: int = sys.maxsize) -> list[int]:
         """A text's tokens from its start, with no special ones and whatever the length limit."""
