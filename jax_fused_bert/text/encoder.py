@@ -93,7 +93,7 @@ class TextEncoder:
             raise ValueError("TextEncoder: devices must not be empty.")
         if dtype is None:
             dtype = jnp.float16 if self._devices[0].platform == "gpu" else jnp.float32
-        files = find_files(name_or_folder, revision)
+        files = model_files = find_files(name_or_folder, revision)
         tokenizer_files = files if tokenizer is None else find_files(tokenizer)
         self._settings = read_settings(files)
         self._origin = Origin.of(files, revision, self._settings.kind)
@@ -104,7 +104,7 @@ class TextEncoder:
             if quantize is not None:
                 model = model.quantize(quantize)
             width = model.config.hidden_size
-            self._pooler, self._modules = read_modules(files, self._settings, width)
+            self._pooler, self._modules = read_modules(files, self._settings, width, model_files)
         self._tokenizer = Tokenizer(tokenizer_files, self._settings, model.config.max_length)
         self._limit = self._stated_limit = self._tokenizer.max_length
         self.model = model

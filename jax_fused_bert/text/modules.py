@@ -53,16 +53,19 @@ class Module(NamedTuple):
 
 # What sentence-transformers gives a checkpoint that has no pooling module: the mean, or the last
 # token if it is a causal language model.
-_MEAN = Module({"type": "sentence_transformers.models.Pooling"}, {"pooling_mode_mean_tokens": True})
-_LAST = _MEAN._replace(config={"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True})
+MEAN = Module({"type": "sentence_transformers.models.Pooling"}, {"pooling_mode_mean_tokens": True})
+_LAST = MEAN._replace(config={"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True})
 
 
 def read_modules(
-    files: ModelFiles, settings: Settings, width: int
+    files: ModelFiles, settings: Settings, width: int, model_files: ModelFiles
 ) -> tuple[Pooler, tuple[Module, ...]]:
-    """The modules for states of this width, both to run and to save again."""
+    """The modules for states of this width, both to run and to save again.
+
+    `files` are those of the settings, which may have come with another model's tokenizer.
+    """
     if not settings.modules[1:]:
-        default = _LAST if _is_causal_lm(files) else _MEAN
+        default = _LAST if _is_causal_lm(model_files) else MEAN
         return _pooling(files, dict(default.config)), (default,)
     pooler, modules = Pooler(("mean",)), []
     for entry in settings.modules[1:]:

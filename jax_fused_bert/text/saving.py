@@ -9,7 +9,7 @@ from jax_fused_bert.bert import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.bert.tensors import PICKLE, WEIGHTS
 from jax_fused_bert.text import tokenizer
-from jax_fused_bert.text.modules import CONFIG, POOLING_WIDTHS, Module
+from jax_fused_bert.text.modules import CONFIG, MEAN, POOLING_WIDTHS, Module
 from jax_fused_bert.text.origin import CLASSIFIER
 from jax_fused_bert.text.settings import (
     CROSS_ENCODER,
@@ -36,7 +36,7 @@ def files_of(
     modules: Sequence[Module],
 ) -> dict[str, bytes]:
     """Every file but the model's own, by its path in the folder."""
-    kind = _kind(config, settings)
+    kind = _kind(config, settings, modules)
     files = dict(tokenizer_files)
     if config.head == CLASSIFIER:
         # Either class may open a classifier, and each skips the files that are for the other.
@@ -73,10 +73,12 @@ def stale_files(folder: Path) -> Iterator[str]:
             yield from (str(place.relative_to(root) / name) for name in _MODULE_FILES)
 
 
-def _kind(config: BertConfig, settings: Settings) -> str:
+def _kind(config: BertConfig, settings: Settings, modules: Sequence[Module]) -> str:
     if config.head != CLASSIFIER:
         return SENTENCE_TRANSFORMER
-    return settings.kind or (SENTENCE_TRANSFORMER if settings.truncate_dim else CROSS_ENCODER)
+    # A CrossEncoder's files have no place for these.
+    has_own_embeddings = settings.truncate_dim or list(modules) != [MEAN]
+    return settings.kind or (SENTENCE_TRANSFORMER if has_own_embeddings else CROSS_ENCODER)
 
 
 def _model_config(settings: Settings, kind: str) -> dict[str, Any]:

@@ -154,3 +154,22 @@ def test_a_quantised_encoder_never_replaces_its_original(load, tmp_path):
     assert contents(tmp_path) == before
     encoder.save_pretrained(tmp_path / "new")
     assert_array_equal(fb.TextEncoder(tmp_path / "new").encode(TEXTS), encoder.encode(TEXTS))
+
+
+def qwen3(head):
+    fields = {"model_type": "qwen3", "head": head, "num_hidden_layers": 1, "vocab_size": 12}
+    sizes = {"hidden_size": 16, "num_attention_heads": 1, "head_dim": 16, "intermediate_size": 16}
+    return models.random_model(fb.BertConfig(**fields | sizes, max_position_embeddings=24))
+
+
+def test_the_default_pooling_is_that_of_the_model_s_checkpoint(tmp_path):
+    causal, bare = (text_model.write(tmp_path / str(x), {}, qwen3(x)) for x in ("causal_lm", None))
+
+    def pooling(encoder):
+        encoder.save_pretrained(tmp_path / "saved")
+        return fb.TextEncoder(tmp_path / "saved")._pooler.modes
+
+    assert pooling(fb.TextEncoder(bare, tokenizer=causal)) == ("mean",)
+    assert pooling(encoder := fb.TextEncoder(causal, tokenizer=bare)) == ("lasttoken",)
+    encoder.model = qwen3("sequence_classification")
+    assert pooling(encoder) == ("lasttoken",)
