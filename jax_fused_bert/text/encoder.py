@@ -72,6 +72,7 @@ class TextEncoder:
         "_settings",
         "_stated_limit",
         "_tokenizer",
+        "_why_headless",
     )
 
     def __init__(
@@ -100,7 +101,7 @@ class TextEncoder:
         if self._settings.kind is None and tokenizer is not None:
             files, self._settings = tokenizer_files, read_settings(tokenizer_files)
         with jax.default_device(self._devices[0]):
-            model = self._origin.load(dtype, param_dtype)
+            model, self._why_headless = self._origin.load(dtype, param_dtype)
             if quantize is not None:
                 model = model.quantize(quantize)
             width = model.config.hidden_size
@@ -498,7 +499,10 @@ class TextEncoder:
 
     def _task(self, method: str, head: str) -> programs.Task:
         if (own := self.model.config.head) != head:
-            raise ValueError(f"TextEncoder: {method} needs a model with a {head} head, got {own}.")
+            cause = self._why_headless and f" The checkpoint's did not load. {self._why_headless}"
+            raise ValueError(
+                f"TextEncoder: {method} needs a model with a {head} head, got {own}.{cause}"
+            )
         return _HEAD_TASKS[head]
 
     def _windows(

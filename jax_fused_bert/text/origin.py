@@ -47,21 +47,22 @@ class Origin(NamedTuple):
         """One that still holds after the working directory has changed."""
         return cls(files.name if files.folder is None else files.folder.absolute(), revision, kind)
 
-    def load(self, dtype: DTypeLike, param_dtype: DTypeLike | None = None) -> Bert:
-        """The model with its head, or without one that is unusable and that no result needs.
+    def load(self, dtype: DTypeLike, param_dtype: DTypeLike | None = None) -> tuple[Bert, str]:
+        """The model with its head, or without one that is unusable, and then the reason.
 
         Many sentence encoders still name the class that they were trained as, and lack its head.
         """
         options: dict[str, Any] = {"param_dtype": param_dtype, "revision": self.revision}
         try:
-            return Bert.from_pretrained(self.name, dtype, **options)
-        except ValueError:
+            return Bert.from_pretrained(self.name, dtype, **options), ""
+        except ValueError as error:
             files = ModelFiles(self.name, self.revision)
             if self.kind != SENTENCE_TRANSFORMER and (
                 config_file.head(files.name, files.json(config_file.NAME)) in (None, CLASSIFIER)
             ):
                 raise
-        return Bert.from_pretrained(self.name, dtype, head=None, **options)
+            reason = str(error)
+        return Bert.from_pretrained(self.name, dtype, head=None, **options), reason
 
 
 def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
@@ -89,5 +90,5 @@ def unrounded_arrays(model: Bert, *origins: Origin) -> dict[str, Any]:
 def _stored_arrays(origins: tuple[Origin, ...]) -> dict[str, Any]:
     for origin in origins:
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return parameters.by_name(origin.load(np.float32))
+            return parameters.by_name(origin.load(np.float32)[0])
     return {}

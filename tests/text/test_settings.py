@@ -168,6 +168,13 @@ def test_a_head_that_is_only_named(tmp_path, files, ending, message):
             fb.TextEncoder(tmp_path)
 
 
+def test_a_call_says_why_its_head_did_not_load(tmp_path):
+    text_model.write(tmp_path)
+    models.write_checkpoint(tmp_path, MODEL, architectures=["BertForTokenClassification"])
+    with pytest.raises(ValueError, match=r"got None\. .* classifier\.weight is missing"):
+        fb.TextEncoder(tmp_path).entities("a")
+
+
 def test_the_settings_come_with_the_tokenizer_unless_the_model_has_its_own(load, tmp_path):
     files, weight, bias = with_dense(tmp_path)
     encoder = load(files | {"sentence_bert_config.json": {"max_seq_length": 8}})
