@@ -47,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", choices=["int8", "fp8"], help="run the layers in 8 bits")
     parser.add_argument("--max-seq-length", type=int, metavar="N", help="cut texts to N tokens")
     parser.add_argument("--truncate-dim", type=int, metavar="N", help="cut rows to N numbers")
+    parser.add_argument(
+        "--ignore-chat-template", action="store_true", help="read texts without the tokenizer's"
+    )
     prompts = parser.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", help="what to put before each text")
     prompts.add_argument("--prompt-name", help="the name of one of the model's prompts")
@@ -78,6 +81,7 @@ def run(options: argparse.Namespace) -> None:
             tokenizer=options.tokenizer,
             max_seq_length=options.max_seq_length,
             truncate_dim=options.truncate_dim,
+            ignore_chat_template=options.ignore_chat_template,
         )
         batches = encoder.encode_batches(
             texts,

@@ -53,6 +53,8 @@ class TextEncoder:
       devices: Those that take turns at the batches; all local ones by default.
       max_seq_length: The tokens that a text is cut to, in place of the checkpoint's limit.
       truncate_dim: The length that an embedding is cut to, in place of the checkpoint's.
+      ignore_chat_template: Whether to read texts as they are where sentence-transformers would put
+        them into the tokenizer's chat template. Otherwise that is a ValueError.
 
     Example:
       >>> encoder = fb.TextEncoder("all-MiniLM-L6-v2")
@@ -87,6 +89,7 @@ class TextEncoder:
         devices: Sequence[jax.Device] | None = None,
         max_seq_length: int | None = None,
         truncate_dim: int | None = None,
+        ignore_chat_template: bool = False,
     ):
         checks.choice("TextEncoder", "quantize", quantize, [None, "int8", "fp8"])
         self._devices = list(jax.local_devices() if devices is None else devices)
@@ -107,6 +110,10 @@ class TextEncoder:
             width = model.config.hidden_size
             self._pooler, self._modules = read_modules(files, self._settings, width, model_files)
         self._tokenizer = Tokenizer(tokenizer_files, self._settings, model.config.max_length)
+        if self._tokenizer.has_chat_template and not ignore_chat_template:
+            self._settings = self._settings._replace(has_chat_template=True)
+            # Not left to the first call, since a save would turn the template off for good.
+            self._settings.check_chat_template(self._settings.kind or SENTENCE_TRANSFORMER)
         self._limit = self._stated_limit = self._tokenizer.max_length
         self.model = model
         self.max_seq_length = max_seq_length

@@ -63,6 +63,7 @@ class Settings(NamedTuple):
       modules: The entries of modules.json, whole, so that saving keeps what we do not use.
       model_config: Likewise the fields of config_sentence_transformers.json.
       transformer_config: Likewise those of the transformer's config.
+      has_chat_template: Whether the tokenizer has one that the user has not chosen to ignore.
     """
 
     kind: str | None = None
@@ -74,9 +75,20 @@ class Settings(NamedTuple):
     modules: tuple[Mapping[str, Any], ...] = ()
     model_config: Mapping[str, Any] = {}
     transformer_config: Mapping[str, Any] = {}
+    has_chat_template: bool = False
+
+    def check_chat_template(self, kind: str) -> None:
+        """A class of sentence-transformers applies it unless the files are for that class."""
+        if self.has_chat_template and kind != self.kind:
+            raise ValueError(
+                f"TextEncoder: a {kind} would put each text into this tokenizer's chat template, "
+                "which is not supported. Pass ignore_chat_template=True to read texts as they are."
+            )
 
     def prompt(self, prompt: str | None, name: str | None, kind: str | None) -> str:
         """What goes before each text. The default prompt is only for the files' own kind."""
+        if kind is not None:
+            self.check_chat_template(kind)
         if prompt is not None:
             if name is not None or not isinstance(prompt, str):
                 raise TypeError("TextEncoder: pass either a string as prompt, or prompt_name.")

@@ -178,3 +178,17 @@ def test_offsets(name):
                 assert (found, end) == (wanted, stop)
             elif start < end and wanted:
                 assert start < stop and first < end, text
+
+
+def test_a_chat_template_counts_only_where_we_refuse_it(tmp_path):
+    library = import_module("sentence_transformers")
+    text_model.write(tmp_path, {}, text_model.classifier(1))
+    (tmp_path / "chat_template.jinja").write_text("h {{ messages[0].content }}")
+
+    def applies():
+        peers = library.SentenceTransformer, library.CrossEncoder
+        return ["message" in peer(str(tmp_path))[0].modality_config for peer in peers]
+
+    assert applies() == [True, True]
+    fb.TextEncoder(tmp_path, ignore_chat_template=True).save_pretrained(tmp_path)
+    assert applies() == [True, False]

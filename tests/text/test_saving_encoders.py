@@ -173,3 +173,19 @@ def test_the_default_pooling_is_that_of_the_model_s_checkpoint(tmp_path):
     assert pooling(encoder := fb.TextEncoder(causal, tokenizer=bare)) == ("lasttoken",)
     encoder.model = qwen3("sequence_classification")
     assert pooling(encoder) == ("lasttoken",)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_chat_template_is_refused_or_ignored_and_is_saved(load, tmp_path, name):
+    files, saved = {name: {"chat_template": "{{ messages[0].content }}"}}, tmp_path / "saved"
+    with pytest.raises(ValueError, match=r"chat template.* Pass ignore_chat_template=True"):
+        load(files, classifier(1))
+    encoder = fb.TextEncoder(tmp_path, jnp.float32, ignore_chat_template=True)
+    encoder.save_pretrained(saved)
+    assert read(saved / name).items() >= files[name].items()
+    reranker = fb.TextEncoder(saved, jnp.float32)
+    assert_array_equal(reranker.predict("a"), encoder.predict("a"))
+    with pytest.raises(ValueError, match="a SentenceTransformer would put each text into"):
+        reranker.encode("a")
+    fb.TextEncoder(text_model.write(tmp_path / "other")).save_pretrained(saved)
+    assert not any(b"chat_template" in x for x in contents(saved).values())

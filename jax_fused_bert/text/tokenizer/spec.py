@@ -11,6 +11,7 @@ from jax_fused_bert.text.tokenizer.classes import Json, TokenizerClass
 
 _SAVED, _FIELDS = "tokenizer.json", "tokenizer_config.json"
 _SPECIAL_MAP, _ADDED = "special_tokens_map.json", "added_tokens.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
 _VOCABULARIES = {"WordPiece": ("vocab.txt",), "BPE": ("vocab.json", "merges.txt")}
 
 # Every file that a tokenizer may have.
@@ -19,6 +20,7 @@ FILES = (
     _FIELDS,
     _SPECIAL_MAP,
     _ADDED,
+    _CHAT_TEMPLATE,
     *_VOCABULARIES["WordPiece"],
     *_VOCABULARIES["BPE"],
     "sentencepiece.bpe.model",
@@ -59,6 +61,7 @@ class Spec(NamedTuple):
       splits_special: Whether a special token in a text is read as ordinary text.
       gives_types: Whether the model gets token types.
       special_ids: Those of the tokens that its fields name as special.
+      has_chat_template: Whether it has one, which is saved with it but never applied.
       files: The contents of the tokenizer's files, by name.
     """
 
@@ -68,6 +71,7 @@ class Spec(NamedTuple):
     splits_special: bool
     gives_types: bool
     special_ids: frozenset[int]
+    has_chat_template: bool
     files: dict[str, bytes]
 
 
@@ -107,6 +111,7 @@ def read_spec(files: ModelFiles, lower_case: bool) -> Spec:
         splits_special=bool(fields.get("split_special_tokens")),
         gives_types=rules.gives_types if inputs is None else "token_type_ids" in inputs,
         special_ids=added_tokens.special_ids(rules, fields, pipeline["added_tokens"]),
+        has_chat_template=bool(stated.get("chat_template") or files.find(_CHAT_TEMPLATE)),
         files=contents,
     )
 

@@ -52,6 +52,7 @@ class Tokenizer:
       max_length: The tokens that a text is cut to: at most the model's `positions`. It may be
         assigned.
       gives_types: Whether the model gets token types.
+      has_chat_template: Whether its files hold one. It is never applied.
       files: The contents of the tokenizer's files, by name. Written to a folder that has no other
         of `FILES`, they give the same tokenizer. They hold the checkpoint's own length limit.
     """
@@ -64,7 +65,7 @@ class Tokenizer:
             raise ValueError(f"{files.name}: a tokenizer file is malformed: {error!r}.") from error
         self.files, self._pipeline = spec.files, spec.pipeline
         self.gives_types, self._keeps_end = spec.gives_types, spec.keeps_end
-        self._special_ids = spec.special_ids
+        self._special_ids, self.has_chat_template = spec.special_ids, spec.has_chat_template
         self._backend = Backend(spec.pipeline, spec.splits_special)
         self._long_texts = LongTexts(spec, self._backend)
         stated = settings.max_length or spec.max_length or positions
