@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def _few_programs(monkeypatch):
     """Each shape on each device is a compilation."""
     monkeypatch.setattr(batching, "_REFERENCE_SHAPES", ((1024, 64),))
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu")[:1])
+    monkeypatch.setattr(jax, "local_devices", lambda backend="cpu": jax.devices(backend)[:1])
 
 
 def test_fine_tuning_learns_and_saves(tmp_path, monkeypatch, capsys):

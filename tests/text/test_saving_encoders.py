@@ -170,7 +170,8 @@ def test_the_default_pooling_is_that_of_the_model_s_checkpoint(tmp_path):
         return fb.TextEncoder(tmp_path / "saved")._pooler.modes
 
     assert pooling(fb.TextEncoder(bare, tokenizer=causal)) == ("mean",)
-    assert pooling(encoder := fb.TextEncoder(causal, tokenizer=bare)) == ("lasttoken",)
+    encoder = fb.TextEncoder(causal, tokenizer=bare)
+    assert pooling(encoder) == ("lasttoken",)
     encoder.model = qwen3("sequence_classification")
     assert pooling(encoder) == ("lasttoken",)
 
