@@ -109,7 +109,8 @@ class TextEncoder:
                 model = model.quantize(quantize)
             width = model.config.hidden_size
             self._pooler, self._modules = read_modules(files, self._settings, width, model_files)
-        self._tokenizer = Tokenizer(tokenizer_files, self._settings, model.config.max_length)
+        positions = self._settings.positions(model.config)
+        self._tokenizer = Tokenizer(tokenizer_files, self._settings, positions)
         if self._tokenizer.has_chat_template and not ignore_chat_template:
             self._settings = self._settings._replace(has_chat_template=True)
             # Not left to the first call, since a save would turn the template off for good.
@@ -128,7 +129,7 @@ class TextEncoder:
     @model.setter
     def model(self, model: Bert) -> None:
         self._check_model(model)
-        self._use(model, min(self._limit, model.config.max_length))
+        self._use(model, min(self._limit, self._settings.positions(model.config)))
 
     @property
     def max_seq_length(self) -> int:
@@ -141,7 +142,7 @@ class TextEncoder:
     @max_seq_length.setter
     def max_seq_length(self, value: int | None) -> None:
         limit = optional_size("TextEncoder", "max_seq_length", value)
-        positions = self.model.config.max_length
+        positions = self._settings.positions(self.model.config)
         if limit is not None and limit > positions:
             raise ValueError(
                 f"TextEncoder: max_seq_length must be at most the model's {positions} positions, "

@@ -6,6 +6,7 @@ A setting that would change the results and is not implemented is an error, neve
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from jax_fused_bert.bert import BertConfig
 from jax_fused_bert.bert.files import ModelFiles
 from jax_fused_bert.ops import checks
 
@@ -76,6 +77,13 @@ class Settings(NamedTuple):
     model_config: Mapping[str, Any] = {}
     transformer_config: Mapping[str, Any] = {}
     has_chat_template: bool = False
+
+    def positions(self, config: BertConfig) -> int:
+        """The most tokens that a model may read. Rotary positions count on to the stated limit."""
+        stated = self.max_length
+        if config.rope_theta is None or not isinstance(stated, int) or stated > checks.LONGEST_AXIS:
+            return config.max_length  # transformers writes 10**30 for no limit.
+        return max(config.max_length, stated)
 
     def check_chat_template(self, kind: str) -> None:
         """A class of sentence-transformers applies it unless the files are for that class."""

@@ -190,3 +190,15 @@ def test_a_chat_template_is_refused_or_ignored_and_is_saved(load, tmp_path, name
         reranker.encode("a")
     fb.TextEncoder(text_model.write(tmp_path / "other")).save_pretrained(saved)
     assert not any(b"chat_template" in x for x in contents(saved).values())
+
+
+@pytest.mark.parametrize(("stated", "limit"), [(40, 40), (10**30, 24)])
+def test_rotary_positions_count_on_to_the_stated_limit(load, tmp_path, stated, limit):
+    encoder = load(SENTENCE_MODEL | {TRANSFORMER: {"max_seq_length": stated}}, model := qwen3(None))
+    ids = encoder.tokenize("a b c " * 20)["input_ids"]
+    assert ids.shape == (1, limit)
+    config = dataclasses.replace(model.config, max_position_embeddings=64)
+    states = dataclasses.replace(model, config=config)(ids).last_hidden_state
+    text_model.assert_embeddings(encoder.encode(["a b c " * 20]), states.mean(1))
+    encoder.save_pretrained(tmp_path)
+    assert read(tmp_path / TRANSFORMER)["max_seq_length"] == limit
