@@ -58,8 +58,13 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
         for theirs in (family.renamed.get(name, name), *[name] * (name in _ALIASES)):
             if theirs in fields:
                 stated[name] = fields[theirs]
-                if fields[theirs] is not None:
+                # A null is carried along, as is the -1 that would be saved as one.
+                if fields[theirs] not in (None, -1 if family.defaults.get(name) == -1 else None):
                     others.pop(theirs, None)
+    # transformers takes this half of ModernBERT's window too, and over the whole.
+    if "local_attention" in family.defaults and others.get("sliding_window") is not None:
+        reach = checks.count(model, "sliding_window", others.pop("sliding_window"))
+        stated["local_attention"] = 2 * reach
     # Nomic's newer files have the length that it was trained on too, which limits nothing.
     if isinstance(longest, int) and isinstance(stated["max_position_embeddings"], int):
         stated["max_position_embeddings"] = max(longest, stated["max_position_embeddings"])
@@ -79,11 +84,12 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
         stale.update(_OF_THE_HEAD)
     if "global_attn_every_n_layers" in overrides:
         stated.pop("layer_types", None)
-    if fields["model_type"] in OLD_MODEL_TYPES:
-        stale.add("auto_map")  # That code would misread the fields that we save.
     if "rope_theta" in family.defaults:
         stale.update(rope_fields.NAMES, ["layer_types"])
         stated |= rope_fields.parse(model, fields, BertConfig(**stated | overrides))
+    is_scaled_gte = family is FAMILIES["gte"] and stated["rope_factor"] != 1
+    if fields["model_type"] in OLD_MODEL_TYPES or is_scaled_gte:
+        stale.add("auto_map")  # That code would misread the fields that we save.
     stated["other_fields"] = _without(others, stale)
     config = BertConfig(**stated | overrides)
     if config.head is not None:
@@ -129,8 +135,11 @@ def fields_of(config: BertConfig, dtype: np.dtype) -> dict[str, Any]:
         values["layer_types"] = list(config.attention_types)
     if config.has("num_key_value_heads"):
         values["num_key_value_heads"] = config.layer_specs[0].key_heads
-    if config.pad_token_id == family.defaults.get("pad_token_id") == -1:
-        del values["pad_token_id"]
+    if "pad_token_id" in others or config.pad_token_id == -1:
+        # transformers tells null from -1 and from the default, so a file keeps the one that it had.
+        spelling = {"pad_token_id": others.get("pad_token_id")}
+        if dataclasses.replace(config, **spelling).pad_token_id == config.pad_token_id:
+            values, others = _without(values, spelling), others | spelling
     values |= _label_fields(config.id2label)
     # Labels that were carried as they came are written only while the config agrees with them.
     carried = {name: others[name] for name in _LABELS if name in others}
@@ -184,6 +193,8 @@ def _check_supported(model: str, fields: dict[str, Any], family: Family) -> None
     stated = {name: x for name, x in fields.items() if x not in (None, "")}
     _check_required(model, stated, family.required)
     if "is_causal" in family.defaults:
+        if fields.get("is_causal", True) is None:
+            raise ValueError(f"{model}: is_causal must be true, false or absent, got null.")
         if (types := fields.get("layer_types")) and types != [GLOBAL] * len(types):
             raise ValueError(f"{model}: layer_types must all be {GLOBAL!r}, got {types!r}.")
         if fields.get("use_bidirectional_attention") and fields.get("is_causal") is None:

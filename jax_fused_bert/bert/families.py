@@ -296,7 +296,7 @@ _GTE = Family(
         "pack_qkv": True,
         "logn_attention_scale": False,
     },
-    published_code=("New",),
+    published_code=("New", "Gte"),
 )
 
 _EUROBERT = Family(
@@ -340,6 +340,7 @@ _EUROBERT = Family(
     },
     fixed={"type_vocab_size": 0, "hidden_dropout_prob": 0.0},
     renamed={"layer_norm_eps": "rms_norm_eps", "attention_probs_dropout_prob": "attention_dropout"},
+    old_names={"classifier_pooling": "clf_pooling"},
     required={},
     published_code=("EuroBert",),
 )
@@ -349,7 +350,9 @@ _QWEN3 = _EUROBERT._replace(
     prefixes=("model", "transformer"),
     heads={
         "sequence_classification": HeadLayout("score", has_bias=False, pooling="last"),
-        "token_classification": HeadLayout("score", dropout="classifier_dropout"),
+        "token_classification": HeadLayout(
+            "score", dropout="classifier_dropout", required={"token_classification_bias": True}
+        ),
         "question_answering": HeadLayout("qa_outputs", prefix="transformer"),
         "causal_lm": HeadLayout("lm_head", has_bias=False),
     },
@@ -377,7 +380,8 @@ _QWEN3 = _EUROBERT._replace(
         "classifier_dropout": 0.1,
     },
     file_defaults={"num_key_value_heads": 32},
-    required={"use_sliding_window": False, "token_classification_bias": True},
+    old_names={},
+    required={"use_sliding_window": False},
     published_code=(),
 )
 

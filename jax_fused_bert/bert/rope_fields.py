@@ -17,6 +17,15 @@ def parse(model: str, fields: dict[str, Any], config: BertConfig) -> dict[str, f
     parameters, scaling = (_object(model, name, fields.get(name)) for name in NAMES)
     by_field = {"rope_theta": scaling or parameters}
     if config.has("local_rope_theta"):
+        if parameters and parameters.keys().isdisjoint([GLOBAL, LOCAL]):
+            raise ValueError(
+                f"{model}: rope_parameters must be by {GLOBAL!r} and {LOCAL!r}, got {parameters}."
+            )
+        if scaling.get("type", "default") != "default" and "rope_type" not in scaling:
+            raise ValueError(
+                f"{model}: transformers ignores this rope_scaling, {scaling}. Write rope_type for "
+                "type to apply it, or else remove it."
+            )
         by_field = {
             field: _object(model, "rope_parameters", parameters.get(kind)) | scaling
             for field, kind in [("rope_theta", GLOBAL), ("local_rope_theta", LOCAL)]

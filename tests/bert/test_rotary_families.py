@@ -89,6 +89,7 @@ LINEAR = {"rope_theta": 30, "rope_scaling": {"type": "linear", "factor": 2}}
             [],
             {"rope_theta": 30, "local_rope_theta": 30},
         ),
+        ("modernbert", {"sliding_window": 2}, [], {"local_attention": 4}),
         ("nomic_bert", NOMIC, [*SIZES, "layer_norm_eps"], {"rope_theta": 30}),
         ("gte", GTE, [], {"rope_theta": 160, "rope_factor": 2}),
         ("eurobert", LINEAR, [], {"rope_theta": 30, "rope_factor": 2}),
@@ -116,6 +117,43 @@ def test_a_classifier_of_the_type_new_is_saved_as_gte(tmp_path):
     jax.tree.map(assert_array_equal, renamed(tensors_in(tmp_path)), before)
 
 
+@pytest.mark.parametrize(("scaling", "is_kept"), [(None, True), (GTE["rope_scaling"], False)])
+def test_gte_s_own_code_is_named_until_its_scaling_is_respelt(tmp_path, scaling, is_kept):
+    fields = {"auto_map": {"AutoModel": "modeling.GteModel"}, "rope_scaling": scaling}
+    fb.Bert.from_pretrained(variant(tmp_path, "gte", **fields)).save_pretrained(tmp_path)
+    assert ("auto_map" in fields_in(tmp_path)) == is_kept
+
+
+def test_a_changed_window_leaves_no_stale_spelling(tmp_path):
+    variant(tmp_path, "modernbert", sliding_window=2)
+    fb.Bert.from_pretrained(tmp_path, local_attention=16).save_pretrained(tmp_path)
+    assert fb.Bert.from_pretrained(tmp_path).config.local_attention == 16
+
+
+def test_eurobert_s_pooling_has_an_older_name(tmp_path):
+    respelt(tmp_path, "eurobert", SEQUENCES, without=["classifier_pooling"], clf_pooling="mean")
+    assert fb.Bert.from_pretrained(tmp_path).config.classifier_pooling == "mean"
+
+
+@pytest.mark.parametrize("value", [None, False])
+def test_qwen3_s_tagger_must_have_its_bias(tmp_path, value):
+    variant(tmp_path, "qwen3", "token_classification", token_classification_bias=value)
+    with pytest.raises(ValueError, match="token_classification_bias must be True"):
+        fb.Bert.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pad"), [("bert", None), ("modernbert", None), ("qwen3", None), ("qwen3", -1)]
+)
+def test_a_file_keeps_its_spelling_of_no_padding_token(tmp_path, kind, pad):
+    model = fb.Bert.from_pretrained(variant(tmp_path, kind, pad_token_id=pad))
+    model.save_pretrained(tmp_path)
+    assert fields_in(tmp_path)["pad_token_id"] == pad
+    config = dataclasses.replace(model.config, pad_token_id=3)
+    dataclasses.replace(model, config=config).save_pretrained(tmp_path)
+    assert fields_in(tmp_path)["pad_token_id"] == 3
+
+
 def test_nomic_takes_its_longer_limit(tmp_path):
     model = fb.Bert.from_pretrained(variant(tmp_path, "nomic_bert", n_positions=640))
     assert model.config.max_length == 640
@@ -130,6 +168,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
         ("modernbert", "rope_scaling", YARN, "rope_type .* got 'yarn'"),
         ("modernbert", "rope_parameters", {"full_attention": YARN}, "got 'yarn'"),
         ("modernbert", "rope_parameters", {"full_attention": YARN | {"rope_type": "linear"}}, ""),
+        ("modernbert", "rope_parameters", YARN, "must be by 'full_attention' and"),
+        ("modernbert", "rope_scaling", {"type": "linear", "factor": 2}, "Write rope_type"),
         ("modernbert", "layer_types", ["chunked_attention"] * 3, ""),
         ("nomic_bert", "rope_parameters", {"rope_type": "dynamic", "factor": 2}, "got 'dynamic'"),
         ("nomic_bert", "rotary_scaling_factor", 2, ""),
@@ -143,6 +183,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
         ("eurobert", "partial_rotary_factor", 0.5, ""),
         ("eurobert", "rope_parameters", "default", ""),
         ("eurobert", "is_causal", True, ""),
+        ("qwen3", "is_causal", None, ""),
         ("qwen3", "use_sliding_window", True, ""),
         ("qwen3", "layer_types", ["sliding_attention"] * 2, ""),
         ("qwen3", "use_bidirectional_attention", True, ""),

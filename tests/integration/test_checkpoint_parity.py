@@ -60,6 +60,7 @@ def test_tied_tensors(tmp_path, model_type, held):
         ("modernbert", {"global_rope_theta": 3.0, "hidden_act": "relu"}),
         ("modernbert", OLD | {"global_rope_theta": 3.0, "local_rope_theta": 2.0}),
         ("modernbert", OLD | {"layer_types": None, "global_attn_every_n_layers": 2}),
+        ("modernbert", {"sliding_window": 1, "pad_token_id": None}),
         ("nomic_bert", {"rope_theta": 3.0}),
         ("gte", OLD | {"rope_theta": 3.0}),
         ("eurobert", OLD | {"rope_theta": 3.0, "classifier_pooling": "bos"}),
