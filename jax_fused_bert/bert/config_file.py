@@ -58,9 +58,10 @@ def parse(model: str, fields: dict[str, Any], overrides: dict[str, Any]) -> Bert
         for theirs in (family.renamed.get(name, name), *[name] * (name in _ALIASES)):
             if theirs in fields:
                 stated[name] = fields[theirs]
-                # A null is carried along, as is the -1 that would be saved as one.
-                if fields[theirs] not in (None, -1 if family.defaults.get(name) == -1 else None):
+                if fields[theirs] is not None:
                     others.pop(theirs, None)
+    if stated.get("pad_token_id") == family.defaults.get("pad_token_id") == -1:
+        others["pad_token_id"] = -1  # Carried along, since it would otherwise be saved as null.
     # transformers takes this half of ModernBERT's window too, and over the whole.
     if "local_attention" in family.defaults and others.get("sliding_window") is not None:
         reach = checks.count(model, "sliding_window", others.pop("sliding_window"))

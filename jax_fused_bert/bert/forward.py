@@ -57,7 +57,13 @@ def padded(
     remat: bool,
     first_token_only: bool = False,
 ) -> Outputs:
-    """The states and the logits of `[batch, length]`."""
+    """The states and the logits of `[batch, length]`, or of `[batch, choices, length]`."""
+    if len(shape := ids.input_ids.shape) == 3:
+        ids, mask = jax.tree.map(
+            lambda x: jax.lax.collapse(jnp.broadcast_to(x, shape), 0, 2), (ids, mask)
+        )
+        states, logits = padded(model, ids, mask, key, remat, first_token_only)
+        return states.reshape(*shape[:2], *states.shape[1:]), logits[:, 0].reshape(shape[:2])
     key, head_key = _split(key)
     words = ids.input_ids
     if ids.position_ids is None:
@@ -76,24 +82,6 @@ def padded(
     if logits is not None and (first_token_only or heads.is_per_sequence(model)):
         logits = logits[:, 0]
     return states[:, 0] if first_token_only else states, logits
-
-
-@functools.partial(jax.jit, static_argnames=("remat", "first_token_only"))
-def choices(
-    model: Model,
-    ids: Ids,
-    mask: jax.Array | None,
-    key: jax.Array | None,
-    remat: bool,
-    first_token_only: bool = False,
-) -> Outputs:
-    """The states of `[batch, choices, length]`, and a logit for each choice."""
-    shape = ids.input_ids.shape
-    ids, mask = jax.tree.map(
-        lambda x: jax.lax.collapse(jnp.broadcast_to(x, shape), 0, 2), (ids, mask)
-    )
-    states, logits = padded(model, ids, mask, key, remat, first_token_only)
-    return states.reshape(*shape[:2], *states.shape[1:]), logits[:, 0].reshape(shape[:2])
 
 
 def _outputs(

@@ -176,8 +176,7 @@ class Bert(parameters.Model):
         ids, mask = inputs.padded("Bert", self.config, Ids(*given), attention_mask)
         key = self._dropout_key("Bert", dropout_key)
         flags = bool(remat), bool(first_token_only)
-        run = forward.choices if ids.input_ids.ndim == 3 else forward.padded
-        return BertOutput(*run(self, ids, mask, key, *flags))
+        return BertOutput(*forward.padded(self, ids, mask, key, *flags))
 
     def packed(
         self,

@@ -97,18 +97,18 @@ class TextEncoder:
             raise ValueError("TextEncoder: devices must not be empty.")
         if dtype is None:
             dtype = jnp.float16 if self._devices[0].platform == "gpu" else jnp.float32
-        files = model_files = find_files(name_or_folder, revision)
+        files = settings_files = find_files(name_or_folder, revision)
         tokenizer_files = files if tokenizer is None else find_files(tokenizer)
         self._settings = read_settings(files)
         self._origin = Origin.of(files, revision, self._settings.kind)
         if self._settings.kind is None and tokenizer is not None:
-            files, self._settings = tokenizer_files, read_settings(tokenizer_files)
+            settings_files, self._settings = tokenizer_files, read_settings(tokenizer_files)
         with jax.default_device(self._devices[0]):
             model, self._why_headless = self._origin.load(dtype, param_dtype)
             if quantize is not None:
                 model = model.quantize(quantize)
             width = model.config.hidden_size
-            self._pooler, self._modules = read_modules(files, self._settings, width, model_files)
+            self._pooler, self._modules = read_modules(settings_files, self._settings, width, files)
         positions = self._settings.positions(model.config)
         self._tokenizer = Tokenizer(tokenizer_files, self._settings, positions)
         if self._tokenizer.has_chat_template and not ignore_chat_template:
